@@ -10,7 +10,7 @@ from pathlib import Path
 
 from envfleet import auth
 from envfleet.client import Fleet
-from envfleet.client.session import Session
+from envfleet.client.connection import Session
 from support import eventually, until
 
 PROBE = Path(__file__).parent / "core" / "probe"

@@ -57,9 +57,9 @@ def loaded_by(code):
 
 
 def test_what_runs_beside_an_environment_needs_no_package():
-    guests = "zygote", "serve", "classes", "workdir"
+    guests = "fork_server", "serve", "kinds.classes", "kinds.reward_functions"
     code = "import envfleet; envfleet.Environment, envfleet.ShellTools\n"
-    assert loaded_by(code + "\n".join(f"import envfleet.runtimes.guest.{name}" for name in guests)) == {"envfleet"}
+    assert loaded_by(code + "\n".join(f"import envfleet.guest.{name}" for name in guests)) == {"envfleet"}
 
 
 def test_help_loads_no_package():

@@ -8,12 +8,11 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from envfleet import state
 from envfleet.auth import SECRET_VARIABLE
 from envfleet.client import Fleet
-from envfleet.client.session import Session
-from envfleet.controller import lifecycle
-from envfleet.controller.record import Record, require
+from envfleet.client.connection import Session
+from envfleet.controller import control, store
+from envfleet.controller.record import FleetRecord, require
 from envfleet.errors import FleetError, LaunchError, SpecError, Unauthorized
 from envfleet.specfile import load_spec
 
@@ -33,12 +32,12 @@ async def launch(file: str | Path) -> AsyncIterator[Fleet]:
 
 @contextlib.asynccontextmanager
 async def launching(
-    spec: "Spec", *, confirm: lifecycle.Confirm | None = None, report: lifecycle.Report | None = None
+    spec: "Spec", *, confirm: control.Confirm | None = None, report: control.Report | None = None
 ) -> AsyncIterator[Fleet]:
     """`confirm` is given an offer for each node before any is rented. `report` hears each node's id and stage."""
-    record = await lifecycle.start(spec, owned=True, confirm=confirm)
+    record = await control.start(spec, owned=True, confirm=confirm)
     try:
-        follower = lifecycle.Follower(record, report)
+        follower = control.Follower(record, report)
         await follower.serving()
         async with connect(spec.name) as fleet:
             following = asyncio.create_task(_follow(follower))
@@ -47,7 +46,7 @@ async def launching(
             finally:
                 following.cancel()
     finally:
-        await lifecycle.down(spec.name, created=record.created)
+        await control.down(spec.name, created=record.created)
 
 
 @contextlib.asynccontextmanager
@@ -67,7 +66,7 @@ async def connect(name_or_url: str, token: str | None = None, secret: str | None
             )
     else:
         record = await _reachable(target)
-        target, secret = record.url, secret or state.secret(record.name)
+        target, secret = record.url, secret or store.secret(record.name)
     session = Session(target, token=token) if token else Session(target, secret=secret or "")
     await session.start()
     fleet = Fleet(session)
@@ -77,12 +76,12 @@ async def connect(name_or_url: str, token: str | None = None, secret: str | None
         await fleet.close()
 
 
-async def _reachable(name: str) -> Record:
+async def _reachable(name: str) -> FleetRecord:
     if ":" in name:
         raise SpecError(f"{name!r} is neither a fleet's name nor an address.", hint=f"Did you mean https://{name}?")
     record = require(name)
     if not record.url:
-        return await lifecycle.Follower(record, None).until(lambda record: record.url)
+        return await control.Follower(record, None).until(lambda record: record.url)
     if not record.controlled and not (record.balancer and record.balancer.alive()):
         raise LaunchError(
             f"Fleet {name!r} has lost its controller and its balancer.",
@@ -91,7 +90,7 @@ async def _reachable(name: str) -> Record:
     return record
 
 
-async def _follow(follower: lifecycle.Follower) -> None:
+async def _follow(follower: control.Follower) -> None:
     try:
         await follower.until(lambda record: False, every=1)
     except FleetError as error:

@@ -1,18 +1,22 @@
 """Everything that can go wrong other than the model's own mistakes, which are results."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
 
 
 class FleetError(Exception):
-    """`reason` is a short word from a fixed set, fit for counting. `hint` is the next step."""
+    """A fault: anything that goes wrong and is not the model's doing. It must never be scored, or shown to the model.
+
+    `message` gives the facts, `hint` the next step, and `reason` a short word to count by.
+    """
 
     reason = "error"
 
     def __init__(self, message: str, *, hint: str = "", reason: str = "") -> None:
-        super().__init__(message)
-        self.message = message
-        self.hint = hint
-        self.reason = reason or type(self).reason
+        self.message = printable(str(message))
+        self.hint = printable(str(hint))
+        self.reason = printable(str(reason)) or type(self).reason
+        super().__init__(self.message)
 
     def __str__(self) -> str:
         return f"{self.message} {self.hint}" if self.hint else self.message
@@ -69,7 +73,7 @@ class RewardError(FleetError):
         scores: dict[str, float] | None = None,
     ) -> None:
         super().__init__(message, hint=hint, reason=reason)
-        self.traceback = traceback
+        self.traceback = printable(traceback)
         self.scores = scores or {}
 
 
@@ -85,7 +89,18 @@ class LimitExceeded(FleetError):
     reason = "limit"
 
 
-_KINDS = {kind.__name__: kind for kind in FleetError.__subclasses__()} | {"FleetError": FleetError}
+KINDS = {kind.__name__: kind for kind in FleetError.__subclasses__()} | {"FleetError": FleetError}
+
+
+class WireError(TypedDict):
+    """An error as it crosses between processes, and as HTTP replies and stored files hold it."""
+
+    type: str
+    message: str
+    hint: str
+    reason: str
+    traceback: NotRequired[str]
+    scores: NotRequired[dict[str, float]]
 
 
 def printable(text: str) -> str:
@@ -93,16 +108,30 @@ def printable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def to_wire(error: FleetError) -> dict[str, Any]:
-    kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in _KINDS)
-    fields = {name: printable(value) if isinstance(value, str) else value for name, value in vars(error).items()}
-    return {"type": kind, **fields}
+def kind_of(error: FleetError) -> type[FleetError]:
+    """The nearest of this module's classes, since an environment may raise a subclass of its own."""
+    return next(kind for kind in type(error).__mro__ if KINDS.get(kind.__name__) is kind)
 
 
-def from_wire(data: dict[str, Any]) -> FleetError:
-    error = _KINDS.get(data.get("type", ""), FleetError)(
-        str(data.get("message", "")), hint=data.get("hint", ""), reason=data.get("reason", "")
-    )
+def copy_of(error: FleetError) -> FleetError:
+    """An equal error with no traceback. A kept error is raised as a copy, or its traceback would grow each time."""
+    return from_wire(to_wire(error))
+
+
+def to_wire(error: FleetError) -> WireError:
+    """The fields of an error, for `from_wire`."""
+    # A subclass of an environment's own need not have called `FleetError.__init__`.
+    message, hint = getattr(error, "message", repr(error)), getattr(error, "hint", "")
+    fields = WireError(type=kind_of(error).__name__, message=message, hint=hint, reason=error.reason)
     if isinstance(error, RewardError):
-        error.traceback, error.scores = data.get("traceback", ""), data.get("scores", {})
+        fields["traceback"], fields["scores"] = error.traceback, error.scores
+    return fields
+
+
+def from_wire(fields: Mapping[str, Any]) -> FleetError:
+    """The error that `to_wire` described. A class that this version lacks becomes a plain `FleetError`."""
+    kind = KINDS.get(fields.get("type", ""), FleetError)
+    error = kind(fields.get("message", ""), hint=fields.get("hint", ""), reason=fields.get("reason", ""))
+    if isinstance(error, RewardError):
+        error.traceback, error.scores = printable(fields.get("traceback", "")), fields.get("scores", {})
     return error

@@ -7,8 +7,9 @@ import threading
 from collections.abc import Awaitable, Sequence
 from typing import Any, Self, TypeVar
 
-from envfleet import client, entry, exiting
+from envfleet import client, entry
 from envfleet.errors import SpecError
+from envfleet.system import exiting
 
 __all__ = ["connect", "launch"]
 _T = TypeVar("_T")

@@ -20,7 +20,7 @@ from chaos.hosts import Hosts
 from chaos.workload import Journal, Workload
 from envfleet import FleetError
 from envfleet.client import Fleet
-from envfleet.client.session import Session
+from envfleet.client.connection import Session
 from support import eventually
 
 NODES, SERVERS, IN_FLIGHT = 4, 10, 24

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from envfleet import state
+from envfleet.controller import store
 from envfleet.controller.record import load
 from support import cli, write_files
 
@@ -83,5 +83,5 @@ def site(tmp_path, monkeypatch):
     for process in site.started:
         process.kill()
         process.communicate()
-    for name in state.names():
+    for name in store.names():
         cli("down", name, "--forget")

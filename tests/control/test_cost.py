@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from envfleet.cost import ledger
 from envfleet.cost.budget import Allowance
-from envfleet.cost.ledger import Shift
+from envfleet.cost.ledger import Rental
 from envfleet.cost.scaling import LONGEST_PAUSE, Scaler
 from envfleet.cost.simulation import Policy, Workload, simulate
 
@@ -44,7 +44,7 @@ def test_a_first_brief_queue_adds_no_node():
 @quick
 @given(st.lists(st.tuples(st.floats(0.01, 50), st.floats(1, 1800)), min_size=1, max_size=8), st.floats(0, 20))
 def test_renewals_only_add_time_and_only_what_is_paid_for(nodes, spare):
-    shifts = [Shift(str(n), price, started=0, deadline=100 + left) for n, (price, left) in enumerate(nodes)]
+    shifts = [Rental(str(n), price, started=0, deadline=100 + left) for n, (price, left) in enumerate(nodes)]
     allowance = Allowance(spare - Allowance(0, 180).free(shifts, 100), 180)
     renewed = allowance.renewals(shifts, shifts, 100)
     for shift in shifts:
@@ -55,10 +55,10 @@ def test_renewals_only_add_time_and_only_what_is_paid_for(nodes, spare):
 
 def test_the_ledger_sums_by_cloud_and_market():
     shifts = [
-        Shift("n1", 1.0, "aws", True, 4, started=0, ended=3600, opened=1500, busy_seconds=3600 * 4),
-        Shift("n2", 1.0, "aws", True, 4, started=0, deadline=3500, ended=9999),
-        Shift("n3", 3.0, "gcp", False, 4, started=0, opened=500),
-        Shift("n4", None, "never launched", ended=5),
+        Rental("n1", 1.0, "aws", True, 4, started=0, ended=3600, opened=1500, busy_seconds=3600 * 4),
+        Rental("n2", 1.0, "aws", True, 4, started=0, deadline=3500, ended=9999),
+        Rental("n3", 3.0, "gcp", False, 4, started=0, opened=500),
+        Rental("n4", None, "never launched", ended=5),
     ]
     cost = ledger.summary(shifts, now=7200, shutdown=100)
     assert [tuple(row.values()) for row in cost["markets"]] == [("aws", "spot", 2, 2, 2), ("gcp", "on-demand", 1, 2, 6)]

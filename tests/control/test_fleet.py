@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 import envfleet
-from envfleet import auth, state
-from envfleet.controller.process import Process
+from envfleet import auth
+from envfleet.controller import store
 from envfleet.controller.record import load
+from envfleet.system.process import ProcessId
 from rig import PROBE, Rig
 from support import cli, eventually, until
 
@@ -25,7 +26,7 @@ async def run(*args, **options):
 
 
 def agents():
-    return {node.id: Process(**node.machine.handle) for node in load("demo").nodes}
+    return {node.id: ProcessId(**node.machine.handle) for node in load("demo").nodes}
 
 
 async def ready_are(fleet, *names):
@@ -67,25 +68,25 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_record_that_is_damaged_or_newer_is_refused_and_kept(site):
-    state.create("demo", "secret")
+    store.create("demo", "secret")
     for text, message in [('{"version": 2}', "newer"), ("{", "damaged"), ('{"version": 1}', "damaged")]:
-        state.record_file("demo").write_text(text)
+        store.record_file("demo").write_text(text)
         with pytest.raises(envfleet.LaunchError, match=message):
             load("demo")
-    state.discard("demo")
+    store.discard("demo")
 
 
 async def test_a_process_that_took_over_a_pid_is_left_alone(site):
     bystander = site.start("-c", "input()", stdin=subprocess.PIPE)
-    assert await Process(bystander.pid, Process.of(bystander.pid).born - 100).stop(signal.SIGKILL)
-    assert Process.of(bystander.pid).alive()
+    assert await ProcessId(bystander.pid, ProcessId.of(bystander.pid).born - 100).stop(signal.SIGKILL)
+    assert ProcessId.of(bystander.pid).alive()
 
 
 @pytest.mark.slow
 async def test_a_fleet_that_outlives_its_command(site, monkeypatch):
     monkeypatch.setenv("API_KEY", MARKER)
     assert "2 nodes, 4 slots" in (await run("up", site.spec(nodes=2, secrets=["API_KEY"]))).stdout
-    secret = state.secret("demo")
+    secret = store.secret("demo")
     status = json.loads((await run("status", "demo", "--json")).stdout)
     assert (status["slots"], status["busy"], status["waiting"]) == (4, 0, 0)
     assert [node["pid"] for node in status["nodes"]] == [agent.pid for agent in agents().values()]
@@ -110,7 +111,7 @@ async def test_a_fleet_that_outlives_its_command(site, monkeypatch):
         async with envfleet.launch(site.file):
             pass
 
-    kept = [file for place in ("", "nodes/*/") for file in state.folder("demo").glob(f"{place}[!.]*") if file.is_file()]
+    kept = [file for place in ("", "nodes/*/") for file in store.folder("demo").glob(f"{place}[!.]*") if file.is_file()]
     assert all(file.stat().st_mode & 0o077 == 0 for file in (site.home, *kept))
     seen = repr([status, logs, site.processes(), [file.read_bytes() for file in kept if file.name != "secret"]])
     assert MARKER not in seen and secret not in seen
@@ -184,14 +185,14 @@ def test_a_launched_fleet_dies_with_its_owner(site, controller_too):
     script = "import envfleet, sys; envfleet.sync.launch(sys.argv[1]).rollout(); print(1, flush=True); input()"
     owner = site.start("-c", script, site.spec(), stdin=subprocess.PIPE)
     assert owner.stdout.readline(), owner.stderr.read()
-    family = [Process.of(child.pid) for child in psutil.Process(owner.pid).children(recursive=True)]
+    family = [ProcessId.of(child.pid) for child in psutil.Process(owner.pid).children(recursive=True)]
     assert len(family) > 3
     if controller_too:
         owner.send_signal(signal.SIGSTOP)
         load("demo").controller.signal(signal.SIGKILL)
     owner.kill()
     until(lambda: not any(process.alive() for process in family))
-    assert state.exists("demo") == controller_too
+    assert store.exists("demo") == controller_too
 
 
 @pytest.mark.slow
@@ -201,7 +202,7 @@ def test_check_names_a_missing_dependency_and_then_passes(site):
     assert failed.returncode == 1 and "no_such_module" in failed.stderr and "code 1" in failed.stderr
     site.environment()
     assert "2 tools (add, variables)" in cli("check", site.file).stdout
-    assert not state.names() and not site.billing()
+    assert not store.names() and not site.billing()
 
 
 @pytest.mark.slow

@@ -9,9 +9,9 @@ import signal
 import pytest
 
 import envfleet
-from envfleet import state
-from envfleet.controller.process import Process
+from envfleet.controller import store
 from envfleet.controller.record import load
+from envfleet.system.process import ProcessId
 from support import cli, eventually, until
 
 slow = pytest.mark.slow
@@ -35,7 +35,7 @@ def test_a_terminal_is_asked_and_ctrl_c_in_mid_launch_leaves_nothing(site, typed
         until(lambda: site.billing() == ["n1", "n2"] and set(site.stages().values()) == {"uploading"})
         up.send_signal(signal.SIGINT)
     assert "Launch? [y/N]" in up.communicate()[1] and up.returncode == (130 if launches else 1)
-    assert not site.billing() and not state.names()
+    assert not site.billing() and not store.names()
     os.close(ours)
     os.close(theirs)
 
@@ -69,7 +69,7 @@ def test_down_from_a_new_process_checks_again_and_names_survivors(site):
     assert site.billing() == list(site.stages()) == ["n3"]
     (site.folder / "undeletable-n3").unlink()
     cli("down", "demo")
-    assert not site.billing() and not state.names()
+    assert not site.billing() and not store.names()
     until(lambda: not site.processes())
 
 
@@ -82,7 +82,7 @@ def test_with_the_controller_killed_a_node_ends_within_its_share(site):
     up.kill()
     up.wait()
     record.controller.signal(signal.SIGKILL)
-    agents = [Process(**node.machine.handle) for node in load("demo", ended=True).nodes]
+    agents = [ProcessId(**node.machine.handle) for node in load("demo", ended=True).nodes]
     until(lambda: not any(agent.alive() for agent in agents))
     shift = record.shifts[0]
     assert shift.deadline + record.shutdown - shift.started <= 9

@@ -6,9 +6,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from envfleet import LaunchError
-from envfleet.controller import markets
+from envfleet.controller import offer_choice
 from envfleet.controller.providers.base import Offer
-from envfleet.controller.record import REACHABLE, Record
+from envfleet.controller.record import REACHABLE, FleetRecord
 from envfleet.controller.steering import Steering
 from envfleet.spec import Spec
 
@@ -33,8 +33,8 @@ class World:
     def __init__(self, offers=None, **keys):
         self.spec = Spec(name="demo", env=Path("."), provider="skypilot", **keys)
         self.now = 1e6
-        usable = markets.usable(offers or [Offer(2.0)], self.spec.budget)
-        self.record = Record("demo", self.spec.model_dump(mode="json"), self.now, usable, CLOUD.shutdown)
+        usable = offer_choice.usable(offers or [Offer(2.0)], self.spec.budget)
+        self.record = FleetRecord("demo", self.spec.model_dump(mode="json"), self.now, usable, CLOUD.shutdown)
         self.hosts, self.dry, self.broken, self.demand, self.blocked = {}, set(), False, 0, False
         self.hears_farewells = False  # A node that ends itself shows as draining for a moment.
         self.restart_controller()

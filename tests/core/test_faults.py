@@ -11,7 +11,7 @@ import pytest
 
 from core.helpers import Relay, appears, boxes, python, sh, sleeper, status_is
 from envfleet import CallTimeout, FleetBusy, LimitExceeded, RolloutLost, Unauthorized, auth
-from envfleet.client.session import Session
+from envfleet.client.connection import Session
 from rig import PROBE, Rig, port_of
 from support import eventually, until
 

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from core.test_properties import seeded
 from envfleet import SpecError
-from envfleet.runtimes import mcpconfig, stdio
+from envfleet.runtimes import stdio
+from envfleet.runtimes.mcp import config
 from envfleet.wire import protocol
 from envfleet.wire.link import MAX_FRAME, Link
 
@@ -112,20 +113,20 @@ CONFIG = 'mcpServers:\n  one:\n    command: python\n    args: [${{ sync_workdir 
 @given(st.integers(0, len(CONFIG)), st.text("{}[]:,-&*!|>'\"#\n\t \0ax", max_size=5), st.integers(0, 9))
 def test_a_damaged_config_is_read_or_refused(at, junk, cut):
     with contextlib.suppress(SpecError):
-        for entry in mcpconfig.parse(CONFIG[:at] + junk + CONFIG[at + cut :], "mcp_config.yaml"):
+        for entry in config.parse(CONFIG[:at] + junk + CONFIG[at + cut :], "mcp_config.yaml"):
             assert all(isinstance(word, str) for word in (*entry.command, *entry.env, *entry.env.values()))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_as_people_save_it_with_words_and_paths_unchanged(tmp_path, encoding):
     (tmp_path / "MCP_config.YAML").write_bytes(f"\n{CONFIG}\n".replace("\n", "\r\n").encode(encoding))
-    (entry,) = mcpconfig.read(mcpconfig.find(tmp_path))
+    (entry,) = config.read(config.find(tmp_path))
     assert entry.placed(Path("/a: b #c, d"), {}).command == ["python", "/a: b #c, d/s.py", "010", "no"]
 
 
 def test_json_from_an_editor():
     text = '// mine\n{\n\t"servers": {\n\t\t"a": {"command": "x", "args": [1.10],},\n\t"b": {"disabled": true}}}'
-    assert mcpconfig.parse(text, "mcp.json") == [mcpconfig.Entry("a", ["x", "1.10"], {})]
+    assert config.parse(text, "mcp.json") == [config.Entry("a", ["x", "1.10"], {})]
 
 
 @pytest.mark.parametrize(
@@ -140,4 +141,4 @@ def test_json_from_an_editor():
 )
 def test_a_wrong_config_names_its_mistake(text, words):
     with pytest.raises(SpecError, match=words):
-        mcpconfig.parse(text, "config")
+        config.parse(text, "config")

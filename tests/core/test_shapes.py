@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core.test_properties import seeded
-from envfleet.runtimes.guest import shapes
+from envfleet.guest import schemas
 
 
 class Colour(enum.Enum):
@@ -53,10 +53,10 @@ values = st.recursive(leaves, lambda inner: st.lists(inner, max_size=2) | st.dic
 @seeded
 @given(values)
 def test_a_value_is_accepted_exactly_when_the_schema_allows_it(value):
-    for shape in map(shapes.of, HINTS):
+    for shape in map(schemas.of, HINTS):
         try:
             shape.convert(value)
-        except shapes.BadArguments:
+        except schemas.BadArguments:
             accepted = False
         else:
             accepted = True
@@ -68,7 +68,7 @@ def test_arguments_become_the_hinted_types():
         pass
 
     tool.__annotations__["later"] = "ImportedOnlyForTypeCheckers"
-    shape, args = shapes.of_call(tool), {"at": [{"x": 1}], "colour": "red", "model": {"inner": {"x": 2}}}
+    shape, args = schemas.of_call(tool), {"at": [{"x": 1}], "colour": "red", "model": {"inner": {"x": 2}}}
     jsonschema.validate(args, shape.schema)
     assert shape.convert(args) == {"at": [Point(1)], "colour": Colour.RED, "model": Outer(inner=Inner(x=2))}
     assert shape.schema["properties"]["size"] == {"type": "integer", "default": 2, "description": "In cells."}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from envfleet.auth import new_secret
 from envfleet.balancer.app import mount
-from envfleet.balancer.hub import Hub
+from envfleet.balancer.router import Hub
 from envfleet.wire.access import application
 from support import ROOT, cli, peer_python, until, write_files
 

@@ -7,8 +7,8 @@ import pytest
 
 import envfleet
 from envfleet.bundling import MANIFEST, PAYLOAD, PYTHON
-from envfleet.runtimes.guest.hosted import bundle as guest
-from envfleet.runtimes.hosted import detect
+from envfleet.guest.kinds import bundle as guest
+from envfleet.runtimes.detect import detect
 from fronts.helpers import EXAMPLES, checked, played, run
 from rig import Rig
 from support import cli, write_files

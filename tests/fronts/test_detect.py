@@ -3,7 +3,7 @@ import json
 import pytest
 
 from envfleet import SpecError
-from envfleet.runtimes.hosted import detect
+from envfleet.runtimes.detect import detect
 from fronts.helpers import EXAMPLES
 from support import write_files
 

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import envfleet
 from envfleet.balancer.observe.monitor import Monitor
-from envfleet.wire.tally import Histogram
+from envfleet.wire.histogram import Histogram
 from rig import Rig
 from support import ROOT, eventually
 

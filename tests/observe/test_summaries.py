@@ -3,10 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envfleet.balancer.observe import history, totals, verdicts
-from envfleet.balancer.observe.history import History, Sample
+from envfleet.balancer.observe import totals, verdicts
+from envfleet.balancer.observe.samples import KEPT, MAX_POINTS, History, Sample, points
 from envfleet.balancer.observe.totals import Totals
-from envfleet.wire.tally import BOUNDS
+from envfleet.wire.histogram import BOUNDS
 
 
 @settings(derandomize=True, deadline=None)
@@ -47,9 +47,9 @@ def test_days_of_history_stay_small_and_keep_their_rates_and_peaks():
     past, now = History(), 200_000
     for second in range(0, now + 1, 5):
         past.add(Sample(second, opened=2 * second, waiting=70 if second == now - 1005 else 0))
-    assert len(past.since(0)) <= 2 * history.KEPT
-    day = history.points(past.since(now - 86400), now)
-    assert len(day) <= history.MAX_POINTS and day[0]["ago"] > 80_000 and day[-1]["ago"] == 0
+    assert len(past.since(0)) <= 2 * KEPT
+    day = points(past.since(now - 86400), now)
+    assert len(day) <= MAX_POINTS and day[0]["ago"] > 80_000 and day[-1]["ago"] == 0
     assert {point["throughput"] for point in day} == {2}
     assert max(point["waiting"] for point in day) == 70
     assert {point["median"] for point in day} == {None}
@@ -61,7 +61,7 @@ def test_latency_bridges_samples_between_polls_but_not_unwatched_time():
 
     samples = [Sample(0, latency=calls(0)), Sample(2, latency=calls(5)), Sample(4, latency=calls(5))]
     samples += [Sample(60), Sample(120, latency=calls(900))]
-    assert [point["median"] is not None for point in history.points(samples, 120)] == [True, True, False, False]
+    assert [point["median"] is not None for point in points(samples, 120)] == [True, True, False, False]
 
 
 def steady(seconds, **last):

@@ -1,12 +1,12 @@
 """Every public name of the release is still here. More may have been added."""
 
 import ast
-import importlib
 import json
 
 import pytest
 
 import envfleet
+from envfleet import faults
 from released import surface
 from released.helpers import HERE
 
@@ -67,7 +67,7 @@ def test_errors_stay_fleet_errors_with_their_default_reasons():
 
 
 def test_every_released_reason_is_a_known_fault():
-    assert missing("reasons", importlib.import_module("envfleet.faults").FAULTS) == []
+    assert missing("reasons", {reason for _, reason in faults.FAULTS}) == []
 
 
 def test_commands_keep_their_flags():

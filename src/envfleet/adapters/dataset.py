@@ -15,9 +15,9 @@ from typing import Any
 from envfleet.adapters.episode import ROW_FIELDS, ROW_VERSION, plain
 from envfleet.adapters.hermes import with_tool_prompt
 from envfleet.errors import SpecError
-from envfleet.home import write_atomically
 from envfleet.play.chat import Described, opening
 from envfleet.play.tasks import Task, check_task, json_values
+from envfleet.system.home import write_atomically
 from envfleet.textfile import read_text
 
 MAX_CELL = 2**28

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from envfleet.client import Fleet
 from envfleet.entry import connect, launch
 from envfleet.errors import SpecError
-from envfleet.exiting import at_exit
 from envfleet.play.target import is_spec
+from envfleet.system.exiting import at_exit
 
 T = TypeVar("T")
 _guard = threading.Lock()

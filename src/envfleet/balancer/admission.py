@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 
-from envfleet.balancer.member import Member
+from envfleet.balancer.node_link import Member
 from envfleet.balancer.placement import Placement
 from envfleet.errors import FleetBusy, FleetError, RolloutLost
+from envfleet.wire.histogram import Histogram
 from envfleet.wire.protocol import Reply, refuse, unpack
-from envfleet.wire.tally import Histogram
 
 MAX_WAITING = 100_000
 MAX_WAITING_BYTES = 2**30

@@ -7,9 +7,11 @@ import signal
 from aiohttp import web
 
 from envfleet.balancer import files, frontends, observe
-from envfleet.balancer.hub import HUB, Hub
+from envfleet.balancer.router import HUB, Hub
+from envfleet.system.process import wait_for_exit
+from envfleet.system.tasks import background
 from envfleet.wire.access import application
-from envfleet.wire.serving import Address, background, listening, owner_gone, serve_link
+from envfleet.wire.serving import Address, listening, serve_link
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ async def serve(name: str, secret: str, address: Address, nodes: list[str], owne
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     if owner:
-        background(owner_gone(owner)).add_done_callback(lambda _: stop.set())
+        background(wait_for_exit(owner)).add_done_callback(lambda _: stop.set())
     hub, app = Hub(name, secret), application(secret)
     try:
         mount(app, hub)

@@ -9,8 +9,8 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from envfleet.balancer.hub import HUB
-from envfleet.balancer.member import Member
+from envfleet.balancer.node_link import Member
+from envfleet.balancer.router import HUB
 from envfleet.errors import RolloutLost
 from envfleet.wire.access import GRANT
 from envfleet.wire.protocol import DIGEST_HEADER

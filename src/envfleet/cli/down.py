@@ -4,10 +4,9 @@ import asyncio
 import os
 from argparse import ArgumentParser, Namespace
 
-from envfleet import state
 from envfleet.cli.launching import say, say_cost
 from envfleet.cli.text import counted
-from envfleet.controller import lifecycle
+from envfleet.controller import control, store
 from envfleet.controller.record import load
 from envfleet.specfile import load_spec
 
@@ -18,12 +17,12 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> None:
-    name = args.name if state.exists(args.name) or not os.path.isfile(args.name) else load_spec(args.name).name
+    name = args.name if store.exists(args.name) or not os.path.isfile(args.name) else load_spec(args.name).name
     if (record := load(name)) and record.rents:
         say(f"Removing {counted(len(record.nodes), 'machine')}.")
-    if asyncio.run(lifecycle.down(name, forget=args.forget)):
+    if asyncio.run(control.down(name, forget=args.forget)):
         print(f"Fleet {name} is down.")
         say_cost(name)
     else:
-        others = f" Running: {', '.join(state.names())}." if state.names() else ""
+        others = f" Running: {', '.join(store.names())}." if store.names() else ""
         print(f"No fleet named {name} is running.{others}")

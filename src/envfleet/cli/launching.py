@@ -10,7 +10,7 @@ from functools import partial
 
 from envfleet.cli.cost import headline
 from envfleet.client import Fleet
-from envfleet.controller.lifecycle import Report
+from envfleet.controller.control import Report
 from envfleet.controller.providers.base import Offer
 from envfleet.controller.record import load
 from envfleet.entry import launching

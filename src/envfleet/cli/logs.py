@@ -8,13 +8,13 @@ import time
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from envfleet import state
 from envfleet.cli.text import harmless
 from envfleet.client import Fleet
-from envfleet.controller.process import tail
+from envfleet.controller import store
 from envfleet.controller.record import require
 from envfleet.entry import connect
 from envfleet.errors import FleetError, SpecError
+from envfleet.system.process import tail
 
 ANSWER_WITHIN = 15.0
 _AT_ONCE = 8
@@ -82,8 +82,8 @@ async def _by_address(url: str, only: str | None) -> dict[str, str]:
 
 async def _by_name(name: str, only: str | None) -> dict[str, str]:
     record = require(name, ended=True)
-    if not state.exists(name):
-        return {"controller": tail(state.ended_file(name).with_suffix(".log"))}
+    if not store.exists(name):
+        return {"controller": tail(store.ended_file(name).with_suffix(".log"))}
     logs = {source: tail(record.folder / f"{source}.log") for source in ("controller", "balancer") if not only}
     nodes = [node for node in record.nodes if only in (None, node.id)]
     answers: list[str | None] = [None] * len(nodes)

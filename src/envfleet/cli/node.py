@@ -12,10 +12,10 @@ import uvloop
 from envfleet import auth
 from envfleet.cli.balancer import listening_arguments
 from envfleet.errors import LaunchError, SpecError
+from envfleet.guest.sandbox import NOBODY
 from envfleet.node import app as node
 from envfleet.node.agent import Agent
-from envfleet.node.life import Life
-from envfleet.runtimes.guest.sandbox import NOBODY
+from envfleet.node.lifetime import Life
 from envfleet.spec import RENTED_LIMITS, Spec
 from envfleet.specfile import load_spec
 from envfleet.wire.access import application
@@ -67,7 +67,7 @@ async def _serve(args: Namespace, secret: str, directory: Path) -> None:
         _log.info("Link-local addresses are %s for rollouts.", "blocked" if protect(NOBODY) else "NOT blocked")
     if args.peer:
         from envfleet.balancer import app as balancer
-        from envfleet.balancer.hub import Hub
+        from envfleet.balancer.router import Hub
 
         balancer.mount(app, hub := Hub(life.spec.name, secret))
     try:

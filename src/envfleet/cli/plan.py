@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from envfleet.controller import markets
+from envfleet.controller import offer_choice
 from envfleet.controller.providers.base import Offer
 from envfleet.controller.providers.skypilot import market
 from envfleet.controller.providers.skypilot.bridge import passing_bridge
@@ -86,7 +86,9 @@ def _choose(spec: Spec, offers: list[Offer], count: int) -> list[Offer]:
     """What a launch would take. Where it could take nothing, what it would take with credentials and more budget."""
     served = {offer.entry for offer in offers if offer.launchable}
     pool = [offer for offer in offers if offer.launchable or offer.entry not in served]
-    return markets.choose(pool, [], count, spec.budget.hourly or math.inf) or markets.choose(pool, [], count, math.inf)
+    return offer_choice.choose(pool, [], count, spec.budget.hourly or math.inf) or offer_choice.choose(
+        pool, [], count, math.inf
+    )
 
 
 def _best(offers: list[Offer], count: int) -> list[Offer]:

@@ -10,9 +10,9 @@ from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from envfleet import state
 from envfleet.cli.launching import launched, yes_argument
 from envfleet.client import Fleet
+from envfleet.controller import store
 from envfleet.controller.record import require
 from envfleet.entry import connect
 from envfleet.errors import SpecError
@@ -115,7 +115,7 @@ async def _player(args: Namespace, stack: AsyncExitStack) -> Player:
 
 async def _capacity(fleet: Fleet, spec: Spec | None, name: str) -> int:
     """An elastic fleet grows only when rollouts queue, so this is its largest size and not its present one."""
-    spec = spec or (require(name).spec if state.exists(name) else None)
+    spec = spec or (require(name).spec if store.exists(name) else None)
     return max(spec.nodes.max * spec.slots_per_node if spec else 1, int((await fleet.status())["slots"]))
 
 

@@ -7,10 +7,10 @@ import time
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from envfleet import state
 from envfleet.cli.launching import say
 from envfleet.cli.text import counted, dollars, harmless, table
-from envfleet.controller.record import Record, load
+from envfleet.controller import store
+from envfleet.controller.record import FleetRecord, load
 from envfleet.entry import connect
 from envfleet.errors import FleetError, LaunchError, SpecError
 
@@ -28,7 +28,7 @@ def main(args: Namespace) -> None:
     if args.name:
         asyncio.run(_show(args.name, args.json, args.watch))
     elif args.watch:
-        raise SpecError("--watch needs a fleet's name.", hint=f"Running: {', '.join(state.names()) or 'none'}.")
+        raise SpecError("--watch needs a fleet's name.", hint=f"Running: {', '.join(store.names()) or 'none'}.")
     else:
         _list(args.json)
 
@@ -42,7 +42,7 @@ async def _show(name: str, as_json: bool, watch: bool) -> None:
             except TimeoutError:
                 raise LaunchError(f"{fleet.url} did not answer within {ANSWER_WITHIN:g}s.") from None
             now = (time.monotonic(), {node["id"]: node["opened"] for node in status["nodes"]})
-            record = load(name) if state.exists(name) else None
+            record = load(name) if store.exists(name) else None
             if as_json:
                 print(json.dumps(status, indent=None if watch else 2), flush=True)
             else:
@@ -101,7 +101,7 @@ def _sandbox(sandbox: dict[str, Any]) -> str:
     return "none" if not sandbox["namespaces"] else "namespaces" if sandbox["network"] else "namespaces, no network"
 
 
-def _remarks(record: Record | None) -> list[str]:
+def _remarks(record: FleetRecord | None) -> list[str]:
     if record and not record.live:
         return [record.cause().message]
     if record and not record.controlled:
@@ -111,7 +111,7 @@ def _remarks(record: Record | None) -> list[str]:
 
 def _list(as_json: bool) -> None:
     fleets, known = [], set()
-    for name in state.names():
+    for name in store.names():
         try:
             record = load(name)
         except FleetError as error:
@@ -131,7 +131,7 @@ def _list(as_json: bool) -> None:
         print("\nMachines that envfleet launched and that have no record here:", *strays, sep="\n  ")
 
 
-def _brief(record: Record) -> dict[str, Any]:
+def _brief(record: FleetRecord) -> dict[str, Any]:
     return {
         "name": record.name,
         "provider": record.keys["provider"],

@@ -2,7 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from envfleet import auth, state, tls
+from envfleet import auth, tls
+from envfleet.controller import store
 from envfleet.controller.record import require
 from envfleet.errors import SpecError
 from envfleet.spec import seconds
@@ -20,7 +21,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> None:
     if args.name:
-        over_tls, secret = require(args.name).url.startswith("https"), state.secret(args.name)
+        over_tls, secret = require(args.name).url.startswith("https"), store.secret(args.name)
     else:
         try:
             over_tls, secret = True, auth.secret_from_environment()

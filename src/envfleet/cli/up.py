@@ -8,8 +8,8 @@ from functools import partial
 
 from envfleet.cli.launching import consent, progress, say, yes_argument
 from envfleet.cli.text import counted
-from envfleet.controller import lifecycle, markets
-from envfleet.controller.record import Record, load
+from envfleet.controller import control, offer_choice
+from envfleet.controller.record import FleetRecord, load
 from envfleet.errors import LaunchError
 from envfleet.spec import Spec
 from envfleet.specfile import load_spec
@@ -31,7 +31,7 @@ def main(args: Namespace) -> None:
         announce(asyncio.run(_start(spec, args.yes)))
 
 
-def announce(record: Record) -> None:
+def announce(record: FleetRecord) -> None:
     serving = record.within("serving")
     size = f"{counted(len(serving), 'node')}, {counted(sum(node.shift.slots for node in serving), 'slot')}"
     print(f"Fleet {record.name} is up at {record.url}: {size}.")
@@ -39,33 +39,33 @@ def announce(record: Record) -> None:
         say(f"That is fewer nodes than wanted: {record.shortfall}.")
 
 
-def agree_to_grow(record: Record, spec: Spec, yes: bool) -> None:
-    offers = markets.choose(record.offers, [], max(1, spec.nodes.min), spec.budget.hourly or math.inf)
+def agree_to_grow(record: FleetRecord, spec: Spec, yes: bool) -> None:
+    offers = offer_choice.choose(record.offers, [], max(1, spec.nodes.min), spec.budget.hourly or math.inf)
     if record.rents and not consent(spec, yes, offers):
         raise LaunchError("Nothing was changed.", reason="declined")
 
 
-async def _start(spec: Spec, yes: bool) -> Record:
-    record = await lifecycle.start(spec, owned=False, confirm=partial(consent, spec, yes))
+async def _start(spec: Spec, yes: bool) -> FleetRecord:
+    record = await control.start(spec, owned=False, confirm=partial(consent, spec, yes))
     try:
-        follower = lifecycle.Follower(record, progress())
+        follower = control.Follower(record, progress())
         if record.rents:
             say(f"Serving at {(await follower.serving()).url}.")
         return await follower.settled()
     except BaseException:
         say(f"Removing fleet {spec.name}.")
-        await lifecycle.down(spec.name, created=record.created)
+        await control.down(spec.name, created=record.created)
         raise
 
 
-async def _update(record: Record, spec: Spec, yes: bool) -> Record:
-    lifecycle.check_update(record, spec)
+async def _update(record: FleetRecord, spec: Spec, yes: bool) -> FleetRecord:
+    control.check_update(record, spec)
     old = record.spec
     size = old.nodes.max if record.pinned is None else record.pinned
     if spec.nodes.max > size or spec.nodes.min > old.nodes.min or spec.budget != old.budget:
         agree_to_grow(record, spec, yes)
-    serial = lifecycle.wish(spec.name, spec=spec)
-    record = await lifecycle.Follower(record, progress()).settled(serial)
+    serial = control.wish(spec.name, spec=spec)
+    record = await control.Follower(record, progress()).settled(serial)
     if record.update_error:
         raise LaunchError(record.update_error, hint="The fleet still serves what it served before.")
     return record

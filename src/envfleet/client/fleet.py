@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from envfleet.client.keeper import Keeper
+from envfleet.client.connection import Session
+from envfleet.client.renewer import Keeper
 from envfleet.client.results import Tool
 from envfleet.client.rollout import Opening, Rollout
-from envfleet.client.session import Session
 from envfleet.errors import SpecError
 
 _CLOSE_TIMEOUT = 10

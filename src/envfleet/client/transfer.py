@@ -14,7 +14,7 @@ import aiohttp
 from blake3 import blake3
 from yarl import URL
 
-from envfleet.client.session import Session
+from envfleet.client.connection import Session
 from envfleet.errors import FleetError, WorkspaceError
 from envfleet.wire.endpoint import error_in
 from envfleet.wire.protocol import DIGEST_HEADER, new_id

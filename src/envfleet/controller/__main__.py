@@ -10,14 +10,14 @@ import signal
 import sys
 
 from envfleet.controller.loop import Controller
-from envfleet.controller.process import Process
 from envfleet.controller.record import require
 from envfleet.errors import FleetError
+from envfleet.system.process import ProcessId
 
 
 async def control(name: str) -> None:
     record = require(name)
-    record.controller = Process.of(os.getpid())
+    record.controller = ProcessId.of(os.getpid())
     provider = record.provider()
     controller = Controller(record, provider)
     for number in (signal.SIGTERM, signal.SIGINT):

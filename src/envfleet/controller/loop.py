@@ -7,11 +7,10 @@ import os
 import time
 from typing import Any
 
-from envfleet import state
-from envfleet.controller import teardown
-from envfleet.controller.front import Front
+from envfleet.controller import store, teardown
+from envfleet.controller.balancer_process import Front
 from envfleet.controller.providers.base import Provider
-from envfleet.controller.record import PENDING, REACHABLE, Node, Record
+from envfleet.controller.record import PENDING, REACHABLE, FleetRecord, Node
 from envfleet.controller.steering import START_LIMIT, Chore, Steering
 from envfleet.errors import FleetError, LaunchError, to_wire
 
@@ -24,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Controller:
-    def __init__(self, record: Record, provider: Provider) -> None:
+    def __init__(self, record: FleetRecord, provider: Provider) -> None:
         self._record, self._provider = record, provider
         self._steering = Steering(record, provider, time.time())
         self._front = Front(record, provider.secret)
@@ -67,7 +66,7 @@ class Controller:
             await self._front.close()
 
     async def _watch_owner(self) -> None:
-        while not self._record.orphaned and state.exists(self._record.name):
+        while not self._record.orphaned and store.exists(self._record.name):
             await asyncio.sleep(TICK)
         log.info("The fleet's owner, or its record, is gone.")
         self.dismiss(awaited=False)
@@ -111,7 +110,7 @@ class Controller:
                 self._tasks[chore, node.id] = asyncio.create_task(self._do(chore, node))
 
     def _take_wish(self) -> None:
-        record, wish = self._record, state.read(self._record.folder / "wish.json")
+        record, wish = self._record, store.read(self._record.folder / "wish.json")
         if not wish or wish["serial"] <= record.wish or not record.live:
             return
         record.wish, record.pinned, record.update_error = wish["serial"], wish["size"], ""

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import msgspec
 
-from envfleet import state
-from envfleet.controller.process import Process
+from envfleet.controller import store
 from envfleet.controller.providers import provider_for
 from envfleet.controller.providers.base import Machine, Offer, Provider
 from envfleet.cost import ledger
 from envfleet.cost.budget import Allowance
 from envfleet.errors import FleetError, LaunchError, from_wire
 from envfleet.spec import Spec
+from envfleet.system.process import ProcessId
 
 NodePhase = Literal["queued", "launching", "starting", "serving", "draining", "removing"]
 # `closing` lets open rollouts finish. `ended` has no machines, and only tells trainers why.
@@ -29,7 +29,7 @@ REACHABLE = ("starting", "serving", "draining")
 @dataclass
 class Node:
     machine: Machine
-    shift: ledger.Shift
+    shift: ledger.Rental
     phase: NodePhase = "queued"
     stage: str = "queued"  # The phase in the provider's own words, for people.
     revision: int = 0
@@ -41,7 +41,7 @@ class Node:
 
 
 @dataclass
-class Record:
+class FleetRecord:
     name: str
     keys: dict[str, Any]  # The spec. Its `env` is the fleet's own copy of the folder.
     created: float
@@ -49,12 +49,12 @@ class Record:
     shutdown: float = 0.0
     rents: bool = False
     phase: FleetPhase = "starting"
-    owner: Process | None = None
-    controller: Process | None = None
-    balancer: Process | None = None
+    owner: ProcessId | None = None
+    controller: ProcessId | None = None
+    balancer: ProcessId | None = None
     url: str = ""
     nodes: list[Node] = field(default_factory=list)
-    past: list[ledger.Shift] = field(default_factory=list)
+    past: list[ledger.Rental] = field(default_factory=list)
     pinned: int | None = None  # The size given to `envfleet scale`.
     wish: int = 0  # The serial of the last wish taken up.
     revision: int = 0  # The serial of the wish that brought `keys`.
@@ -70,7 +70,7 @@ class Record:
 
     @property
     def folder(self) -> Path:
-        return state.folder(self.name)
+        return store.folder(self.name)
 
     @property
     def live(self) -> bool:
@@ -85,7 +85,7 @@ class Record:
         return self.owner is not None and not self.owner.alive()
 
     @property
-    def shifts(self) -> list[ledger.Shift]:
+    def shifts(self) -> list[ledger.Rental]:
         return [*self.past, *(node.shift for node in self.nodes)]
 
     def within(self, *phases: str) -> list[Node]:
@@ -101,7 +101,7 @@ class Record:
         return from_wire(self.error) if self.error else LaunchError(f"Fleet {self.name!r} was taken down.")
 
     def provider(self) -> Provider:
-        provider = provider_for(self.spec, state.secret(self.name), self.folder)
+        provider = provider_for(self.spec, store.secret(self.name), self.folder)
         provider.owner = self.owner.pid if self.owner else None
         return provider
 
@@ -111,33 +111,33 @@ class Record:
         self.past.append(node.shift)
 
     def save(self) -> None:
-        state.write(state.record_file(self.name), msgspec.to_builtins(self))
+        store.write(store.record_file(self.name), msgspec.to_builtins(self))
 
     def archive(self) -> None:
         self.phase = "ended"
-        ended = state.ended_file(self.name)
+        ended = store.ended_file(self.name)
         with contextlib.suppress(OSError):  # A full disk is no reason to keep a record of machines that are gone.
-            state.write(ended, msgspec.to_builtins(self))
+            store.write(ended, msgspec.to_builtins(self))
             os.replace(self.folder / "controller.log", ended.with_suffix(".log"))
-            state.forget_old()
-        state.discard(self.name)
+            store.forget_old()
+        store.discard(self.name)
 
 
-def load(name: str, *, ended: bool = False) -> Record | None:
+def load(name: str, *, ended: bool = False) -> FleetRecord | None:
     """The fleet's record. With `ended`, that of the last fleet of this name will do if none is running."""
-    for file in (state.record_file(name), state.ended_file(name))[: 1 + ended]:
-        if (data := state.read(file)) is not None:
+    for file in (store.record_file(name), store.ended_file(name))[: 1 + ended]:
+        if (data := store.read(file)) is not None:
             try:
-                return msgspec.convert(data, Record)
+                return msgspec.convert(data, FleetRecord)
             except msgspec.ValidationError:
-                raise state.damaged(file) from None
+                raise store.damaged(file) from None
     return None
 
 
-def require(name: str, *, ended: bool = False) -> Record:
+def require(name: str, *, ended: bool = False) -> FleetRecord:
     if record := load(name, ended=ended):
         return record
     last = load(name, ended=True)
     why = f" {last.cause().message}" if last and last.error else ""
-    others = f"Running: {', '.join(state.names())}." if state.names() else "Start one with `envfleet up FILE`."
+    others = f"Running: {', '.join(store.names())}." if store.names() else "Start one with `envfleet up FILE`."
     raise LaunchError(f"No fleet named {name!r} is running.{why}", hint=others)

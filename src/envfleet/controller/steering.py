@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from envfleet.controller import markets
+from envfleet.controller import offer_choice
 from envfleet.controller.providers.base import Machine, Offer, Provider
-from envfleet.controller.record import PENDING, REACHABLE, STAYING, Node, NodePhase, Record
+from envfleet.controller.record import PENDING, REACHABLE, STAYING, FleetRecord, Node, NodePhase
 from envfleet.cost import ledger
 from envfleet.cost.scaling import Scaler
 from envfleet.errors import FleetError, LaunchError, LimitExceeded, to_wire
@@ -35,7 +35,7 @@ class Watch:
 
 
 class Steering:
-    def __init__(self, record: Record, provider: Provider, now: float) -> None:
+    def __init__(self, record: FleetRecord, provider: Provider, now: float) -> None:
         """Only `provider`'s attributes are read."""
         self.record, self.spec, self._provider = record, record.spec, provider
         self.watches: defaultdict[str, Watch] = defaultdict(Watch)
@@ -240,7 +240,7 @@ class Steering:
         cooled = -math.inf if starting else now - 5 * self._boot
         offers = [offer for offer in record.offers if self._dry.get(offer, -math.inf) <= cooled]
         room = (self.spec.budget.hourly or math.inf) - (ledger.hourly(record.shifts) or 0.0)
-        chosen = markets.choose(offers, [node.machine.offer for node in record.within(*STAYING)], count, room)
+        chosen = offer_choice.choose(offers, [node.machine.offer for node in record.within(*STAYING)], count, room)
         obstacle = "" if len(chosen) == count else "budget.hourly allows no more" if offers else "no capacity"
         if not chosen and starting and not record.nodes:
             self.end(self._no_capacity or LaunchError("No offer is within budget.hourly.", reason="budget"))
@@ -260,7 +260,7 @@ class Steering:
         record = self.record
         name = f"n{len(record.past) + len(record.nodes) + 1}"
         cloud = offer.cloud or self.spec.provider
-        shift = ledger.Shift(name, offer.hourly_usd, cloud, offer.spot, self.spec.slots_per_node, deadline=deadline)
+        shift = ledger.Rental(name, offer.hourly_usd, cloud, offer.spot, self.spec.slots_per_node, deadline=deadline)
         record.nodes.append(Node(Machine(name, offer), shift, revision=record.revision))
 
     def _keep_budget(self, now: float) -> None:

@@ -6,7 +6,7 @@ import signal
 import time
 
 from envfleet.controller.providers.base import Provider
-from envfleet.controller.record import Node, Record
+from envfleet.controller.record import FleetRecord, Node
 from envfleet.errors import LaunchError
 
 ATTEMPTS = 3
@@ -25,7 +25,7 @@ async def remove(provider: Provider, node: Node) -> None:
             await provider.remove(node.machine)
 
 
-async def remove_all(record: Record, provider: Provider) -> None:
+async def remove_all(record: FleetRecord, provider: Provider) -> None:
     """The record keeps every node that was not seen to go, and the error names them."""
     record.phase = "ending"
     for node in record.nodes:
@@ -56,13 +56,13 @@ async def remove_all(record: Record, provider: Provider) -> None:
         )
 
 
-async def finish(record: Record) -> None:
+async def finish(record: FleetRecord) -> None:
     """What is left once the machines are gone."""
     if record.balancer:
         await record.balancer.stop(signal.SIGTERM, grace=5)
     record.archive()
 
 
-def _try_to_save(record: Record) -> None:
+def _try_to_save(record: FleetRecord) -> None:
     with contextlib.suppress(OSError):  # A full disk must not keep machines running.
         record.save()

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from envfleet.cost.ledger import Shift
+from envfleet.cost.ledger import Rental
 
 # Money is handed out this far ahead and no further, which keeps the rest for nodes that do not exist yet.
 HORIZON = 1800.0
@@ -21,13 +21,13 @@ class Allowance:
     shutdown: float
     ends: float = math.inf  # The end of `max_lifetime`.
 
-    def free(self, shifts: Sequence[Shift], now: float) -> float:
+    def free(self, shifts: Sequence[Rental], now: float) -> float:
         """Dollars neither spent nor promised."""
         if self.total is None:
             return math.inf
         return self.total - sum(self._worst(shift, now) for shift in shifts)
 
-    def paid_seconds(self, hourly_usd: float, shifts: Sequence[Shift], now: float) -> float:
+    def paid_seconds(self, hourly_usd: float, shifts: Sequence[Rental], now: float) -> float:
         """How long the free dollars would run new nodes that together cost this much."""
         return self.free(shifts, now) / hourly_usd * 3600 - self.shutdown if hourly_usd else math.inf
 
@@ -35,7 +35,7 @@ class Allowance:
         deadline = self.ends if math.isinf(paid_seconds) else min(self.ends, now + min(HORIZON, paid_seconds))
         return None if math.isinf(deadline) else deadline
 
-    def renewals(self, staying: Sequence[Shift], shifts: Sequence[Shift], now: float) -> dict[str, float]:
+    def renewals(self, staying: Sequence[Rental], shifts: Sequence[Rental], now: float) -> dict[str, float]:
         """New deadlines for those of `shifts` that are staying. The earliest gain first, so that all end together."""
         nodes = sorted((s.deadline, s.hourly_usd / 3600, s.node) for s in staying if s.deadline and s.hourly_usd)
         free = self.free(shifts, now)
@@ -56,7 +56,7 @@ class Allowance:
         level = min(level + free / (rising or math.inf), now + HORIZON, self.ends)
         return {node: level for deadline, _, node in nodes if level - deadline >= 1}
 
-    def _worst(self, shift: Shift, now: float) -> float:
+    def _worst(self, shift: Rental, now: float) -> float:
         if shift.hourly_usd == 0 or (shift.started is None and shift.ended is not None):
             return 0.0
         if shift.hourly_usd is None or shift.deadline is None:

@@ -8,7 +8,7 @@ LEFT_OUT = "An estimate from catalog prices. It leaves out disks, addresses, egr
 
 
 @dataclass
-class Shift:
+class Rental:
     """One node's time on the bill: from just before it is asked for until it is seen to be gone."""
 
     node: str
@@ -41,17 +41,17 @@ def total(amounts: Iterable[float | None]) -> float | None:
     return known
 
 
-def spent(shifts: Iterable[Shift], now: float, shutdown: float) -> float | None:
+def spent(shifts: Iterable[Rental], now: float, shutdown: float) -> float | None:
     begun = (shift for shift in shifts if shift.started is not None)
     return total(None if s.hourly_usd is None else s.hourly_usd * s.hours(now, shutdown) for s in begun)
 
 
-def hourly(shifts: Iterable[Shift]) -> float | None:
+def hourly(shifts: Iterable[Rental]) -> float | None:
     return total(shift.hourly_usd for shift in shifts if shift.ended is None)
 
 
-def summary(shifts: Sequence[Shift], now: float, shutdown: float) -> dict[str, Any]:
-    markets: dict[tuple[str, bool], list[Shift]] = {}
+def summary(shifts: Sequence[Rental], now: float, shutdown: float) -> dict[str, Any]:
+    markets: dict[tuple[str, bool], list[Rental]] = {}
     for shift in shifts:
         if shift.started is not None:
             markets.setdefault((shift.cloud, shift.spot), []).append(shift)

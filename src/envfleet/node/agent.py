@@ -11,15 +11,16 @@ from envfleet.auth import Grant
 from envfleet.errors import FleetBusy, FleetError, LimitExceeded, RolloutLost, SpecError, from_wire, to_wire
 from envfleet.node import forking
 from envfleet.node.files import Files
+from envfleet.node.history import Records
 from envfleet.node.leases import Leases
 from envfleet.node.limits import PERIOD, Limits
 from envfleet.node.pool import Pool
-from envfleet.node.records import Records
 from envfleet.node.replies import Shelf
 from envfleet.node.rollout import Rollout
+from envfleet.system.tasks import background
 from envfleet.wire.link import Link
 from envfleet.wire.protocol import EMPTY, ROLLOUT_ID, Body, Reply, field, new_id, pack, refuse, unpack
-from envfleet.wire.serving import answer_later, as_fleet_error, background
+from envfleet.wire.serving import answer_later, as_fleet_error
 
 # With no balancer connected nobody can renew, so leases stand still for this long.
 BALANCER_GRACE = 60

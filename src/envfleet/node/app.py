@@ -12,12 +12,14 @@ from pathlib import Path
 from aiohttp import web
 
 from envfleet.errors import LaunchError
-from envfleet.node import workspace
 from envfleet.node.agent import Agent
-from envfleet.node.life import Life
+from envfleet.node.lifetime import Life
 from envfleet.node.queries import Queries
+from envfleet.system import tree
+from envfleet.system.process import wait_for_exit
+from envfleet.system.tasks import background
 from envfleet.wire.access import GRANT
-from envfleet.wire.serving import background, owner_gone, serve_link
+from envfleet.wire.serving import serve_link
 
 
 @contextlib.contextmanager
@@ -33,13 +35,13 @@ def scratch(given: Path | None) -> Iterator[Path]:
         raise LaunchError(f"Another node is using {directory}.", hint="Give each its own --dir.") from None
     work = directory / "envfleet-work"
     if work.exists():
-        workspace.remove(str(work))
+        tree.remove(str(work))
     work.mkdir(mode=0o700)
     (work / "boxes").mkdir()
     try:
         yield work
     finally:
-        workspace.remove(str(work if given else directory))
+        tree.remove(str(work if given else directory))
         os.close(lock)
 
 
@@ -68,7 +70,7 @@ def watch(life: Life, owner: int | None, spot: str | None) -> None:
         loop.add_signal_handler(signal.SIGTERM, life.stop_because, "it got a second SIGTERM")
 
     async def after_owner(pid: int) -> None:
-        await owner_gone(pid)
+        await wait_for_exit(pid)
         life.stop_because("its owner is gone")
 
     async def after_notice(cloud: str) -> None:

@@ -14,8 +14,8 @@ from blake3 import blake3
 from envfleet.errors import LimitExceeded, RolloutLost, WorkspaceError
 from envfleet.node.blobs import Blobs
 from envfleet.node.rollout import Rollout
+from envfleet.system.tasks import background
 from envfleet.wire.protocol import DIGEST_HEADER, PIECE, Body, field
-from envfleet.wire.serving import background
 
 STALL = 300
 CACHED_AT_ONCE = 32 * 2**20  # The sender of a larger file does not wait for the cache's copy.

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from envfleet.errors import FleetError, LimitExceeded
-from envfleet.node import workspace
 from envfleet.node.pool import Host, Pool
+from envfleet.system import tree
 
 PERIOD = 0.5
 _DUTY = 20  # A check that took a second is not repeated for twenty.
@@ -60,7 +60,7 @@ async def _check_processes(pool: Pool, hosts: list[Host]) -> None:
 
 async def _check_disk(pool: Pool, hosts: list[Host]) -> None:
     limit = pool.spec.limits.workspace
-    sizes = await asyncio.to_thread(lambda: [workspace.size_on_disk(host.folder) for host in hosts]) if hosts else []
+    sizes = await asyncio.to_thread(lambda: [tree.size_on_disk(host.folder) for host in hosts]) if hosts else []
     for host, size in zip(hosts, sizes, strict=True):
         if size > limit * pool.spec.rollouts_per_server:
             pool.discard(host, _over("workspace", f"{size >> 20:,} MiB of disk", f"{limit >> 20:,} MiB"))

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Protocol
 
 from envfleet.errors import FleetError, LaunchError, RolloutLost
+from envfleet.guest.sandbox import NOBODY
 from envfleet.node import workspace
-from envfleet.runtimes.guest.sandbox import NOBODY
 from envfleet.runtimes.runtime import Runtime
 from envfleet.spec import Spec
+from envfleet.system import tree
+from envfleet.system.tasks import background
 from envfleet.wire.protocol import Body
-from envfleet.wire.serving import background
 
 START_TIMEOUT = 300
 MAX_BACKOFF = 30.0
@@ -55,14 +56,14 @@ class Host:
         await self.server.stop()
         if self._users > 1:
             # A twin's folders are mounted over these, and would be unmounted if these were removed.
-            await asyncio.to_thread(workspace.empty, f"{self.folder}/tmp", f"{self.folder}/workspace")
+            await asyncio.to_thread(tree.empty, f"{self.folder}/tmp", f"{self.folder}/workspace")
         host: Host | None = self
         while host is not None:
             host._users -= 1
             if host._users:
                 break
-            if not workspace.remove_if_empty(f"{host.folder}/tmp", f"{host.folder}/workspace", host.folder):
-                await asyncio.to_thread(workspace.remove, host.folder)
+            if not tree.remove_if_empty(f"{host.folder}/tmp", f"{host.folder}/workspace", host.folder):
+                await asyncio.to_thread(tree.remove, host.folder)
             host = host._origin
 
 

@@ -8,15 +8,17 @@ from functools import partial
 from typing import Any, Protocol
 
 from envfleet.errors import CallTimeout, FleetError, LimitExceeded, RolloutLost
+from envfleet.guest.values import tool_error
 from envfleet.node import workspace
 from envfleet.node.gate import Gate
+from envfleet.node.history import Record, Records
 from envfleet.node.pool import Host, Pool
-from envfleet.node.records import Record, Records
 from envfleet.node.replies import Replies, Shelf
-from envfleet.runtimes.guest.values import tool_error
-from envfleet.runtimes.process import Message, failure
+from envfleet.runtimes.rpc import Message, failure
+from envfleet.system import tree
+from envfleet.system.tasks import background
 from envfleet.wire.protocol import EMPTY, Body, Reply, duration, field, pack, refuse
-from envfleet.wire.serving import as_fleet_error, background
+from envfleet.wire.serving import as_fleet_error
 
 MAX_QUEUED = 4096
 GRACE = 5.0
@@ -141,8 +143,8 @@ class Rollout:
 
     def _leave(self, stuck: bool) -> None:
         work: asyncio.Future[Any] | None = self.pool.leave(self.host, self, stuck)
-        if work is None and not workspace.remove_if_empty(self.workspace.root):
-            work = background(asyncio.to_thread(workspace.remove, self.workspace.root))
+        if work is None and not tree.remove_if_empty(self.workspace.root):
+            work = background(asyncio.to_thread(tree.remove, self.workspace.root))
         if work is None:
             self._cleaned()
         else:

@@ -3,9 +3,7 @@
 import contextlib
 import errno
 import os
-import shutil
 import stat
-import subprocess
 from collections.abc import Iterator
 from typing import IO
 
@@ -137,40 +135,3 @@ def make_folder(path: str, owner: int | None, parent: int | None = None) -> None
     os.mkdir(path, dir_fd=parent)
     if owner is not None:
         os.chown(path, owner, owner, dir_fd=parent, follow_symlinks=False)
-
-
-def remove_if_empty(*paths: str) -> bool:
-    try:
-        for path in paths:
-            os.rmdir(path)
-    except OSError:
-        return False
-    return True
-
-
-def remove(path: str) -> None:
-    try:
-        shutil.rmtree(path)
-    except (OSError, RecursionError):  # Folders without permissions, or too deep for Python.
-        if os.geteuid() and not os.path.islink(path):
-            subprocess.run(["chmod", "-R", "u+rwX", path], capture_output=True)
-        subprocess.run(["rm", "-rf", path], capture_output=True)
-
-
-def empty(*folders: str) -> None:
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            for entry in list(os.scandir(folder)):
-                (remove if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
-
-
-def size_on_disk(path: str) -> int:
-    total, queue = 0, [path]
-    while queue:
-        with contextlib.suppress(OSError), os.scandir(queue.pop()) as entries:
-            for entry in entries:
-                details = entry.stat(follow_symlinks=False)
-                total += max(details.st_blocks * 512, 512)
-                if stat.S_ISDIR(details.st_mode):
-                    queue.append(entry.path)
-    return total

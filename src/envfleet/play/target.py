@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from envfleet import state
+from envfleet.controller import store
 from envfleet.spec import Budget, Nodes, Spec
 
 
@@ -11,7 +11,7 @@ def is_spec(target: str | Path) -> bool:
     """Whether this is a spec to launch, and not a running fleet's name or address. A name has no dot or slash."""
     if isinstance(target, Path):
         return True
-    if "://" in target or state.exists(target):
+    if "://" in target or store.exists(target):
         return False
     return "." in target or "/" in target or os.path.exists(target)
 

@@ -20,14 +20,15 @@ import uv
 import envfleet
 from envfleet import folder as folders
 from envfleet.errors import LaunchError, SpecError
-from envfleet.home import cache
 from envfleet.runtimes.stdio import Tail
+from envfleet.system.home import cache
 from envfleet.textfile import read_text
 
 STEP_TIMEOUT = 3600
 KEPT_UNUSED = 30 * 86400
 BASE_PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-_GUEST_FILES = ("__init__.py", "environment.py", "errors.py", "shell.py", "textfile.py", "bundling.py")
+# What a server may import besides `envfleet.guest`. These use the standard library alone.
+_SHARED_WITH_GUESTS = ("__init__", "bundling", "environment", "errors", "hosted_layout", "pending", "shell", "textfile")
 _LOCAL_REFERENCE = re.compile(r"(?m)^\s*(?:-[erc]|--(?:editable|requirement|constraint|find-links)|[./])|file:")
 _in_use: dict[Path, int] = {}
 # The step's whole process group is killed when our end of its input closes, even if we were killed outright.
@@ -86,10 +87,7 @@ async def virtualenv(requirements: str, needs: Needs) -> Path:
 async def guest_package(venv: Path | None) -> Path:
     """A folder that holds just the part of envfleet that runs beside the environment's code."""
     root = Path(envfleet.__file__).parent
-    files = [
-        *(root / name for name in (*_GUEST_FILES, "runtimes/__init__.py")),
-        *sorted((root / "runtimes" / "guest").rglob("*.py")),
-    ]
+    files = [*(root / f"{name}.py" for name in _SHARED_WITH_GUESTS), *sorted((root / "guest").rglob("*.py"))]
     contents = {file.relative_to(root): file.read_bytes() for file in files}
 
     async def make(place: Path) -> None:

@@ -9,21 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from envfleet.errors import LaunchError, RolloutLost, SpecError
-from envfleet.home import home
-from envfleet.runtimes import build, commands, hosted, mcpconfig
-from envfleet.runtimes.process import Message
+from envfleet.runtimes import build, detect
+from envfleet.runtimes.mcp import commands, config
+from envfleet.runtimes.mcp.server import WorkdirServer
+from envfleet.runtimes.rpc import Message
 from envfleet.runtimes.server import GuestServer, Server
 from envfleet.runtimes.stdio import Tail
-from envfleet.runtimes.workdir import WorkdirServer
 from envfleet.runtimes.zygote import Program, Site, Zygote
 from envfleet.spec import Spec
+from envfleet.system.home import home
 
 # What benchmax installs before setup.sh. Its fastmcp does not import beside a later pydantic.
 BENCHMAX_PACKAGES = ("fastmcp~=2.12.0", "pydantic<2.14", "pyyaml", "psutil", "expt-logger")
 _INHERITED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "SHELL", "TERM", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _TRIALS = 3
-_GUESTS = "envfleet.runtimes.guest"
+_GUESTS = "envfleet.guest.kinds"
 
 
 class Runtime:
@@ -53,8 +54,8 @@ class Runtime:
             entry.name: await commands.program_for(entry.placed(built.folder, variables), built, env, shown)
             for entry in entries
         }
-        config = self._sandbox_config(shown) if self.sandbox["namespaces"] else None
-        self.site = Site(package, built.folder, self._directory / "boxes", config, self.notes)
+        sandbox = self._sandbox_config(shown) if self.sandbox["namespaces"] else None
+        self.site = Site(package, built.folder, self._directory / "boxes", sandbox, self.notes)
         self._tools = {name: self._zygote(program) for name, program in programs.items()}
         if guest:
             how = {"guest": guest, "shared": spec.rollouts_per_server > 1, "cwd": str(built.folder) if entries else ""}
@@ -79,19 +80,19 @@ class Runtime:
     async def close(self) -> None:
         await asyncio.gather(*(zygote.close() for zygote in self.zygotes))
 
-    def _recognise(self, folder: Path) -> tuple[list[mcpconfig.Entry], str, build.Needs]:
+    def _recognise(self, folder: Path) -> tuple[list[config.Entry], str, build.Needs]:
         """The MCP servers, the guest module that runs the Python side, and the packages to assume."""
         if not folder.is_dir():
             raise SpecError(f"The environment folder {folder} does not exist.", hint="Check `env` in the spec.")
-        if config := mcpconfig.find(folder):
+        if config_file := config.find(folder):
             self.kind = "mcp"
-            guest = f"{_GUESTS}.workdir" if (folder / "reward_fn.py").is_file() else ""
+            guest = f"{_GUESTS}.reward_functions" if (folder / "reward_fn.py").is_file() else ""
             return (
-                mcpconfig.read(config),
+                config.read(config_file),
                 guest,
                 build.Needs(BENCHMAX_PACKAGES if (folder / "setup.sh").exists() else ()),
             )
-        if found := hosted.detect(folder):
+        if found := detect.detect(folder):
             self.kind = found.kind
             return [], found.module, build.Needs(tuple(found.requirements), found.python, found.why_python)
         if not (folder / "environment.py").is_file():

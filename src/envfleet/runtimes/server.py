@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from envfleet.errors import RolloutLost
-from envfleet.runtimes.guest.sandbox import WORKSPACE
-from envfleet.runtimes.process import Done, Message, Process, failure
+from envfleet.guest.sandbox import WORKSPACE
+from envfleet.runtimes.rpc import Done, Message, Process, failure
 from envfleet.runtimes.stdio import Tail
 from envfleet.runtimes.zygote import Site, Zygote
 

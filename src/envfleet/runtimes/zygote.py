@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from envfleet.errors import LaunchError, RolloutLost
-from envfleet.home import write_atomically
-from envfleet.runtimes.process import Message, Process
+from envfleet.runtimes.rpc import Message, Process
 from envfleet.runtimes.stdio import Tail
+from envfleet.system.home import write_atomically
 
 _BOOT = (
     "import sys; sys.path[:1] = [sys.argv.pop()] + [p for p in sys.path[:1] if p]\n"
-    "from envfleet.runtimes.guest.zygote import main; main()"
+    "from envfleet.guest.fork_server import main; main()"
 )
 _numbers = itertools.count(1)
 

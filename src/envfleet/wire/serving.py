@@ -4,28 +4,25 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
 import resource
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import psutil
 from aiohttp import web
 
 from envfleet.auth import SKEW, Grant
 from envfleet.errors import FleetError, LaunchError, SpecError
-from envfleet.home import write_atomically
+from envfleet.system.home import write_atomically
+from envfleet.system.tasks import background
 from envfleet.wire.access import GRANT
 from envfleet.wire.endpoint import is_loopback
 from envfleet.wire.link import MAX_FRAME, Link
 from envfleet.wire.protocol import SUBPROTOCOL, Body, Reply, pack, refuse
 
 _log = logging.getLogger(__name__)
-_tasks: set[asyncio.Task[Any]] = set()
 
 Submit = Callable[[Link, Grant, str, str, str, bytes, Reply], None]
 
@@ -114,14 +111,6 @@ def as_fleet_error(error: BaseException) -> FleetError:
     return FleetError(f"The fleet failed: {error!r}.", hint="Its log has the traceback.", reason="internal")
 
 
-def background(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-    """A task that is kept alive until it ends."""
-    task = asyncio.create_task(work)
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
-    return task
-
-
 def answer_later(work: Awaitable[Body], reply: Reply) -> None:
     async def answer() -> None:
         try:
@@ -132,21 +121,3 @@ def answer_later(work: Awaitable[Body], reply: Reply) -> None:
             reply(True, packed)
 
     background(answer())
-
-
-async def owner_gone(pid: int) -> None:
-    try:
-        handle = os.pidfd_open(pid)
-    except (AttributeError, OSError):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            owner = psutil.Process(pid)
-            while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
-                await asyncio.sleep(1)
-        return
-    gone, loop = asyncio.Event(), asyncio.get_running_loop()
-    loop.add_reader(handle, gone.set)
-    try:
-        await gone.wait()
-    finally:
-        loop.remove_reader(handle)
-        os.close(handle)

@@ -7,7 +7,7 @@ import asyncio
 import dataclasses
 from pathlib import Path
 
-from envfleet import state
+from envfleet.controller import store
 from envfleet.controller.providers.base import Offer
 from envfleet.controller.providers.local import LocalProvider
 from envfleet.errors import LaunchError
@@ -21,7 +21,7 @@ class Cloud(LocalProvider):
         return [Offer(**offer) for offer in self.spec.resources.get("offers", [{"hourly_usd": 2.0, "cloud": "fake"}])]
 
     async def launch(self, machine, deadline, report):
-        recorded = state.read(self.folder / "fleet.json")["nodes"]
+        recorded = store.read(self.folder / "fleet.json")["nodes"]
         assert any(node["machine"]["id"] == machine.id and node["shift"]["started"] for node in recorded)
         if machine.offer.region == "dry":
             raise LaunchError("The dry region has no capacity.", reason="capacity")

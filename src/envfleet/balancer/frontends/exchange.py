@@ -13,7 +13,7 @@ import msgspec
 from aiohttp import web
 
 from envfleet import auth
-from envfleet.balancer.hub import HUB, Hub
+from envfleet.balancer.router import HUB, Hub
 from envfleet.errors import FleetError, LimitExceeded, SpecError
 from envfleet.wire.protocol import MAX_MESSAGE, new_id
 

@@ -10,9 +10,9 @@ import msgspec
 from aiohttp import web
 
 from envfleet import auth
-from envfleet.balancer.frontends import exchange, openapi, shapes
+from envfleet.balancer.frontends import bodies, exchange, openapi
 from envfleet.balancer.frontends.openapi import Route
-from envfleet.balancer.hub import HUB
+from envfleet.balancer.router import HUB
 from envfleet.errors import FleetError, SpecError, to_wire
 from envfleet.wire.access import GRANT
 from envfleet.wire.protocol import new_id
@@ -29,7 +29,7 @@ class _Caller:
         self.hub, self.grant, self.query = request.app[HUB], request[GRANT], request.query
         self.body = {} if body is None else msgspec.structs.asdict(body)
         self.rollout = request.match_info.get("rollout", "")
-        if self.rollout and not re.fullmatch(shapes.ID_PATTERN, self.rollout):
+        if self.rollout and not re.fullmatch(bodies.ID_PATTERN, self.rollout):
             raise SpecError(f"{self.rollout[:80]!r} is not a rollout's id.", hint="Use the `id` that opening gave.")
         self.key = ""
         if chosen := request.headers.get("Idempotency-Key"):
@@ -39,30 +39,30 @@ class _Caller:
     async def send(self, op: str, body: dict[str, Any] | None = None, rollout: str = "") -> dict[str, Any]:
         return await self.hub.request(self.grant, op, rollout or self.rollout, body or {}, self.key)
 
-    async def opened(self, rollout: str, reply: dict[str, Any]) -> shapes.Opened:
+    async def opened(self, rollout: str, reply: dict[str, Any]) -> bodies.Opened:
         token = reply["token"]
         lease = (await exchange.describe(self._request, self.grant))["lease_timeout"]
-        return shapes.Opened(rollout, reply["node"], token, f"/mcp/{token}", lease, reply.get("observation"))
+        return bodies.Opened(rollout, reply["node"], token, f"/mcp/{token}", lease, reply.get("observation"))
 
 
 async def _status(caller: _Caller) -> Any:
     return await caller.hub.request(caller.grant, "status")
 
 
-async def _tools(caller: _Caller) -> shapes.Tools:
-    return msgspec.convert(await caller.hub.request(caller.grant, "describe"), shapes.Tools)
+async def _tools(caller: _Caller) -> bodies.Tools:
+    return msgspec.convert(await caller.hub.request(caller.grant, "describe"), bodies.Tools)
 
 
 async def _document(caller: _Caller) -> Any:
     return openapi.document([*(route for route, _ in ROUTES), *openapi.FILE_ROUTES])
 
 
-async def _open(caller: _Caller) -> shapes.Opened:
+async def _open(caller: _Caller) -> bodies.Opened:
     rollout = caller.key or new_id()
     return await caller.opened(rollout, await caller.send("open", caller.body | {"token": True}, rollout))
 
 
-async def _fork(caller: _Caller) -> shapes.Opened:
+async def _fork(caller: _Caller) -> bodies.Opened:
     twin = caller.key or new_id()
     reply = await caller.send("fork", {"twin": twin, "token": True})
     if not reply["forked"]:
@@ -73,28 +73,28 @@ async def _fork(caller: _Caller) -> shapes.Opened:
     return await caller.opened(twin, reply)
 
 
-async def _call(caller: _Caller) -> shapes.Result:
+async def _call(caller: _Caller) -> bodies.Result:
     reply = await caller.send("call", caller.body)
-    return msgspec.convert({"structured": None, **reply, "text": exchange.text_of(reply["content"])}, shapes.Result)
+    return msgspec.convert({"structured": None, **reply, "text": exchange.text_of(reply["content"])}, bodies.Result)
 
 
-async def _reward(caller: _Caller) -> shapes.Scored:
-    return msgspec.convert(await caller.send("reward", caller.body), shapes.Scored)
+async def _reward(caller: _Caller) -> bodies.Scored:
+    return msgspec.convert(await caller.send("reward", caller.body), bodies.Scored)
 
 
-async def _group_reward(caller: _Caller) -> shapes.GroupScored:
+async def _group_reward(caller: _Caller) -> bodies.GroupScored:
     reply = await caller.send("group_reward", caller.body, caller.body["rollouts"][0])
-    return msgspec.convert(reply, shapes.GroupScored)
+    return msgspec.convert(reply, bodies.GroupScored)
 
 
-async def _renew(caller: _Caller) -> shapes.Nothing:
+async def _renew(caller: _Caller) -> bodies.Nothing:
     await caller.hub.request(caller.grant, "touch", caller.rollout)
-    return shapes.Nothing()
+    return bodies.Nothing()
 
 
-async def _close(caller: _Caller) -> shapes.Nothing:
+async def _close(caller: _Caller) -> bodies.Nothing:
     await caller.hub.request(caller.grant, "close", caller.rollout)
-    return shapes.Nothing()
+    return bodies.Nothing()
 
 
 async def _list(caller: _Caller) -> Any:
@@ -120,20 +120,20 @@ _LIMIT = {"limit": {"type": "integer", "minimum": 1, "maximum": MAX_RECORDS, "de
 _PATH = {"path": {"type": "string", "default": "."}}
 
 ROUTES: list[tuple[Route, _Handler]] = [
-    (Route("GET", "/v1/status", "viewer", "Slots, queue and nodes", shapes.Status), _status),
-    (Route("GET", "/v1/tools", None, "The tools and the system prompt", shapes.Tools), _tools),
+    (Route("GET", "/v1/status", "viewer", "Slots, queue and nodes", bodies.Status), _status),
+    (Route("GET", "/v1/tools", None, "The tools and the system prompt", bodies.Tools), _tools),
     (Route("GET", "/v1/openapi.json", None, "This document", dict[str, Any]), _document),
-    (Route("POST", "/v1/rollouts", "trainer", "Open a rollout", shapes.Opened, shapes.Open, 201), _open),
-    (Route("GET", "/v1/rollouts", "viewer", "Recent records, failures first", shapes.Records, query=_LIMIT), _records),
-    (Route("GET", _ONE, "viewer", "A rollout's record, also after it ended", shapes.Record), _record),
-    (Route("DELETE", _ONE, "rollout", "Close a rollout", shapes.Nothing), _close),
-    (Route("POST", f"{_ONE}/call", "rollout", "Call a tool", shapes.Result, shapes.Call), _call),
-    (Route("POST", f"{_ONE}/reward", "rollout", "Score a rollout", shapes.Scored, shapes.Reward), _reward),
-    (Route("POST", f"{_ONE}/fork", "trainer", "Copy a rollout", shapes.Opened, shapes.Nothing, 201), _fork),
-    (Route("POST", f"{_ONE}/renew", "rollout", "Renew a lease", shapes.Nothing, shapes.Nothing), _renew),
-    (Route("GET", f"{_ONE}/listing", "rollout", "List workspace files", shapes.Listing, query=_PATH), _list),
+    (Route("POST", "/v1/rollouts", "trainer", "Open a rollout", bodies.Opened, bodies.Open, 201), _open),
+    (Route("GET", "/v1/rollouts", "viewer", "Recent records, failures first", bodies.Records, query=_LIMIT), _records),
+    (Route("GET", _ONE, "viewer", "A rollout's record, also after it ended", bodies.Record), _record),
+    (Route("DELETE", _ONE, "rollout", "Close a rollout", bodies.Nothing), _close),
+    (Route("POST", f"{_ONE}/call", "rollout", "Call a tool", bodies.Result, bodies.Call), _call),
+    (Route("POST", f"{_ONE}/reward", "rollout", "Score a rollout", bodies.Scored, bodies.Reward), _reward),
+    (Route("POST", f"{_ONE}/fork", "trainer", "Copy a rollout", bodies.Opened, bodies.Nothing, 201), _fork),
+    (Route("POST", f"{_ONE}/renew", "rollout", "Renew a lease", bodies.Nothing, bodies.Nothing), _renew),
+    (Route("GET", f"{_ONE}/listing", "rollout", "List workspace files", bodies.Listing, query=_PATH), _list),
     (
-        Route("POST", "/v1/group-reward", "trainer", "Score rollouts jointly", shapes.GroupScored, shapes.GroupReward),
+        Route("POST", "/v1/group-reward", "trainer", "Score rollouts jointly", bodies.GroupScored, bodies.GroupReward),
         _group_reward,
     ),
 ]

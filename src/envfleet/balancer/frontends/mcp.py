@@ -9,7 +9,7 @@ import envfleet
 from envfleet.auth import Grant
 from envfleet.balancer.frontends import exchange
 from envfleet.balancer.frontends.events import BEAT, Events
-from envfleet.balancer.hub import HUB
+from envfleet.balancer.router import HUB
 from envfleet.errors import FleetError, SpecError, Unauthorized, to_wire
 from envfleet.wire.access import own_auth
 

@@ -8,7 +8,7 @@ import msgspec
 
 import envfleet
 from envfleet.auth import Scope
-from envfleet.balancer.frontends import shapes
+from envfleet.balancer.frontends import bodies
 from envfleet.wire.protocol import DIGEST_HEADER
 
 
@@ -29,13 +29,13 @@ class Route:
 _FILE = "/v1/rollouts/{rollout}/files/{path}"
 # The balancer serves these itself, since they stream.
 FILE_ROUTES = [
-    Route("PUT", _FILE, "rollout", "Write a workspace file", shapes.Stored, bytes),
+    Route("PUT", _FILE, "rollout", "Write a workspace file", bodies.Stored, bytes),
     Route("GET", _FILE, "rollout", "Read a workspace file", bytes),
 ]
 
 _TEXT = {"type": "string"}
 _IN_PATH: dict[str, dict[str, Any]] = {
-    "rollout": {"schema": {"type": "string", "pattern": shapes.ID_PATTERN}},
+    "rollout": {"schema": {"type": "string", "pattern": bodies.ID_PATTERN}},
     "path": {"schema": _TEXT, "description": "Relative to the workspace. It may hold slashes."},
 }
 _KEY = {
@@ -48,7 +48,7 @@ _CHECKSUM_IS = {"schema": _TEXT, "description": "The file's BLAKE3 digest, in he
 
 
 def document(routes: list[Route]) -> dict[str, Any]:
-    types = [shapes.Failure, *(body for route in routes for body in (route.request, route.reply))]
+    types = [bodies.Failure, *(body for route in routes for body in (route.request, route.reply))]
     types = [body for body in dict.fromkeys(types) if body not in (None, bytes)]
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     content: dict[Any, Any] = {
@@ -81,7 +81,7 @@ def _operation(route: Route, content: dict[Any, Any]) -> dict[str, Any]:
         parameters.append({"name": DIGEST_HEADER, "in": "header", **_CHECKSUM_IS})
     if route.reply is bytes:
         success["headers"] = {DIGEST_HEADER: _CHECKSUM_IS}
-    failure = {"description": "A fault. Never give it to the model, or score it.", "content": content[shapes.Failure]}
+    failure = {"description": "A fault. Never give it to the model, or score it.", "content": content[bodies.Failure]}
     operation = {
         "operationId": "_".join([route.method.lower(), *re.findall(r"[a-z]+", route.path.removeprefix("/v1"))]),
         "summary": route.summary,

@@ -8,10 +8,10 @@ from typing import Any
 from aiohttp import WSMsgType, web
 
 from envfleet.auth import Grant
-from envfleet.balancer.frontends import exchange, shapes
-from envfleet.balancer.hub import HUB, Hub
+from envfleet.balancer.frontends import bodies, exchange
+from envfleet.balancer.router import HUB, Hub
 from envfleet.errors import FleetBusy, FleetError, SpecError
-from envfleet.runtimes.guest.hosted.openenv import RELAYED, STEP
+from envfleet.guest.kinds.openenv import RELAYED, STEP
 from envfleet.wire.access import own_auth
 from envfleet.wire.protocol import MAX_MESSAGE, new_id
 
@@ -58,7 +58,7 @@ async def _stateless(request: web.Request) -> web.Response:
 async def _socket(request: web.Request) -> web.WebSocketResponse:
     hub, grant, described = await _admit(request)
     attached = request.query.get("session_id")
-    rollout = exchange.shaped(attached, shapes.Id) if attached else new_id()
+    rollout = exchange.shaped(attached, bodies.Id) if attached else new_id()
     socket = web.WebSocketResponse(max_msg_size=MAX_MESSAGE, heartbeat=_PING, compress=False)
     await socket.prepare(request)
     frames: asyncio.Queue[str | bytes] = asyncio.Queue(_MAX_UNANSWERED)
@@ -151,7 +151,7 @@ async def _rpc(request: web.Request) -> web.Response:
         await hub.request(grant, "open", rollout, {"task": RELAYED})
         reply = {"result": {"session_id": rollout}}
     elif params.get("session_id"):
-        reply = await _in_session(hub, grant, exchange.shaped(params["session_id"], shapes.Id), message)
+        reply = await _in_session(hub, grant, exchange.shaped(params["session_id"], bodies.Id), message)
     else:
         async with exchange.borrowed(hub, grant, RELAYED) as rollout:
             reply = await _in_session(hub, grant, rollout, message)

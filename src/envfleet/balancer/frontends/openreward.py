@@ -10,10 +10,10 @@ from typing import Any
 from aiohttp import web
 from msgspec import Struct
 
-from envfleet.balancer.frontends import exchange, shapes
+from envfleet.balancer.frontends import bodies, exchange
 from envfleet.balancer.frontends.events import Events
 from envfleet.balancer.frontends.sessions import Hosting, Sessions, Translating
-from envfleet.balancer.hub import HUB
+from envfleet.balancer.router import HUB
 from envfleet.errors import FleetError, RolloutLost, SpecError, Unauthorized
 from envfleet.wire.access import own_auth, status_of
 from envfleet.wire.protocol import new_id
@@ -41,12 +41,12 @@ class _Create(Struct, forbid_unknown_fields=True):
 class _Call(Struct, forbid_unknown_fields=True):
     name: str
     input: dict[str, Any]
-    task_id: shapes.Id | None = None
+    task_id: bodies.Id | None = None
 
 
 class _Group(Struct, forbid_unknown_fields=True):
     candidates: list[dict[str, Any]]
-    task_id: shapes.Id | None = None
+    task_id: bodies.Id | None = None
 
 
 def mount(app: web.Application) -> None:
@@ -101,7 +101,7 @@ def _named(error: FleetError) -> str:
 
 def _rollout(request: web.Request) -> str:
     try:
-        return exchange.shaped(request.headers.get("X-Session-ID", "").strip(), shapes.Id)
+        return exchange.shaped(request.headers.get("X-Session-ID", "").strip(), bodies.Id)
     except SpecError:
         raise SpecError("X-Session-ID must hold the id that /create_session gave.") from None
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from envfleet.auth import Grant
 from envfleet.balancer.frontends import exchange
-from envfleet.balancer.hub import Hub
+from envfleet.balancer.router import Hub
 from envfleet.errors import FleetError, RolloutLost, SpecError
-from envfleet.runtimes.guest.hosted import openenv, openreward
+from envfleet.guest.kinds import openenv, openreward
 
 _Answer = tuple[int, Any]
 _SPARE = 10_000

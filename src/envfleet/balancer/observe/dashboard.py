@@ -10,8 +10,8 @@ import msgspec
 from aiohttp import web
 
 from envfleet.balancer.observe import verdicts
-from envfleet.balancer.observe.history import points
 from envfleet.balancer.observe.monitor import FRESH_SECONDS, LISTED, MONITOR, Monitor
+from envfleet.balancer.observe.samples import points
 from envfleet.balancer.observe.totals import SUM, Totals, quantile
 from envfleet.wire.access import GRANT, own_auth
 

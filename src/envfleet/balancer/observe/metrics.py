@@ -13,7 +13,7 @@ from prometheus_client.utils import floatToGoString
 from envfleet.balancer.observe.monitor import MONITOR, Monitor
 from envfleet.balancer.observe.totals import SUM
 from envfleet.wire.access import GRANT
-from envfleet.wire.tally import BOUNDS
+from envfleet.wire.histogram import BOUNDS
 
 _STATES = ("connecting", "starting", "ready", "draining", "unreachable", "failed")
 _EDGES = [*map(floatToGoString, BOUNDS), "+Inf"]

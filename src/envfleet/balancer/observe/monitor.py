@@ -9,11 +9,11 @@ from typing import Any
 
 from aiohttp import web
 
-from envfleet.balancer.hub import HUB, Hub
-from envfleet.balancer.observe.history import History, Sample
+from envfleet.balancer.observe.samples import History, Sample
 from envfleet.balancer.observe.totals import Totals
 from envfleet.balancer.observe.verdicts import DELAY
-from envfleet.wire.tally import BOUNDS
+from envfleet.balancer.router import HUB, Hub
+from envfleet.wire.histogram import BOUNDS
 
 SAMPLE_SECONDS = 5.0
 FRESH_SECONDS = 1.9

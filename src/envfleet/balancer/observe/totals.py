@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from envfleet.wire.tally import BOUNDS
+from envfleet.wire.histogram import BOUNDS
 
 MAX_LABELS = 100
 MAX_REMEMBERED = 2000

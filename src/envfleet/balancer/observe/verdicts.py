@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from envfleet.balancer.observe.history import Sample
+from envfleet.balancer.observe.samples import Sample
 
 WINDOW = 300.0
 DELAY = 1.0

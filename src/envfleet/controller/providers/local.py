@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from envfleet.auth import SECRET_VARIABLE
-from envfleet.controller.process import Process, read_port, spawn, tail
 from envfleet.controller.providers.base import Machine, Provider
 from envfleet.errors import LaunchError
-from envfleet.home import write_atomically
-from envfleet.node import workspace
 from envfleet.spec import url_of
+from envfleet.system import tree
+from envfleet.system.home import write_atomically
+from envfleet.system.process import ProcessId, read_port, spawn, tail
 
 
 class LocalProvider(Provider):
@@ -27,9 +27,12 @@ class LocalProvider(Provider):
         arguments += ["--port-file", place / "port", "--dir", place / "work"]
         arguments += ["--owner", self.owner] if self.owner else []
         arguments += ["--deadline", deadline] if deadline else []
-        agent = spawn("envfleet", arguments, place / "log", {SECRET_VARIABLE: self.secret})
-        machine.handle.update(pid=agent.pid, born=agent.born)
-        report("starting")
+
+        def record(agent: ProcessId) -> None:
+            machine.handle.update(pid=agent.pid, born=agent.born)
+            report("starting")
+
+        agent = spawn("envfleet", arguments, place / "log", {SECRET_VARIABLE: self.secret}, record=record)
         port = await read_port(agent, place / "port", self.patience)
         if port is None:
             raise LaunchError(await self.failure(machine) or f"Its agent did not listen within {self.patience:g}s.")
@@ -45,7 +48,7 @@ class LocalProvider(Provider):
         if (agent := _agent(machine)) and not await agent.stop(signal.SIGINT):
             raise LaunchError(f"Process {agent.pid} does not end, even when killed.")
         # A killed agent leaves its workspaces.
-        await asyncio.to_thread(workspace.remove, str(self._place(machine) / "work"))
+        await asyncio.to_thread(tree.remove, str(self._place(machine) / "work"))
 
     async def update(self, machine: Machine) -> None:
         write_atomically(self._place(machine) / "fleet.json", self.spec.model_dump_json().encode())
@@ -57,5 +60,5 @@ class LocalProvider(Provider):
         return self.folder / "nodes" / machine.id
 
 
-def _agent(machine: Machine) -> Process | None:
-    return Process(machine.handle["pid"], machine.handle["born"]) if "pid" in machine.handle else None
+def _agent(machine: Machine) -> ProcessId | None:
+    return ProcessId(machine.handle["pid"], machine.handle["born"]) if "pid" in machine.handle else None

@@ -9,8 +9,8 @@ from envfleet import folder
 from envfleet.controller.providers.base import Machine
 from envfleet.controller.providers.skypilot import task
 from envfleet.controller.providers.skypilot.sealing import KEY_FILE, SEALED_VARIABLE
-from envfleet.home import write_atomically
 from envfleet.spec import Spec
+from envfleet.system.home import write_atomically
 
 _UNPACK = """\
 set -euo pipefail

@@ -1,0 +1,109 @@
+"""The kind of environment that is a subclass of `envfleet.Environment`."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from envfleet.environment import Environment
+from envfleet.errors import SpecError
+from envfleet.guest import schemas, values
+from envfleet.guest.interface import Episode, Kind
+
+
+def load(folder: Path) -> Kind:
+    module = importlib.import_module("environment")
+    found = {item for item in vars(module).values() if isinstance(item, type) and issubclass(item, Environment)}
+    found -= {base for each in found for base in each.__mro__[1:]} | {Environment}
+    found = {each for each in found if each.__module__ == module.__name__} or found
+    if len(found) != 1:
+        names = ", ".join(sorted(each.__name__ for each in found)) or "none"
+        raise SpecError(f"environment.py must hold one subclass of envfleet.Environment, and has {names}.")
+    return ClassKind(found.pop())
+
+
+class ClassKind(Kind):
+    copies = True
+
+    def __init__(self, cls: type[Environment], make: Callable[[], Environment] | None = None) -> None:
+        self.cls, self.make = cls, make or cls
+        self.closes = cls.close is not Environment.close
+        members = {name: item for base in reversed(cls.__mro__[:-1]) for name, item in vars(base).items()}
+        orders = {
+            name: getattr(getattr(item, "__func__", item), "envfleet_order", None) for name, item in members.items()
+        }
+        self.orders = {name: order for name, order in orders.items() if isinstance(order, str)}
+        self._shapes: dict[str, schemas.Shape] = {}
+        self._blocking = {
+            name
+            for name in (*self.orders, "setup", "reward", "group_reward", "close")
+            if not inspect.iscoroutinefunction(getattr(cls, name))
+            and getattr(cls, name) is not getattr(Environment, name, None)
+        }
+        if cls.__init__ is not object.__init__ and not inspect.iscoroutinefunction(cls.setup):
+            self._blocking.add("setup")  # The instance is made there.
+
+    def shape(self, tool: str) -> schemas.Shape:
+        if tool not in self._shapes:
+            self._shapes[tool] = schemas.of_call(inspect.getattr_static(self.cls, tool).__get__(self, self.cls))
+        return self._shapes[tool]
+
+    def describe(self) -> dict[str, Any]:
+        tools = [
+            {"name": name, "description": inspect.getdoc(getattr(self.cls, name)) or "", "order": order}
+            | {"input_schema": self.shape(name).schema}
+            for name, order in self.orders.items()
+        ]
+        return {"tools": tools, "system_prompt": self.cls.system_prompt}
+
+    def episode(self, rollout: str, workspace: Path) -> Episode:
+        return _ClassEpisode(self, rollout, workspace)
+
+    def blocks(self, method: str, tool: str = "") -> bool:
+        return (tool if method == "call" else method) in self._blocking
+
+
+class _ClassEpisode(Episode):
+    def __init__(self, kind: ClassKind, rollout: str, workspace: Path) -> None:
+        self._kind, self._place = kind, (rollout, workspace)
+        self._instance: Any = None
+
+    def setup(self, task: Any) -> Any:
+        self._instance = self._kind.make()
+        self.move(*self._place)
+        return self._instance.setup(task)
+
+    def move(self, rollout: str, workspace: Path) -> None:
+        self._place = self._instance.rollout_id, self._instance.workspace = rollout, workspace
+
+    def call(self, tool: str, args: dict[str, Any]) -> Any:
+        if tool not in self._kind.orders:
+            return values.tool_error(f"Unknown tool {tool[:100]!r}. The tools are: {', '.join(self._kind.orders)}.")
+        try:
+            args = self._kind.shape(tool).convert(args)
+        except schemas.BadArguments as error:
+            return values.tool_error(f"Bad arguments for {tool}: {error}.")
+        # Through the class, since an attribute that shares a tool's name would hide it.
+        method = inspect.getattr_static(self._kind.cls, tool) if tool in vars(self._instance) else None
+        bound = getattr(self._instance, tool) if method is None else method.__get__(self._instance, self._kind.cls)
+        return values.then(bound(**args), values.tool_result)
+
+    def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
+        return _offer(self._instance.reward, [completion, ground_truth], extra)
+
+    def group_reward(
+        self, rollouts: list[str], completions: list[Any], ground_truths: list[Any], extra: dict[str, Any]
+    ) -> Any:
+        return _offer(self._instance.group_reward, [rollouts, completions, ground_truths], extra)
+
+    def close(self) -> Any:
+        return None if self._instance is None else self._instance.close()
+
+
+def _offer(method: Callable[..., Any], args: list[Any], extra: dict[str, Any]) -> Any:
+    """Trainers pass whole dataset rows as `extra`, so the method gets only what it can take."""
+    if extra:
+        taken = {"self", *list(inspect.signature(method).parameters)[: len(args)]}
+        extra = values.accepted(method, {name: value for name, value in extra.items() if name not in taken}, {})
+    return method(*args, **extra)

@@ -1,0 +1,65 @@
+"""The `mcp_client` of a reward function: fastmcp's client in shape, on the rollout's own servers."""
+
+import json
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from envfleet.guest import serve
+
+
+class McpClient:
+    """Results are the real `mcp.types` where those are in use, since rewards test them with `isinstance`."""
+
+    def is_connected(self) -> bool:
+        return True
+
+    async def __aenter__(self) -> "McpClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        return None
+
+    async def ping(self) -> bool:
+        return True
+
+    async def call_tool_mcp(self, name: str, arguments: dict[str, Any] | None = None, **_: Any) -> Any:
+        return _typed("CallToolResult", await _call(name, arguments))
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any] | None = None, *_: Any, raise_on_error: bool = True, **__: Any
+    ) -> Any:
+        raw = await _call(name, arguments)
+        content, structured = _typed("CallToolResult", raw).content, raw.get("structuredContent")
+        if raw["isError"] and raise_on_error:
+            kind = getattr(sys.modules.get("fastmcp.exceptions"), "ToolError", RuntimeError)
+            raise kind("\n".join(block.get("text", "") for block in raw["content"]))
+        wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
+        data = raw["structuredContent"]["result"] if wrapped else structured
+        return SimpleNamespace(content=content, structured_content=structured, data=data, is_error=raw["isError"])
+
+    async def list_tools(self) -> Any:
+        return _typed("ListToolsResult", await serve.ask_agent("tools/list", {})).tools
+
+    async def list_resources(self) -> Any:
+        return _typed("ListResourcesResult", await serve.ask_agent("resources/list", {})).resources
+
+    async def read_resource(self, uri: object) -> Any:
+        return _typed("ReadResourceResult", await serve.ask_agent("resources/read", {"uri": str(uri)})).contents
+
+    async def list_prompts(self) -> Any:
+        return _typed("ListPromptsResult", await serve.ask_agent("prompts/list", {})).prompts
+
+    async def get_prompt(self, name: str, arguments: dict[str, Any] | None = None) -> Any:
+        params = {"name": name, "arguments": arguments or {}}
+        return _typed("GetPromptResult", await serve.ask_agent("prompts/get", params))
+
+
+async def _call(name: str, arguments: dict[str, Any] | None) -> dict[str, Any]:
+    return {"isError": False} | await serve.ask_agent("tools/call", {"name": name, "arguments": arguments or {}})
+
+
+def _typed(name: str, raw: dict[str, Any]) -> Any:
+    if "mcp.types" in sys.modules:
+        return getattr(sys.modules["mcp.types"], name).model_validate(raw)
+    return json.loads(json.dumps(raw), object_hook=lambda fields: SimpleNamespace(**fields))

@@ -1,0 +1,231 @@
+"""An OpenEnv folder: `openenv.yaml` names a web application, and a rollout is one WebSocket session with it."""
+
+import importlib
+import json
+import sys
+import tomllib
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+from envfleet import hosted_layout
+from envfleet.errors import SpecError
+from envfleet.guest.interface import Episode, Kind
+from envfleet.guest.kinds import asgi, results, scripts
+from envfleet.textfile import read_text
+
+# The task of a rollout that OpenEnv's own client drives: it sends the reset itself, and may send several.
+RELAYED = {"@openenv": "relayed"}
+# No MCP tool of an OpenEnv environment may have this name.
+STEP = "step"
+
+
+def load(folder: Path) -> Kind:
+    with scripts.naming_missing_modules():
+        import yaml
+
+        try:
+            manifest = yaml.safe_load(read_text(folder / hosted_layout.OPENENV_MANIFEST)) or {}
+        except yaml.YAMLError as error:
+            raise SpecError(f"{hosted_layout.OPENENV_MANIFEST} is not YAML: {error}") from None
+        target = manifest.get("app", "server.app:app") if isinstance(manifest, dict) else None
+        if not isinstance(target, str) or target.count(":") != 1:
+            raise SpecError(f"{hosted_layout.OPENENV_MANIFEST} must name the application, as in `app: server.app:app`.")
+        module, name = target.split(":")
+        scripts.search_first(folder)
+        package = _package_name(folder) or str(manifest.get("name", "environment")).replace("-", "_")
+        sys.meta_path.append(_FolderAsPackage(package, folder))
+        try:
+            loaded = importlib.import_module(module)
+        except ImportError as error:
+            if "relative import" not in str(error):
+                raise
+            loaded = importlib.import_module(f"{package}.{module}")
+    if not hasattr(loaded, name):
+        raise SpecError(f"{hosted_layout.OPENENV_MANIFEST} names {target}, but {module} defines no {name!r}.")
+    return _Kind(getattr(loaded, name))
+
+
+def _package_name(folder: Path) -> str | None:
+    if not (folder / "pyproject.toml").is_file():
+        return None
+    places = tomllib.loads(read_text(folder / "pyproject.toml")).get("tool", {}).get("setuptools", {})
+    return next((name for name, place in places.get("package-dir", {}).items() if name and place == "."), None)
+
+
+class _FolderAsPackage:
+    """OpenEnv's layout installs the folder itself as a package, and its code may import itself by that name."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self._name, self._folder = name, folder
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        start = self._folder / "__init__.py"
+        spec = spec_from_file_location(name, start) if start.is_file() else ModuleSpec(name, None)
+        assert spec
+        spec.submodule_search_locations = [str(self._folder)]
+        return spec
+
+
+class _Kind(Kind):
+    def __init__(self, app: Any) -> None:
+        self.app = app
+        self._lifespan: asgi.Lifespan | None = None
+        self._actions: dict[str, Any] | None = None
+
+    async def started(self) -> None:
+        self._lifespan = self._lifespan or asgi.Lifespan(self.app)
+        await self._lifespan.started()
+
+    async def actions(self) -> dict[str, Any]:
+        """The JSON Schema of a step."""
+        if self._actions is None:
+            status, schemas = await asgi.request(self.app, "GET", "/schema")
+            if status != 200:
+                raise SpecError(f"The application's /schema answered {status}: {schemas}")
+            self._actions = schemas["action"]
+        return self._actions
+
+    async def describe(self) -> dict[str, Any]:
+        episode = _Episode(self)
+        try:
+            await episode.connect()
+            status, names = await asgi.request(self.app, "GET", "/list_environments")
+            ours = {"protocol": "openenv", "environment": names[0] if status == 200 else "environment"}
+            return {"tools": await episode.tools(), "system_prompt": "", **ours}
+        finally:
+            await episode.close()
+
+    def episode(self, rollout: str, workspace: Path) -> Episode:
+        return _Episode(self)
+
+
+class _Episode(Episode):
+    def __init__(self, kind: _Kind) -> None:
+        self._kind = kind
+        self._socket: asgi.Socket | None = None
+        self._relayed = False
+        self._tools: list[str] = []
+        self._steps_call_tools = False
+        self._total = 0.0
+        self._unanswered = 0
+
+    async def connect(self) -> None:
+        await self._kind.started()
+        self._socket = asgi.Socket(self._kind.app, "/ws")
+        # A server that cannot make the session says so unasked. Any other refuses this type, and stays open.
+        refusal = (await self._send("envfleet", {}))["data"]
+        if refusal.get("code") == "CAPACITY_REACHED":
+            raise SpecError(
+                f"The application takes {refusal.get('max_sessions')} sessions at once.",
+                hint="Lower `rollouts_per_server`, or raise its max_concurrent_envs.",
+            )
+        if refusal.get("code") != "UNKNOWN_TYPE":
+            raise RuntimeError(f"The environment could not be made: {refusal.get('message')}")
+
+    async def tools(self) -> list[dict[str, Any]]:
+        """The environment's MCP tools, if it has any, and `step` if it has actions of its own."""
+        actions = await self._kind.actions()
+        fields = set(actions.get("properties", ()))
+        listed = (await self._rpc("tools/list", {})).get("result") or {}
+        offered = [
+            (tool["name"], tool.get("description"), tool.get("inputSchema") or tool.get("input_schema"))
+            for tool in listed.get("tools", ())
+        ]
+        self._steps_call_tools = bool(offered) and fields <= {"metadata", "type", "tool_name", "arguments"}
+        if not self._steps_call_tools:
+            # Every action inherits `metadata`, which is for the harness and not for the model.
+            properties = {name: field for name, field in actions.get("properties", {}).items() if name != "metadata"}
+            offered.append((STEP, actions.get("description"), actions | {"properties": properties}))
+        self._tools = [name for name, _, _ in offered]
+        return [
+            {"name": name, "description": about or "", "input_schema": schema or {"type": "object"}, "order": "plain"}
+            for name, about, schema in offered
+        ]
+
+    async def setup(self, task: Any) -> Any:
+        self._relayed = task == RELAYED
+        if self._relayed:
+            return await self._kind.started()
+        if not isinstance(task, dict | None):
+            raise TypeError("The task holds the keyword arguments of reset, so it must be an object.")
+        await self.connect()
+        await self.tools()
+        reply = await self._send("reset", task or {})
+        if reply["type"] == "error":
+            raise RuntimeError(f"reset failed: {_explain(reply['data'])}")
+        return reply["data"]["observation"]
+
+    async def call(self, tool: str, args: dict[str, Any]) -> dict[str, Any]:
+        if not self._relayed and tool not in self._tools:
+            return results.unknown_tool(tool, self._tools)
+        if tool == STEP:
+            return await self._step(args)
+        if self._steps_call_tools:
+            # Only a step tells the reward, and whether the episode is over.
+            return await self._step({"type": "call_tool", "tool_name": tool, "arguments": args})
+        reply = await self._rpc("tools/call", {"name": tool, "arguments": args})
+        if reply.get("error"):
+            return results.of(reply["error"]["message"], is_error=True, structured=reply)
+        return _tool_result(reply["result"]) | {"structured": reply}
+
+    async def _step(self, action: dict[str, Any]) -> dict[str, Any]:
+        self._unanswered += 1
+        reply = await self._send("step", action)
+        self._unanswered -= 1
+        data = reply["data"]
+        if reply["type"] == "error":
+            return results.of(_explain(data), is_error=True, structured={"error": data})
+        self._total += data.get("reward") or 0
+        seen = {name: value for name, value in data["observation"].items() if name != "metadata"}
+        if seen.keys() != {"tool_name", "result", "error"}:
+            result = results.of(seen)
+        elif seen["error"]:
+            result = results.of(seen["error"]["message"], is_error=True)
+        else:
+            result = _tool_result(seen["result"])
+        return result | {"structured": data, "done": bool(data.get("done")) and not self._relayed}
+
+    def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> dict[str, float]:
+        if self._unanswered:
+            raise RuntimeError("A step timed out, so its reward is not known.")
+        return {"reward": self._total}
+
+    async def ask(self, verb: str, body: Any) -> Any:
+        # Whoever holds a rollout's token could otherwise reset a graded episode, or read the tasks.
+        if not self._relayed:
+            raise PermissionError("Only a rollout that OpenEnv's client opened takes OpenEnv's messages.")
+        if verb == "http":
+            return await asgi.request(self._kind.app, body["method"], body["path"], body["body"])
+        return await (await self._session()).exchange(body)
+
+    async def close(self) -> None:
+        if self._socket:
+            await self._socket.close()
+
+    async def _session(self) -> asgi.Socket:
+        if self._socket is None:
+            await self.connect()
+        assert self._socket
+        return self._socket
+
+    async def _send(self, kind: str, data: Any) -> Any:
+        return json.loads(await (await self._session()).exchange(json.dumps({"type": kind, "data": data})))
+
+    async def _rpc(self, method: str, params: dict[str, Any]) -> Any:
+        return (await self._send("mcp", {"jsonrpc": "2.0", "id": 0, "method": method, "params": params}))["data"]
+
+
+def _tool_result(result: Any) -> dict[str, Any]:
+    if not (isinstance(result, dict) and isinstance(result.get("content"), list)):
+        return results.of(result)
+    blocks = [{name: value for name, value in block.items() if value is not None} for block in result["content"]]
+    return {"content": blocks, "is_error": bool(result.get("is_error"))}
+
+
+def _explain(error: dict[str, Any]) -> str:
+    details = [f"{'.'.join(map(str, item.get('loc', ())))}: {item.get('msg')}" for item in error.get("errors", ())]
+    return "; ".join(details) or str(error.get("message"))

@@ -1,0 +1,198 @@
+"""Boxes made of Linux namespaces. A zygote builds the read-only root once, and each server adds its own folders."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import signal
+import socket
+import struct
+from pathlib import Path
+from typing import Any
+
+from envfleet.guest import linux
+
+NOBODY = 65534
+WORKSPACE = "/workspace"
+BOXES = "/.boxes"
+_SYSTEM = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix"),
+    *("/var/cache/fontconfig", "/var/lib/libreoffice", "/sys/devices/system"),
+)
+_DEVICES = re.compile(r"null|zero|full|u?random|nvidia.*")
+_LINKS = {"fd": "/proc/self/fd", "shm": "/tmp", "ptmx": "pts/ptmx"} | {
+    name: f"/proc/self/fd/{number}" for number, name in enumerate(["stdin", "stdout", "stderr"])
+}
+_HARMLESS_CAPABILITY = 35  # CAP_WAKE_ALARM
+
+
+class Sandbox:
+    def __init__(self, config: dict[str, Any]) -> None:
+        """Returns in a new process, the first of a PID namespace: when it ends, so does every box."""
+        self._network = config["network"]
+        self._privileged = os.geteuid() == 0
+        self._in_tmp = [path for path in config["readable"] if path.startswith("/tmp/") and os.path.exists(path)]
+        version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+        # Before 6.14 this limit is the whole machine's. Threads count too, hence the room.
+        self._pid_max = str(min(8 * config["processes"] + 1000, 2**22)) if version >= (6, 14) else ""
+        if self._privileged:
+            linux.call("unshare", linux.NEWNS | linux.NEWPID)
+        else:
+            _own_user_namespace(linux.NEWNS | linux.NEWPID)
+        if pid := os.fork():
+            os.closerange(3, 1024)
+            os._exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) & 0xFF)
+        linux.prctl(linux.PDEATHSIG, signal.SIGKILL)
+        _build_root(config)
+        self._mount_points = set(os.listdir("/tmp"))
+        self._made: dict[str, bytes | None] = {}
+        self._pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
+        self._sleep = shutil.which("sleep", path="/usr/bin:/bin") or "/bin/sleep"
+        if not self._privileged:
+            # An init runs as its box's user and sees every workspace. One capability more keeps the box out of it.
+            held = int(linux.status("/proc/self/status", "CapPrm")[0], 16)
+            linux.set_capabilities(held, 1 << _HARMLESS_CAPABILITY)
+            linux.prctl(linux.AMBIENT, 2, _HARMLESS_CAPABILITY)
+
+    def fork(self) -> tuple[int, int]:
+        """(init, child) in a new PID namespace. The child gets 0 for itself."""
+        linux.call("unshare", linux.NEWPID)
+        init, child = 0, -1
+        try:
+            init = self.start_init()
+            child = os.fork()
+        finally:
+            if child:
+                linux.call("setns", self._pids, linux.NEWPID)
+            if child < 0 and init:
+                os.kill(init, signal.SIGKILL)
+                os.waitpid(init, 0)
+        return init, child
+
+    def start_init(self) -> int:
+        # With SIGCHLD ignored the kernel reaps orphans, so `sleep` is all the init that a box needs.
+        before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        try:
+            quiet = [(os.POSIX_SPAWN_CLOSE, descriptor) for descriptor in range(3)]
+            return os.posix_spawn(self._sleep, ["sleep", "2000000000"], {}, file_actions=quiet)
+        finally:
+            signal.signal(signal.SIGCHLD, before)
+
+    def enter(self, box: str) -> None:
+        """In the child of `fork`."""
+        linux.call("unshare", linux.NEWNS | self._separate())
+        self.furnish(f"{BOXES}/{box}")
+        if self._privileged:
+            for descriptor in range(3):
+                os.fchown(descriptor, NOBODY, NOBODY)  # So that /dev/stderr can be opened.
+            os.setgroups([])
+            os.setresgid(NOBODY, NOBODY, NOBODY)
+            os.setresuid(NOBODY, NOBODY, NOBODY)
+        self.lock()
+        for path, content in self._made.items():
+            with contextlib.suppress(OSError):  # Another process of this server came first.
+                if content is None:
+                    os.mkdir(path)
+                else:
+                    with open(path, "xb") as file:
+                        file.write(content)
+
+    def remember_files(self) -> None:
+        """A library expects to find what it put in /tmp when it was preloaded, so each box gets a copy."""
+        for name in set(os.listdir("/tmp")) - self._mount_points:
+            for path in (Path("/tmp", name), *Path("/tmp", name).rglob("*")):
+                if path.is_dir() or path.is_file():
+                    self._made[str(path)] = None if path.is_dir() else path.read_bytes()
+
+    def branch(self, tree: int) -> None:
+        """In a server that is being copied: nested namespaces, with the twin's folders at BOXES."""
+        linux.prctl(linux.DUMPABLE, 1)  # Else its ID maps belong to root.
+        _own_user_namespace(linux.NEWNS | linux.NEWPID | self._separate())
+        linux.prctl(linux.DUMPABLE, 0)
+        linux.attach(tree, BOXES)
+
+    def furnish(self, folder: str) -> None:
+        for path in self._in_tmp:
+            _mount_point(folder + path, os.path.isdir(path))
+            linux.bind(path, folder + path)
+        linux.bind(f"{folder}/tmp", "/tmp")
+        linux.bind(f"{folder}/workspace", WORKSPACE)
+        linux.bind("/.empty", BOXES)
+        linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
+        linux.mount("devpts", "/dev/pts", "devpts", linux.NOSUID | linux.NOEXEC, "newinstance,ptmxmode=0666")
+        if self._pid_max:
+            with contextlib.suppress(OSError):
+                linux.write("/proc/sys/kernel/pid_max", self._pid_max)
+        if not self._network:
+            with socket.socket() as probe:
+                fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+
+    def lock(self) -> None:
+        linux.set_capabilities(0, 0)
+        linux.prctl(linux.NO_NEW_PRIVS, 1)
+        # Ground truth passes through this process, and the model's own processes run as the same user.
+        linux.prctl(linux.DUMPABLE, 0)
+
+    def is_borrowed(self, path: str) -> bool:
+        """Whether this path in /tmp is a read-only view of the host."""
+        return path in self._in_tmp
+
+    def _separate(self) -> int:
+        return linux.NEWIPC | (0 if self._network else linux.NEWNET)
+
+
+def _own_user_namespace(flags: int) -> None:
+    user, group = os.geteuid(), os.getegid()
+    linux.call("unshare", linux.NEWUSER | flags)
+    linux.write("/proc/self/setgroups", "deny")
+    linux.write("/proc/self/uid_map", f"{user} {user} 1")
+    linux.write("/proc/self/gid_map", f"{group} {group} 1")
+
+
+def _mount_point(path: str, folder: bool) -> None:
+    os.makedirs(path if folder else os.path.dirname(path), exist_ok=True)
+    if not os.path.exists(path):
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY))
+
+
+def _build_root(config: dict[str, Any]) -> None:
+    root = config["stage"]
+
+    def show(path: str) -> None:
+        if os.path.exists(path):
+            _mount_point(root + path, os.path.isdir(path))
+            linux.bind(path, root + path)
+
+    linux.mount("none", "/", None, linux.REC | linux.PRIVATE)
+    linux.mount("tmpfs", root, "tmpfs", linux.NOSUID, "mode=0755")
+    os.mkdir(f"{root}/tmp")
+    linux.mount("tmpfs", f"{root}/tmp", "tmpfs", linux.NOSUID, "size=256m")  # For libraries as they are preloaded.
+    for path in _SYSTEM:
+        if os.path.islink(path):
+            os.makedirs(os.path.dirname(root + path), exist_ok=True)
+            os.symlink(os.readlink(path), root + path)
+        else:
+            show(path)
+    if not (resolver := os.path.realpath("/etc/resolv.conf")).startswith("/etc/"):
+        show(resolver)
+    # Shortest first, so that a folder can be shown inside a hidden one, and hidden inside a shown one.
+    for path in sorted({*config["readable"], *config["hidden"]}, key=len):
+        if path in config["readable"]:
+            show(path)
+        elif os.path.isdir(root + path):
+            linux.mount("tmpfs", root + path, "tmpfs", linux.NOSUID, "mode=0755")
+    for name in filter(_DEVICES.fullmatch, os.listdir("/dev")):
+        show(f"/dev/{name}")
+    for path in ("/proc", "/dev/pts", "/.empty", BOXES, WORKSPACE):
+        os.makedirs(root + path, exist_ok=True)
+    for name, target in _LINKS.items():
+        os.symlink(target, f"{root}/dev/{name}")
+    linux.make_read_only(root)
+    linux.mount("none", f"{root}/tmp", None, linux.REMOUNT | linux.BIND | linux.NOSUID)
+    linux.bind(config["boxes"], root + BOXES)
+    linux.mount("proc", f"{root}/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
+    os.chdir(root)
+    linux.call("pivot_root", ".", ".")
+    linux.call("umount2", ".", 2)
+    os.chdir("/")

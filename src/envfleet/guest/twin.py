@@ -1,0 +1,149 @@
+"""Copies a running server, memory and files, into a box of its own."""
+
+import contextlib
+import fcntl
+import gc
+import os
+import random
+import shutil
+import socket
+import stat
+import sys
+import types
+from pathlib import PurePath
+
+from envfleet.guest import linux
+from envfleet.guest.sandbox import BOXES, WORKSPACE, Sandbox
+
+_MAX_OBJECTS = 2_000_000
+
+
+class NotCopyable(Exception):
+    pass
+
+
+def copy(side: int, sandbox: Sandbox | None, ours: set[int], old: str, new: str, roots: list[object]) -> list[int]:
+    """Returns nothing in the origin, and in the twin its input, output, error and side descriptors.
+
+    `ours` are descriptors that the caller will replace. `roots` lead to the environment's state.
+    """
+    with socket.socket(fileno=os.dup(side)) as channel:
+        given = socket.recv_fds(channel, 1, 5)[1]
+    try:
+        files = _open_files({0, 1, 2, side, *ours, *given})
+        _check_alone(sandbox is not None)
+        if sandbox is None:
+            _check_paths(old, roots)
+        if _split(sandbox, given, files, old, new):
+            kept, given = given[:4], given[4:]
+            return kept
+        return []
+    finally:
+        for descriptor in given:
+            os.close(descriptor)
+
+
+def _split(sandbox: Sandbox | None, given: list[int], files: dict[int, str], old: str, new: str) -> bool:
+    """Whether this is the twin."""
+    state = random.getstate()
+    sys.stdout.flush()
+    reader, writer = os.pipe()
+    if sandbox is None:
+        linux.prctl(linux.SUBREAPER, 0)  # The twin is to pass to the zygote, not to us.
+    if helper := os.fork():
+        os.close(writer)
+        with open(reader) as complaints:
+            trouble = complaints.read()
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(helper, 0)
+        if sandbox is None:
+            linux.prctl(linux.SUBREAPER, 1)
+        if trouble:
+            raise NotCopyable(trouble)
+        return False
+    try:
+        os.close(reader)
+        _move_out(sandbox, given, files, old, new)
+        random.setstate(state)  # Python reseeds at a fork, and a twin is to be in the same state.
+    except BaseException as error:
+        os.write(writer, f"copying failed: {error}"[:1000].encode(errors="replace"))
+        os._exit(1)
+    os.close(writer)
+    return True
+
+
+def _move_out(sandbox: Sandbox | None, given: list[int], files: dict[int, str], old: str, new: str) -> None:
+    """In a helper that ends here. Only its child returns."""
+    cwd, init = os.getcwd(), []
+    if sandbox is None:
+        shutil.copytree(old, new, symlinks=True, dirs_exist_ok=True)
+    else:
+        sandbox.branch(given[4])
+
+        def borrowed(folder: str, names: list[str]) -> list[str]:
+            return [name for name in names if sandbox.is_borrowed(f"{folder}/{name}")]
+
+        for folder in (WORKSPACE, "/tmp"):
+            shutil.copytree(folder, BOXES + folder, symlinks=True, ignore=borrowed, dirs_exist_ok=True)
+        for descriptor in given:
+            os.set_inheritable(descriptor, False)
+        init = [sandbox.start_init()]
+    if pid := os.fork():
+        socket.send_fds(socket.socket(fileno=given[3]), [b"."], [os.pidfd_open(each) for each in (pid, *init)])
+        os._exit(0)
+    os.setsid()
+    if sandbox is None:
+        linux.prctl(linux.SUBREAPER, 1)
+    else:
+        sandbox.furnish(BOXES)
+        sandbox.lock()
+
+    def moved(path: str) -> str:
+        return new + path[len(old) :] if f"{path}/".startswith(f"{old}/") else path
+
+    os.chdir(moved(cwd))
+    for descriptor, path in files.items():
+        fresh = os.open(moved(path), fcntl.fcntl(descriptor, fcntl.F_GETFL))
+        os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
+        os.close(fresh)
+
+
+def _open_files(ours: set[int]) -> dict[int, str]:
+    """Files can be opened again in the twin. Nothing else can."""
+    files = {}
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - ours:
+        with contextlib.suppress(OSError):  # One of them was the listing's own.
+            details, path = os.fstat(descriptor), os.readlink(f"/proc/self/fd/{descriptor}")
+            if stat.S_ISREG(details.st_mode) and details.st_nlink:
+                files[descriptor] = path
+            elif path not in ("/dev/null", "/dev/urandom"):
+                raise NotCopyable(f"it holds {path} open")
+    return files
+
+
+def _check_alone(sandboxed: bool) -> None:
+    if len(os.listdir("/proc/self/task")) > 1:
+        raise NotCopyable("it has threads")
+    for pid in linux.children(os.getpid()) + (linux.children(1) if sandboxed else []):
+        earlier_twin = sandboxed and len(linux.status(f"/proc/{pid}/status", "NSpid")) > 1
+        if linux.stat(pid)[:1] not in ([], ["Z"]) and not earlier_twin:
+            raise NotCopyable("it has started processes that still run")
+    for line in linux.read("/proc/self/maps").splitlines():
+        if line.split()[1][1::2] == "ws":
+            raise NotCopyable("it has shared memory")
+
+
+def _check_paths(workspace: str, roots: list[object]) -> None:
+    """Without a sandbox the twin's workspace has another path, and a kept one would lead back to the origin's."""
+    seen, queue = set(), list(roots)
+    while queue:
+        item = queue.pop()
+        if id(item) in seen or isinstance(item, (type, types.ModuleType, types.FunctionType)):
+            continue
+        seen.add(id(item))
+        if len(seen) > _MAX_OBJECTS or (isinstance(item, (str, PurePath)) and workspace in str(item)):
+            raise NotCopyable("it keeps its workspace's path, which only a sandbox can leave the same")
+        queue += gc.get_referents(item)
+        if isinstance(item, dict):
+            queue += item

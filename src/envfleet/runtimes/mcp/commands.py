@@ -1,0 +1,116 @@
+"""Turns an MCP server's command into a program: installed ahead of need, and forked where it is Python."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+from envfleet.errors import SpecError
+from envfleet.runtimes import build
+from envfleet.runtimes.mcp.config import Entry
+from envfleet.runtimes.zygote import Program
+
+_FORKABLE_FLAGS = frozenset(["-u", "-B", "-O", "-OO", "-s", "-q"])
+# Their launchers load the user's file, and are not themselves the user's code.
+_LAUNCHERS = frozenset(["fastmcp", "mcp"])
+
+
+async def program_for(entry: Entry, built: build.Build, base: dict[str, str], shown: set[Path]) -> Program:
+    """`shown` gains the paths that the program needs to see in a sandbox."""
+    command, venv, env = list(entry.command), built.venv, base | entry.env
+    if command[0] == "uvx" or command[:3] == ["uv", "tool", "run"]:
+        command, venv = await _uvx(command[1 if command[0] == "uvx" else 3 :], entry.name)
+        env["PATH"] = f"{venv}/bin:{env['PATH']}"
+        shown |= build.needed_by(venv)
+    elif command[0] == "npx":
+        command = await _npx(command[1:], entry.name, shown)
+    elif command[:2] == ["uv", "run"] and command[2:] and not command[2].startswith("-"):
+        command = ["python", *command[2:]] if command[2].endswith(".py") else command[2:]
+    # A server starts in its empty workspace, where a path written relative to the folder would find nothing.
+    command = [str(built.folder / word) if _is_script(word, built.folder) else word for word in command]
+    if node := shutil.which("node"):
+        home = Path(node).resolve().parent
+        shown.add(home.parent if (home.parent / "lib" / "node_modules").is_dir() else home / "node")
+        env["PATH"] += f":{home}"
+    found = shutil.which(command[0], path=env["PATH"])
+    if found is None:
+        raise SpecError(
+            f"The command {command[0]!r} of MCP server {entry.name!r} was not found.",
+            hint="List its package in requirements.txt, or install it in setup.sh.",
+        )
+    python, name = str(venv / "bin" / "python"), f"MCP server {entry.name!r}"
+    if Path(found).parent == venv / "bin" and (how := _as_python(Path(found), command[1:])):
+        return Program(name, [python, *how[0]], env, how[1])
+    if not Path(found).is_relative_to(venv):
+        shown.add(Path(found))
+    return Program(name, [python], {}, {"exec": [found, *command[1:]], "env": env})
+
+
+def _is_script(word: str, folder: Path) -> bool:
+    return bool(re.fullmatch(r"[^/-].{0,200}\.(?:py|[mc]?js|sh)", word)) and (folder / word).is_file()
+
+
+def _as_python(command: Path, args: list[str]) -> tuple[list[str], dict[str, object]] | None:
+    """The interpreter's flags, and how the zygote is to run it."""
+    flags: list[str] = []
+    if not re.fullmatch(r"python[\d.]*", command.name):
+        with open(command, "rb") as file:
+            start = file.read(4096).decode(errors="replace")
+        entry = re.search(r"(?m)^from (\w+)[\w.]* import ", start) if start.startswith("#!") else None
+        return (flags, _how([str(command), *args], False, entry[1])) if entry and "python" in start else None
+    while args and args[0] in _FORKABLE_FLAGS:
+        flags, args = [*flags, args[0]], args[1:]
+    if len(args) > 1 and args[0] == "-m":
+        return flags, _how(args[1:], True, args[1].partition(".")[0])
+    return (flags, _how(args, False, "")) if args and os.path.isfile(args[0]) else None
+
+
+def _how(argv: list[str], module: bool, package: str) -> dict[str, object]:
+    return {"argv": argv, "module": module, "own": [package] if package and package not in _LAUNCHERS else []}
+
+
+def _options(args: list[str], valued: tuple[str, ...], bare: tuple[str, ...], where: str) -> list[tuple[str, str]]:
+    """Takes the leading options off `args`."""
+    found = []
+    while args and args[0].startswith("-"):
+        option, equals, value = args.pop(0).partition("=")
+        if option in valued and (equals or args):
+            found.append((option, value if equals else args.pop(0)))
+        elif option not in bare:
+            raise SpecError(f"{where} has the option {option}.", hint="Install the package in setup.sh instead.")
+    if not args:
+        raise SpecError(f"{where} names no package.")
+    return found
+
+
+async def _uvx(args: list[str], server: str) -> tuple[list[str], Path]:
+    valued, bare = ("--from", "--with", "-w", "--python", "-p"), ("-q", "--quiet", "--isolated", "--refresh", "--")
+    options = _options(args, valued, bare, f"`uvx` in server {server!r}")
+    package = args[0].removesuffix("@latest").replace("@", "==")
+    wanted = [dict(options).get("--from", package), *(value for key, value in options if key in ("--with", "-w"))]
+    python = next((value for key, value in options if key in ("--python", "-p")), None)
+    venv = await build.virtualenv("\n".join(wanted), build.Needs(python=python))
+    return [re.split(r"[\[=<>~!]", package)[0], *args[1:]], venv
+
+
+async def _npx(args: list[str], server: str, shown: set[Path]) -> list[str]:
+    options = _options(args, ("--package", "-p"), ("-y", "--yes", "-q", "--quiet", "--"), f"`npx` in server {server!r}")
+    packages = [value for _, value in options] or args[:1]
+    if not shutil.which("npm"):
+        raise SpecError(f"MCP server {server!r} needs Node.js, which is not here.", hint="Install it in setup.sh.")
+
+    async def make(place: Path) -> None:
+        command = ["npm", "install", "--no-audit", "--no-fund", "--no-update-notifier", f"--prefix={place}", "--"]
+        await build.run(f"Installing {' '.join(packages)}", command + packages, place, {})
+
+    place = await build.cached("npm", [packages], make)
+    shown.add(place)
+    binary = args[0]
+    if not options:
+        package = next(iter(json.loads((place / "package.json").read_bytes())["dependencies"]))
+        binaries = json.loads((place / "node_modules" / package / "package.json").read_bytes()).get("bin")
+        binary = package.rpartition("/")[2]
+        if isinstance(binaries, dict) and binaries and binary not in binaries:
+            binary = next(iter(binaries))
+    return [str((place / "node_modules" / ".bin" / binary).resolve()), *args[1:]]
