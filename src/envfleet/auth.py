@@ -22,11 +22,14 @@ Scope = Literal["admin", "trainer", "rollout", "viewer"]
 
 @dataclass(frozen=True, slots=True)
 class Grant:
+    """What a verified token allows, and until when."""
+
     scope: str
     expires: float
     rollout: str = ""
 
     def require(self, scope: Scope, rollout: str = "") -> None:
+        """Raise `Unauthorized` unless the token is as wide as `scope` and, if it is one rollout's, is this rollout's."""
         if time.time() > self.expires + SKEW:
             raise Unauthorized("The token has expired.", hint="Get one with `envfleet token`.", reason="expired")
         if self.scope == "admin" or (self.scope == "trainer" and scope != "admin"):
@@ -38,11 +41,12 @@ class Grant:
 
 
 def new_secret() -> str:
+    """A fleet's secret, from which its tokens and certificates are made."""
     return secrets.token_urlsafe(32)
 
 
 def secret_from_environment() -> str:
-    """Taken out of the environment, so that no child process inherits it."""
+    """The secret in $ENVFLEET_SECRET. It is taken out of the environment, so that no child process inherits it."""
     secret = os.environ.pop(SECRET_VARIABLE, "").strip()
     if len(secret) < MIN_SECRET:
         raise SpecError(
@@ -53,7 +57,7 @@ def secret_from_environment() -> str:
 
 
 def mint(secret: str, scope: Scope, lifetime: float, *, rollout: str = "", authority: str = "") -> str:
-    """`authority` is the fleet's certificate, for a holder who has no other way to verify its servers."""
+    """A signed token. `authority` is the fleet's certificate, for a holder with no other way to verify servers."""
     now = int(time.time())
     claims = {"aud": _AUDIENCE, "iat": now, "exp": now + int(lifetime), "scope": scope}
     extra = {name: value for name, value in (("rollout", rollout), ("ca", authority)) if value}
@@ -61,6 +65,7 @@ def mint(secret: str, scope: Scope, lifetime: float, *, rollout: str = "", autho
 
 
 def verify(secret: str, token: str) -> Grant:
+    """What a token allows. Raises `Unauthorized` if it is not this fleet's, or not valid now."""
     try:
         claims = jwt.decode(
             token, secret, [_ALGORITHM], audience=_AUDIENCE, leeway=SKEW, options={"require": ["exp", "iat", "scope"]}

@@ -6,21 +6,22 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from envfleet.auth import SECRET_VARIABLE
 from envfleet.client import Fleet
-from envfleet.client.connection import Session
-from envfleet.controller import control, store
+from envfleet.client.connection import Connection
+from envfleet.controller import store
+from envfleet.controller.control import Control
+from envfleet.controller.follower import Follower, Report
 from envfleet.controller.record import FleetRecord, require
+from envfleet.controller.startup import Confirm
 from envfleet.errors import FleetError, LaunchError, SpecError, Unauthorized
+from envfleet.spec import Spec
 from envfleet.specfile import load_spec
-
-if TYPE_CHECKING:
-    from envfleet.spec import Spec
+from envfleet.wire.endpoint import Endpoint
 
 TOKEN_VARIABLE = "ENVFLEET_TOKEN"
-log = logging.getLogger("envfleet")
+_log = logging.getLogger("envfleet")
 
 
 @contextlib.asynccontextmanager
@@ -32,12 +33,13 @@ async def launch(file: str | Path) -> AsyncIterator[Fleet]:
 
 @contextlib.asynccontextmanager
 async def launching(
-    spec: "Spec", *, confirm: control.Confirm | None = None, report: control.Report | None = None
+    spec: Spec, *, confirm: Confirm | None = None, report: Report | None = None
 ) -> AsyncIterator[Fleet]:
-    """`confirm` is given an offer for each node before any is rented. `report` hears each node's id and stage."""
+    """As `launch`. `confirm` is given an offer for each node before any is rented, and `report` hears their stages."""
+    control = Control(spec.name)
     record = await control.start(spec, owned=True, confirm=confirm)
     try:
-        follower = control.Follower(record, report)
+        follower = Follower(record, report)
         await follower.serving()
         async with connect(spec.name) as fleet:
             following = asyncio.create_task(_follow(follower))
@@ -46,7 +48,7 @@ async def launching(
             finally:
                 following.cancel()
     finally:
-        await control.down(spec.name, created=record.created)
+        await control.down(created=record.created)
 
 
 @contextlib.asynccontextmanager
@@ -55,25 +57,30 @@ async def connect(name_or_url: str, token: str | None = None, secret: str | None
 
     An address needs a token or the secret, which default to $ENVFLEET_TOKEN and $ENVFLEET_SECRET.
     """
-    target = str(name_or_url).strip()
-    token, secret = token and token.strip(), secret and secret.strip()
-    if "://" in target:
-        if not token and not secret:
-            token, secret = (os.environ.get(name, "").strip() for name in (TOKEN_VARIABLE, SECRET_VARIABLE))
-        if not token and not secret:
-            raise Unauthorized(
-                f"{target} needs a token.", hint=f"Pass one, or set {TOKEN_VARIABLE}; see `envfleet token`."
-            )
-    else:
-        record = await _reachable(target)
-        target, secret = record.url, secret or store.secret(record.name)
-    session = Session(target, token=token) if token else Session(target, secret=secret or "")
-    await session.start()
-    fleet = Fleet(session)
+    endpoint, record = await locate(name_or_url, token, secret)
+    if record is not None:
+        record.require_same_protocol()
+    fleet = Fleet(await Connection.to(endpoint))
     try:
         yield fleet
     finally:
         await fleet.close()
+
+
+async def locate(
+    name_or_url: str, token: str | None = None, secret: str | None = None
+) -> tuple[Endpoint, FleetRecord | None]:
+    """A fleet's address and credentials, with its record if it was given by name."""
+    url, record = str(name_or_url).strip(), None
+    token, secret = (token or "").strip(), (secret or "").strip()
+    if "://" not in url:
+        record = await _reachable(url)
+        url, secret = record.url, secret or store.secret(record.name)
+    elif not token and not secret:
+        token, secret = os.environ.get(TOKEN_VARIABLE, "").strip(), os.environ.get(SECRET_VARIABLE, "").strip()
+    if not token and not secret:
+        raise Unauthorized(f"{url} needs a token.", hint=f"Pass one, or set {TOKEN_VARIABLE}; see `envfleet token`.")
+    return Endpoint(url, token=token) if token else Endpoint(url, secret=secret), record
 
 
 async def _reachable(name: str) -> FleetRecord:
@@ -81,7 +88,7 @@ async def _reachable(name: str) -> FleetRecord:
         raise SpecError(f"{name!r} is neither a fleet's name nor an address.", hint=f"Did you mean https://{name}?")
     record = require(name)
     if not record.url:
-        return await control.Follower(record, None).until(lambda record: record.url)
+        return await Follower(record, None).until(lambda record: record.url)
     if not record.controlled and not (record.balancer and record.balancer.alive()):
         raise LaunchError(
             f"Fleet {name!r} has lost its controller and its balancer.",
@@ -90,8 +97,8 @@ async def _reachable(name: str) -> FleetRecord:
     return record
 
 
-async def _follow(follower: control.Follower) -> None:
+async def _follow(follower: Follower) -> None:
     try:
         await follower.until(lambda record: False, every=1)
     except FleetError as error:
-        log.warning("%s", error.message)
+        _log.warning("%s", error.message)

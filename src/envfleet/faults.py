@@ -11,6 +11,7 @@ from envfleet.errors import FleetError
 
 # The reason of an error that a tool or a `setup` raised, whatever its class.
 ENVIRONMENT = "environment"
+MAX_SELF_INFLICTED = 3
 
 
 @dataclass(frozen=True)
@@ -163,9 +164,16 @@ def of(error: FleetError) -> Fault:
 def reported_by_environment(error: FleetError) -> FleetError:
     """The error that a tool or a `setup` raised, with a reason that cannot be taken for one of the fleet's own.
 
-    A `RolloutLost` already means what it should, and a reason of the author's own making is kept.
+    A reason of the author's own making is kept, and so is that of a `RolloutLost` which speaks only of its rollout.
     """
-    if not isinstance(error, errors.RolloutLost) and (errors.kind_of(error), error.reason) in FAULTS:
+    fault = FAULTS.get((errors.kind_of(error), error.reason))
+    if fault is not None and (fault.kind is not errors.RolloutLost or fault.ends_fleet or not fault.ends_rollout):
         error = errors.copy_of(error)
         error.reason = ENVIRONMENT
     return error
+
+
+def died_too_often(last: FleetError) -> FleetError:
+    """The fault of a rollout that has met more than `MAX_SELF_INFLICTED` faults that may be its own doing."""
+    message = f"Its server died {MAX_SELF_INFLICTED + 1} times. {last.message}"
+    return errors.RolloutLost(message, hint="The task or a call may be what kills it.", reason="attempts")

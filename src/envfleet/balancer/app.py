@@ -1,13 +1,15 @@
 """The balancer as a server."""
 
 import asyncio
+import contextlib
 import logging
 import signal
+from collections.abc import AsyncIterator
 
 from aiohttp import web
 
 from envfleet.balancer import files, frontends, observe
-from envfleet.balancer.router import HUB, Hub
+from envfleet.balancer.router import ROUTER, Router
 from envfleet.system.process import wait_for_exit
 from envfleet.system.tasks import background
 from envfleet.wire.access import application
@@ -16,34 +18,35 @@ from envfleet.wire.serving import Address, listening, serve_link
 _log = logging.getLogger(__name__)
 
 
-def mount(app: web.Application, hub: Hub) -> None:
-    app[HUB] = hub
-    app.router.add_get("/v1/link", _link, allow_head=False)
-    resource = app.router.add_resource(r"/v1/rollouts/{rollout}/files/{path:[\s\S]+}")
-    resource.add_route("GET", files.relay)
-    resource.add_route("PUT", files.relay)
-    frontends.mount(app)
-    observe.mount(app)
+@contextlib.asynccontextmanager
+async def mounted(app: web.Application, name: str, secret: str) -> AsyncIterator[Router]:
+    """Add a balancer's routes to an application, and keep its router for the length of the block."""
+    router = app[ROUTER] = Router(name, secret)
+    try:
+        app.router.add_get("/v1/link", _link, allow_head=False)
+        resource = app.router.add_resource(r"/v1/rollouts/{rollout}/files/{path:[\s\S]+}")
+        resource.add_route("GET", files.relay)
+        resource.add_route("PUT", files.relay)
+        frontends.mount(app)
+        observe.mount(app)
+        yield router
+    finally:
+        await router.nodes.close()
 
 
 async def serve(name: str, secret: str, address: Address, nodes: list[str], owner: int | None) -> None:
+    """Run a balancer until it is signalled, or its owner ends."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     if owner:
         background(wait_for_exit(owner)).add_done_callback(lambda _: stop.set())
-    hub, app = Hub(name, secret), application(secret)
-    try:
-        mount(app, hub)
-        if nodes:
-            hub.configure([("", url) for url in nodes])
-        async with listening(app, address, secret) as hub.url:
-            _log.info("The balancer listens at %s.", hub.url)
-            await stop.wait()
-    finally:
-        await hub.close()
+    app = application(secret)
+    async with mounted(app, name, secret) as router, listening(app, address, secret) as url:
+        router.start(url, nodes)
+        _log.info("The balancer listens at %s.", url)
+        await stop.wait()
 
 
 async def _link(request: web.Request) -> web.StreamResponse:
-    hub = request.app[HUB]
-    return await serve_link(request, hub.submit, hub.greet, hub.part)
+    return await serve_link(request, request.app[ROUTER])

@@ -9,8 +9,8 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from envfleet.balancer.node_link import Member
-from envfleet.balancer.router import HUB
+from envfleet.balancer.node_link import NodeLink
+from envfleet.balancer.router import ROUTER
 from envfleet.errors import RolloutLost
 from envfleet.wire.access import GRANT
 from envfleet.wire.protocol import DIGEST_HEADER
@@ -19,16 +19,18 @@ _PASSED = ("Content-Length", "Content-Type", DIGEST_HEADER)
 
 
 async def relay(request: web.Request) -> web.StreamResponse:
+    """Pass a file's upload or download between a client and its rollout's node."""
     rollout = request.match_info["rollout"]
     request[GRANT].require("rollout", rollout)
-    member = await request.app[HUB].locate(rollout)
+    nodes = request.app[ROUTER].nodes
+    rollout, node = await nodes.locate(rollout)
     query = {"path": request.match_info["path"], "executable": request.query.get("executable", "")}
-    url = URL(f"{member.endpoint.url}/node/files/{quote(rollout, safe='')}", encoded=True).with_query(query)
-    options = member.endpoint.options({name: request.headers[name] for name in _PASSED if name in request.headers})
+    url = URL(f"{node.endpoint.url}/node/files/{quote(rollout, safe='')}", encoded=True).with_query(query)
+    options = node.endpoint.options({name: request.headers[name] for name in _PASSED if name in request.headers})
     data = (chunk async for chunk, _ in request.content.iter_chunks()) if request.method == "PUT" else None
     response = web.StreamResponse()
     try:
-        async with _while_alive(member), member.http.request(request.method, url, data=data, **options) as answer:
+        async with _while_alive(node), nodes.http.request(request.method, url, data=data, **options) as answer:
             response.set_status(answer.status)
             response.headers.update({name: answer.headers[name] for name in _PASSED if name in answer.headers})
             await response.prepare(request)
@@ -36,18 +38,18 @@ async def relay(request: web.Request) -> web.StreamResponse:
                 await response.write(chunk)
     except (aiohttp.ClientError, OSError):
         if not response.prepared:
-            raise RolloutLost(f"The transfer to or from node {member.id} broke.", reason="transfer") from None
+            raise RolloutLost(f"The transfer to or from node {node.health.id} broke.", reason="transfer") from None
         if request.transport is not None:
             request.transport.abort()  # The only way left to say that the body is not whole.
     return response
 
 
 @contextlib.asynccontextmanager
-async def _while_alive(member: Member) -> AsyncIterator[None]:
+async def _while_alive(node: NodeLink) -> AsyncIterator[None]:
     """Raises TimeoutError once the node counts as lost, since a frozen one never closes its connections."""
 
     async def watch() -> None:
-        while member.verdict is None:
+        while node.health.lost_because is None:
             await asyncio.sleep(1)
         limit.reschedule(0)
 

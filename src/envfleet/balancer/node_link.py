@@ -1,165 +1,132 @@
-"""A node as one balancer sees it."""
+"""A balancer's link to one node: carries out what `NodeHealth` decides."""
 
+import asyncio
 import logging
+from collections import deque
 from typing import Protocol
 
 import aiohttp
 
-from envfleet.errors import FleetError, RolloutLost, Unauthorized, from_wire
-from envfleet.wire.dialer import SUSPECT_AFTER, Dialer
+from envfleet.balancer import node_health as health
+from envfleet.errors import FleetError
+from envfleet.wire import messages
+from envfleet.wire.dialer import Dialer, Outgoing, promise
 from envfleet.wire.endpoint import Endpoint
-from envfleet.wire.protocol import Body, Reply, ignore, pack, refuse, unpack
+from envfleet.wire.messages import REQUESTS, Reply, Request
+from envfleet.wire.protocol import DONE, ignore, pack, read_reply, refuse
 
-LOST_AFTER = 20
+MAX_HELD = 100_000
+_ENDINGS = (messages.Close.op, messages.Withdraw.op)
 _log = logging.getLogger(__name__)
 
 
-class Roster(Protocol):
-    placed: dict[str, "Member"]
+class NodeObserver(Protocol):
+    """What hears of the things that concern more than one node."""
 
-    def changed(self, member: "Member") -> None: ...
-    def introduce(self, member: "Member") -> None: ...
-    def mourn(self, member: "Member", rollouts: set[str], error: FleetError) -> None: ...
+    def take_action(
+        self, node: "NodeLink", action: health.Offer | health.Route | health.Unroute | health.CountLost
+    ) -> None:
+        """Carry out an action of a node's `NodeHealth`."""
+
+    def learn(self, aliases: list[messages.Alias]) -> None:
+        """A node has named these."""
 
 
-class Member(Dialer):
-    def __init__(self, name: str, endpoint: Endpoint, http: aiohttp.ClientSession, roster: Roster) -> None:
-        super().__init__(endpoint, "/node/link", http)
-        self.facts: Body = {}
-        self.load: Body = {"free": 0, "seen": 0, "busy": 0, "opened": 0, "busy_seconds": 0.0}
-        self.rollouts: set[str] = set()
-        self.verdict: FleetError | None = None  # Why its rollouts count as lost, until it answers again.
-        self._name, self._roster = name, roster
-        self._greeted = self._suspect = False
-        self._claims = 0
-        self._trouble = ""
-        self._abandoned: set[str] = set()
+class NodeLink:
+    """Sends requests to a node, or refuses them while it is lost. An owner's close is kept for when it is back."""
 
-    @property
-    def id(self) -> str:
-        return self._name or str(self.facts.get("id", self.endpoint.url))
+    def __init__(self, node_id: str, endpoint: Endpoint, http: aiohttp.ClientSession, observer: NodeObserver) -> None:
+        self.endpoint = endpoint
+        self.health = health.NodeHealth(node_id, endpoint.url)
+        self._observer = observer
+        self._held: deque[Outgoing] = deque(maxlen=MAX_HELD)
+        self._dialer = Dialer(endpoint, "/node/link", http, self)
 
-    @property
-    def state(self) -> str:
-        if self.facts.get("state") == "failed":
-            return "failed"
-        if self._greeted and not self._suspect:
-            return str(self.facts["state"])
-        return "unreachable" if self.facts else "connecting"
-
-    @property
-    def free(self) -> int:
-        """The node's own count, less the slots we asked for that it had not yet seen."""
-        if not self._greeted or self._suspect:
-            return 0
-        return int(self.load["free"] - (self._claims - self.load["seen"]))
-
-    @property
-    def farewell(self) -> FleetError | None:
-        """Why the node said that it was ending."""
-        return from_wire(self.facts["farewell"]) if self.facts.get("farewell") else None
-
-    def status(self) -> Body:
-        state = self.state
-        return {
-            "id": self.id,
-            "url": self.endpoint.url,
-            "state": state,
-            "pid": self.facts.get("pid"),
-            "slots": self.facts["slots"] if state in ("ready", "draining") else 0,
-            "busy": self.load["busy"] if state in ("ready", "draining") else 0,
-            "opened": self.load["opened"],
-            "busy_seconds": self.load["busy_seconds"],
-            "error": str(self.farewell or self._trouble),
-            "fingerprint": self.facts.get("fingerprint", ""),
-            "sandbox": self.facts.get("sandbox", {}),
-            "notes": self.facts.get("notes", []),
-        }
-
-    def send(self, op: str, rollout: str, key: str, body: bytes, reply: Reply) -> None:
-        if self.verdict is not None:
-            refuse(reply, self.verdict)
+    def send(self, request: Outgoing) -> None:
+        """Pass on a packed request."""
+        if (refusal := self.health.refusal(request.target)) is not None:
+            self._refuse(request, refusal)
             return
-        if op == "open":
-            self._claims += 1
-        super().send(op, rollout, key, body, reply)
+        if request.op == messages.Open.op:
+            self.handle(health.OpenSent())
+        self._dialer.send(request)
 
-    def hold(self, rollout: str) -> None:
-        self.rollouts.add(rollout)
-        self._roster.placed[rollout] = self
+    def tell(self, request: Request[messages.Done], target: str = "") -> None:
+        """Send a request whose reply nobody waits for."""
+        self.send(Outgoing(request.op, target, "", pack(request), ignore))
 
-    def release(self, rollout: str) -> None:
-        self.rollouts.discard(rollout)
-        if self._roster.placed.get(rollout) is self:
-            del self._roster.placed[rollout]
+    async def ask(self, request: Request[Reply]) -> Reply:
+        """The node's reply to a request about itself."""
+        answer, respond = promise()
+        self.send(Outgoing(request.op, "", "", pack(request), respond))
+        reply: Reply = read_reply(*await answer, request.reply_type)
+        return reply
 
-    def check(self) -> None:
-        self.tick(idle=not self.rollouts)
-        if self.unanswered >= LOST_AFTER:
-            self.give_up(f"has not answered for {LOST_AFTER}s")
-        elif self._suspect != (self.unanswered >= SUSPECT_AFTER):
-            self._suspect = not self._suspect
-            self._roster.changed(self)
+    def tick(self) -> None:
+        """Count a second."""
+        self._dialer.tick(self.health.idle)
+        self.handle(health.Ticked(self._dialer.silence))
 
-    def give_up(self, why: str) -> None:
-        if self.verdict is not None:
-            return
-        farewell = self.farewell
-        self.verdict = RolloutLost(
-            f"Node {self.id} ({self.endpoint.url}) {why}. {farewell or ''}".strip(),
-            hint="Play the task again, or set `recovery: replay`.",
-            reason="node_lost",
-        )
-        if self.facts:
-            _log.warning("%s", self.verdict.message)
-        if farewell is not None and farewell.reason == "budget":
-            self.verdict = farewell
-        if self.link is not None:
-            self.link.close()
-        rollouts = set(self.rollouts)
-        self._abandoned |= rollouts
-        for rollout in rollouts:
-            self.release(rollout)
-        self._greeted = False
-        self._roster.changed(self)
-        self._roster.mourn(self, rollouts, self.verdict)
-        self.fail(self.verdict)
+    def hang_up(self) -> asyncio.Task[None]:
+        """Stop dialling for good."""
+        return self._dialer.hang_up()
+
+    def handle(self, event: health.Event) -> None:
+        """Tell the state machine, and do what it says."""
+        for action in self.health.handle(event):
+            if isinstance(action, health.GiveUp):
+                self._give_up()
+            else:
+                self._observer.take_action(self, action)
 
     def connected(self) -> None:
-        self.verdict, self._trouble, self._suspect = None, "", False
-        self._claims = sum(request[0] == "open" for request in self.pending.values())
-        # Their clients were told that they are lost, so they only hold slots.
-        for rollout in self._abandoned:
-            self.send("close", rollout, "", pack({"lost": True}), ignore)
+        """A link has opened."""
+        self.handle(health.Connected(sum(request.op == messages.Open.op for request in self._dialer.pending.values())))
+        while self._held:
+            self._dialer.send(self._held.popleft())
 
     def disconnected(self) -> None:
-        self._greeted = False
-        self._roster.changed(self)
+        """The link has closed."""
+        self.handle(health.Disconnected())
 
     def turned_away(self, error: FleetError) -> None:
-        self._trouble = str(error)
-        if error.reason == "refused" or isinstance(error, Unauthorized):
-            self.give_up("is gone")
+        """A dial has failed."""
+        self.handle(health.TurnedAway(error))
 
-    def pushed(self, op: str, body: bytes) -> None:
-        news = unpack(body)
-        if op == "facts":
-            known, self.facts = self.facts.get("boot"), news
-            if known != news["boot"]:
-                self._roster.introduce(self)
-        elif self.verdict is None:
-            self.load = news
-            for rollout in news["ended"]:
-                self.release(rollout)
-            if op == "hello":
-                self._greet(set(news.pop("rollouts")))
-        self._roster.changed(self)
+    def pushed(self, push: messages.Push) -> None:
+        """The node has said how it is."""
+        if isinstance(push, messages.FleetNotice):
+            return
+        load = push.load if isinstance(push, messages.NodeHello) else push
+        self.handle(push)
+        if isinstance(load, messages.NodeLoad) and load.aliases:
+            self._observer.learn(load.aliases)
 
-    def _greet(self, held: set[str]) -> None:
-        opening = {request[1] for request in self.pending.values() if request[0] == "open"}
-        for rollout in self.rollouts - held - opening:
-            self.release(rollout)
-        for rollout in held - self._abandoned:
-            self.hold(rollout)
-        self._abandoned.clear()
-        self._greeted = True
+    def _give_up(self) -> None:
+        error = self.health.lost_because
+        assert error is not None
+        if self.health.facts is not None:
+            _log.warning("%s", error.message)
+        if self._dialer.link is not None:
+            self._dialer.link.close()
+        for request in self._dialer.pending.take_all():
+            self._refuse(request, error)
+
+    def _refuse(self, request: Outgoing, error: FleetError) -> None:
+        if request.op in _ENDINGS:
+            self._end_later(request)
+            return
+        if issubclass(REQUESTS[request.op], messages.RolloutRequest):
+            self.handle(health.RequestRefused(request.target))
+        refuse(request.respond, error)
+
+    def _end_later(self, request: Outgoing) -> None:
+        """The owner is done with the rollout, and need not wait for its node to hear of that."""
+        later = request._replace(respond=ignore)
+        if request.op == messages.Close.op and self.health.called_lost(request.target):
+            later = later._replace(body=pack(messages.Close(lost=True)))
+        if self.health.lost_because is None:
+            self._dialer.send(later)
+        else:
+            self._held.append(later)
+        request.respond(True, DONE)

@@ -18,9 +18,11 @@ class Placement(Generic[Node]):
 
     @property
     def waiting(self) -> int:
+        """How many rollouts are queued."""
         return len(self._clients)
 
     def offer(self, node: Node, free: int) -> None:
+        """Set how many slots a node has free."""
         before = self._free.pop(node, 0)
         if before:
             peers = self._by_free[before]
@@ -32,7 +34,7 @@ class Placement(Generic[Node]):
             self._by_free.setdefault(free, {})[node] = None
 
     def take(self) -> Node | None:
-        """A slot, for a rollout that need not queue."""
+        """Book a slot for a rollout that need not queue, and give its node."""
         if not self._by_free:
             return None
         most = max(self._by_free)
@@ -42,6 +44,7 @@ class Placement(Generic[Node]):
         return node
 
     def enqueue(self, rollout: str, client: Hashable, *, first: bool = False) -> None:
+        """Queue a rollout behind its client's others, or with `first` ahead of everyone."""
         self._clients[rollout] = client
         queue = self._queues.setdefault(client, OrderedDict())
         queue[rollout] = None
@@ -50,6 +53,7 @@ class Placement(Generic[Node]):
             self._queues.move_to_end(client, last=False)
 
     def withdraw(self, rollout: str) -> bool:
+        """Take a rollout out of the queue, and say whether it was in it."""
         if rollout not in self._clients:
             return False
         client = self._clients.pop(rollout)
@@ -58,10 +62,8 @@ class Placement(Generic[Node]):
             del self._queues[client]
         return True
 
-    def queued_by(self, client: Hashable) -> list[str]:
-        return list(self._queues.get(client, ()))
-
     def assign(self) -> list[tuple[str, Node]]:
+        """Book a slot for each waiting rollout that can have one, and give them with their nodes."""
         grants = []
         while self._queues and (node := self.take()) is not None:
             client, queue = next(iter(self._queues.items()))

@@ -1,281 +1,278 @@
-"""The balancer's core: checks each request's scope, and takes it to the node that holds its rollout."""
+"""The balancer's core. Every way in ends here, so this is where the rules about rollouts hold for all of them."""
 
 import asyncio
-import contextlib
-import itertools
-import time
-from collections import Counter, OrderedDict, deque
+import os
+from collections import Counter
 from collections.abc import Hashable
 from functools import partial
+from typing import Any
 
+import msgspec
 from aiohttp import web
 
-from envfleet import auth
+from envfleet import auth, faults
 from envfleet.balancer import fleet_requests
 from envfleet.balancer.admission import Admission
-from envfleet.balancer.node_link import LOST_AFTER, Member
-from envfleet.errors import FleetError, RolloutLost, SpecError, from_wire, to_wire
+from envfleet.balancer.node_health import RolloutOpened
+from envfleet.balancer.node_link import NodeLink
+from envfleet.balancer.nodes import Nodes
+from envfleet.errors import FleetError, SpecError, copy_of, from_wire, to_wire
 from envfleet.system.tasks import background
-from envfleet.wire.dialer import promise
-from envfleet.wire.endpoint import ROLLOUT_TOKEN_LIFETIME, Endpoint, http_client
+from envfleet.wire import ids, messages
+from envfleet.wire.access import as_fleet_error
+from envfleet.wire.dialer import Outgoing, promise
+from envfleet.wire.endpoint import ROLLOUT_TOKEN_LIFETIME
 from envfleet.wire.link import Link
-from envfleet.wire.protocol import (
-    EMPTY,
-    ROLLOUT_ID,
-    Body,
-    Reply,
-    duration,
-    field,
-    ignore,
-    new_id,
-    outcome,
-    pack,
-    refuse,
-    unpack,
-)
-from envfleet.wire.serving import answer_later
-
-DEFAULT_WAIT = 600
-ASK_TIMEOUT = 5
-_REMEMBERED = 100_000
-_SCOPES: dict[str, auth.Scope] = {
-    **dict.fromkeys(["call", "reward", "ask", "close", "touch", "write", "read", "list"], "rollout"),
-    **dict.fromkeys(["group_reward", "fork", "place"], "trainer"),
-}
+from envfleet.wire.messages import Reply, Request
+from envfleet.wire.protocol import DONE, RENEWALS_PER_LEASE, Envelope, Respond, pack, read_reply, refuse, unpack
+from envfleet.wire.serving import answer, answer_later, request_type
+from envfleet.wire.status import ControllerNotes, FleetStatus, ProcessStatus
 
 
-class Hub:
+class Router:
+    """Checks each request's scope, and takes it to its rollout's node, to the queue for slots, or to its answer."""
+
     def __init__(self, name: str, secret: str) -> None:
-        self.name, self.secret, self.url = name, secret, ""
-        self.members: dict[str, Member] = {}
-        self.placed: dict[str, Member] = {}
-        self.links: set[Link] = set()
-        self.notes: Body = {}
-        self.outcomes: Counter[str] = Counter()
-        self.lost: deque[Body] = deque(maxlen=1000)
-        self.admission = Admission(lambda: fleet_requests.summary(self), self.outcomes)
-        self.waits = self.admission.waits
-        self.http = http_client()
-        self._closed: FleetError | None = None
-        self._configured = asyncio.Event()
-        self._verdicts: OrderedDict[str, FleetError] = OrderedDict()
-        self._keys = map(f"{new_id()[:8]}{{}}".format, itertools.count())
-        self._watch = background(self._check_members())
+        self.secret = secret
+        self.nodes = Nodes(secret, self._node_changed)
+        self.admission = Admission(self._summary, self.nodes.outcomes)
+        self._name, self._url = name, ""
+        self._clients: set[Link] = set()
+        self._notes = ControllerNotes()
+        self._ended_because: FleetError | None = None
+        self._keys = ids.new_keys()
 
-    async def request(
-        self, grant: auth.Grant, op: str, rollout: str = "", body: Body | None = None, key: str = ""
-    ) -> Body:
-        answer, reply = promise()
-        started = time.monotonic()
-        self.submit(
-            None, grant, op, rollout, key or ("" if op == "open" else next(self._keys)), pack(body or {}), reply
-        )
-        try:
-            result = outcome(*await answer)
-        except asyncio.CancelledError:
-            # With a key the caller may ask again; without, nobody will learn of this rollout.
-            if op == "open" and not key:
-                self.submit(None, grant, "close", rollout, "", EMPTY, ignore)
-            raise
-        return result | {"waited": time.monotonic() - started} if op == "open" else result
+    def start(self, url: str, node_urls: list[str]) -> None:
+        """The balancer listens at `url`. With no nodes given, a controller will name them."""
+        self._url = url
+        if node_urls:
+            self.nodes.configure([messages.NodeAddress("", each) for each in node_urls])
 
-    def submit(
-        self, client: Hashable, grant: auth.Grant, op: str, rollout: str, key: str, body: bytes, reply: Reply
-    ) -> None:
-        if (scope := _SCOPES.get(op)) is not None:
-            grant.require(scope, rollout)
-            if op == "fork":
-                twin = field(fields := unpack(body), "twin", str)
-                reply = partial(self._with_token, twin, reply) if fields.get("token") else reply
-                reply = partial(self._forked, rollout, twin, reply)
-            if op == "close" and self.admission.withdraw(rollout):
-                reply(True, EMPTY)
-            elif (member := self.placed.get(rollout)) is not None:
-                member.send(op, rollout, key, body, reply)
-            else:
-                background(self._forward(op, rollout, key, body, reply))
-        elif op == "open":
-            grant.require("trainer")
-            self._open(client, rollout, key, body, reply)
-        elif op == "ping":
-            reply(True, EMPTY)
-        else:
-            answer_later(fleet_requests.handle(self, grant, op, {"rollout": rollout} | unpack(body)), reply)
-
-    def status(self) -> Body:
-        return fleet_requests.status(self)
-
-    async def ask_all(self, op: str, body: Body | None = None) -> dict[str, Body]:
-        answers = {}
-
-        async def ask(member: Member) -> None:
-            with contextlib.suppress(FleetError, TimeoutError):
-                answers[member.id] = await asyncio.wait_for(member.ask(op, body or {}), ASK_TIMEOUT)
-
-        await asyncio.gather(*(ask(member) for member in self.members.values() if member.link is not None))
-        return answers
-
-    async def locate(self, rollout: str) -> Member:
-        """The node that holds a rollout. One that another balancer opened is found by asking all."""
-        if rollout not in self.placed and rollout not in self._verdicts:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._configured.wait(), LOST_AFTER)
-            await self._find(rollout)
-        if (member := self.placed.get(rollout)) is not None:
-            return member
-        unknown = RolloutLost(f"No node holds rollout {rollout[:64]!r}: it has ended, or its node has.", reason="gone")
-        raise self.refusal() or from_wire(to_wire(self._verdicts.get(rollout, unknown)))
-
-    def refusal(self) -> FleetError | None:
-        """Why the fleet takes no more rollouts."""
-        error = self._closed
-        if error is None and not any(m.state in ("starting", "ready") for m in self.members.values()):
-            error = next((f for m in self.members.values() if (f := m.farewell) and f.reason == "budget"), None)
-        return error and from_wire(to_wire(error))
-
-    def configure(self, nodes: list[tuple[str, str]], closed: FleetError | None = None) -> None:
-        """`nodes` are (id, url). A node with an empty id goes by the one it reports."""
-        wanted = {f"{name} {url}": (name, Endpoint(url, secret=self.secret)) for name, url in nodes}
-        if closed is not None or self._closed is not None:
-            self._closed = closed
-            for link in self.links:
-                self.greet(link)
-        if closed is not None:
-            self.admission.turn_away(closed)
-        for gone in self.members.keys() - wanted.keys():
-            member = self.members.pop(gone)
-            member.give_up("was removed from the fleet")
-            member.hang_up()
-        for new, (name, endpoint) in wanted.items():
-            if new not in self.members:
-                self.members[new] = Member(name, endpoint, self.http, self)
-        self._configured.set()
-
-    def greet(self, link: Link) -> None:
-        self.links.add(link)
-        refusal = self.refusal()
-        link.push("closed", pack({"error": refusal and to_wire(refusal)}))
+    def join(self, link: Link) -> None:
+        """A client has connected."""
+        self._clients.add(link)
+        self._notify(link)
 
     def part(self, link: Link) -> None:
-        self.links.discard(link)
-        for rollout in self.admission.placement.queued_by(link):
-            self.admission.withdraw(rollout)
+        """A client has gone."""
+        self._clients.discard(link)
+        self.admission.withdraw_client(link)
 
-    def changed(self, member: Member) -> None:
-        self.admission.offer(member)
-        if member.facts.get("farewell") and (refusal := self.refusal()) is not None:
-            self.admission.turn_away(refusal)
-            for link in self.links:
-                self.greet(link)
-
-    def mourn(self, member: Member, rollouts: set[str], error: FleetError) -> None:
-        now = time.time()
-        for rollout in rollouts:
-            self._remember(rollout, error)
-            self.outcomes[error.reason] += 1
-            self.lost.append(
-                {"id": rollout, "node": member.id, "started": now, "ended": now, "outcome": error.reason}
-                | {"error": str(error), "recovered": False, "calls": [], "rewards": None, "logs": [], "stderr": ""}
-            )
-
-    def introduce(self, member: Member) -> None:
-        """A node that is listed under two addresses is used under one."""
-        if any(
-            other is not member and other.facts.get("boot") == member.facts["boot"] for other in self.members.values()
-        ):
-            self.members = {name: other for name, other in self.members.items() if other is not member}
-            member.verdict = RolloutLost(f"Node {member.id} is known by another address.", reason="node_lost")
-            member.fail(member.verdict)
-            member.hang_up()
-
-    async def close(self) -> None:
-        self._watch.cancel()
-        await asyncio.gather(*(member.hang_up() for member in self.members.values()), return_exceptions=True)
-        await self.http.close()
-
-    def _remember(self, rollout: str, verdict: FleetError) -> None:
-        self._verdicts[rollout] = verdict
-        if len(self._verdicts) > _REMEMBERED:
-            self._verdicts.popitem(last=False)
-
-    def _open(self, client: Hashable, rollout: str, key: str, body: bytes, reply: Reply) -> None:
-        if not ROLLOUT_ID.fullmatch(rollout):
-            raise SpecError("A rollout's id is 1 to 64 letters, digits, dots, dashes or underscores.")
-        fields = unpack(body)
-        wait = duration(fields, "wait", DEFAULT_WAIT)
-        if field(fields, "token", bool, False):
-            reply = partial(self._with_token, rollout, reply)
-
-        def admit() -> None:
-            if self.admission.join(rollout, reply):
-                return
-            if (member := self.placed.get(rollout)) is not None:
-                member.send("open", rollout, "", body, reply)
-            elif (refusal := self.refusal()) is not None:
-                raise refusal
-            else:
-                self.admission.admit(client, rollout, body, wait, reply)
-
-        async def admit_once() -> None:
-            with contextlib.suppress(FleetError):
-                await self.locate(rollout)
-            try:
-                admit()
-            except FleetError as error:
-                refuse(reply, error)
-
-        if key:  # It may be a retry, of an open that another balancer handled.
-            background(admit_once())
+    def submit(self, link: Hashable, grant: auth.Grant, envelope: Envelope, respond: Respond) -> None:
+        """Take one request from a client's link, or with None from `request`."""
+        kind = request_type(envelope.op)
+        if kind.scope is not None:
+            grant.require(kind.scope, envelope.target)
+        outgoing = Outgoing(envelope.op, envelope.target, envelope.key, envelope.body, respond)
+        if kind is messages.GroupReward:
+            background(self._group_reward(grant, unpack(envelope.body, messages.GroupReward), outgoing))
+        elif kind is messages.Fork:
+            wants_token = unpack(envelope.body, messages.Fork).wants_token
+            self._forward(outgoing._replace(respond=partial(self._forked, wants_token, respond)))
+        elif issubclass(kind, messages.RolloutRequest):
+            self._forward(outgoing)
+        elif issubclass(kind, messages.NodeRequest):
+            self.nodes.named(envelope.target).send(outgoing._replace(target=""))
         else:
-            admit()
+            self._answer(link, unpack(envelope.body, kind), outgoing)
 
-    def _forked(self, origin: str, twin: str, reply: Reply, ok: bool, body: bytes) -> None:
-        if ok and unpack(body)["forked"] and (member := self.placed.get(origin)) is not None:
-            member.hold(twin)
-        reply(ok, body)
+    async def request(self, grant: auth.Grant, request: Request[Reply], target: str = "", key: str = "") -> Reply:
+        """Send a request for a frontend, and give its reply. A repeat with the same `key` runs once.
 
-    def _with_token(self, rollout: str, reply: Reply, ok: bool, body: bytes) -> None:
-        if ok:
-            token = auth.mint(self.secret, "rollout", ROLLOUT_TOKEN_LIFETIME, rollout=rollout)
-            body = pack(unpack(body) | {"token": token})
-        reply(ok, body)
-
-    async def _forward(self, op: str, rollout: str, key: str, body: bytes, reply: Reply) -> None:
+        Such callers renew no leases, so that is done here for as long as they wait.
+        """
+        reply, respond = promise()
+        key = (key or next(self._keys)) if request.once else ""
+        self.submit(None, grant, Envelope(0, request.op, target, key, pack(request)), respond)
         try:
-            member = await self.locate(rollout)
-        except FleetError as error:
-            if op == "close":
-                reply(True, EMPTY)
+            if isinstance(request, messages.RolloutRequest):
+                await self._renew_until(reply, target)
+            result: Reply = read_reply(*await reply, request.reply_type)
+        except asyncio.CancelledError:
+            if isinstance(request, messages.Open) and not request.alias:  # An alias may be asked for again.
+                self._withdraw(target)
+            raise
+        return result
+
+    def status(self) -> FleetStatus:
+        """The fleet as this balancer sees it."""
+        nodes = [node.health.status() for node in self.nodes.all]
+        reported = (node.health.facts.fleet for node in self.nodes.all if node.health.facts)
+        return FleetStatus(
+            name=self._name or next(filter(None, reported), ""),
+            url=self._url,
+            slots=sum(node.slots for node in nodes),
+            busy=sum(node.busy for node in nodes),
+            waiting=self.admission.waiting,
+            balancer=ProcessStatus(os.getpid()),
+            nodes=nodes,
+            **msgspec.structs.asdict(self._notes),
+        )
+
+    def refusal(self) -> FleetError | None:
+        """Why the fleet takes no more rollouts: the controller has said so, or its last nodes have."""
+        if self._ended_because is not None:
+            return copy_of(self._ended_because)
+        healths = [node.health for node in self.nodes.all]
+        if any(health.state in ("starting", "ready") for health in healths):
+            return None
+        endings = filter(None, (health.ended_because for health in healths))
+        return next((error for error in endings if faults.of(error) is faults.BUDGET), None)
+
+    def _answer(self, client: Hashable, request: Request[Any], sent: Outgoing) -> None:
+        respond = sent.respond
+        match request:
+            case messages.Open():
+                self._open(client, request, sent)
+            case messages.Withdraw():
+                self._withdraw(sent.target)
+                respond(True, DONE)
+            case messages.Renew():
+                self.nodes.renew(request.rollouts)
+                respond(True, DONE)
+            case messages.Ping():
+                respond(True, DONE)
+            case messages.GetStatus():
+                answer(request, self.status(), respond)
+            case messages.Describe():
+                answer_later(request, fleet_requests.describe(self.nodes, self.refusal, self._summary), respond)
+            case messages.FindRecord():
+                answer_later(request, fleet_requests.find_record(self.nodes, request.rollout), respond)
+            case messages.Configure():
+                self._configure(request)
+                respond(True, DONE)
+            case _:
+                raise SpecError(f"A balancer does not take the request {request.op!r}.")
+
+    def _forward(self, request: Outgoing) -> None:
+        def send(rollout_id: str, node: NodeLink | FleetError) -> None:
+            if isinstance(node, NodeLink):
+                node.send(request if rollout_id == request.target else request._replace(target=rollout_id))
+            elif request.op == messages.Close.op:
+                request.respond(True, DONE)
             else:
-                refuse(reply, error)
+                refuse(request.respond, self.refusal() or node)
+
+        self.nodes.find(request.target, send)
+
+    async def _group_reward(self, grant: auth.Grant, request: messages.GroupReward, sent: Outgoing) -> None:
+        """A rollout that has ended must not be ranked against the others."""
+        members = [] if request.replay else request.rollouts
+        try:
+            checks = (self.request(grant, messages.Touch(), member) for member in members)
+            for outcome in await asyncio.gather(*checks, return_exceptions=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+        except Exception as error:
+            refuse(sent.respond, as_fleet_error(error))
         else:
-            member.send(op, rollout, key, body, reply)
+            self._forward(sent)
 
-    async def _find(self, rollout: str) -> None:
-        """Returns once a node has claimed the rollout, or each has denied it or is lost."""
-        settled, left = asyncio.Event(), len(self.members)
+    def _forked(self, wants_token: bool, respond: Respond, ok: bool, body: bytes) -> None:
+        if ok and (twin := (forked := unpack(body, messages.Forked)).twin) is not None:
+            if isinstance(node := self.nodes.directory.node_of(twin.id), NodeLink):
+                node.handle(RolloutOpened(twin.id))
+            twin.token = self._token(twin.id) if wants_token else ""
+            body = pack(forked)
+        respond(ok, body)
 
-        def answered(member: Member, ok: bool, body: bytes) -> None:
-            nonlocal left
-            left -= 1
-            found = unpack(body) if ok else {}
-            if found.get("held"):
-                member.hold(rollout)
-            elif found.get("error"):
-                self._remember(rollout, from_wire(found["error"]))
-            if not left or rollout in self.placed or rollout in self._verdicts:
-                settled.set()
+    def _open(self, client: Hashable, request: messages.Open, sent: Outgoing) -> None:
+        if not ids.NAME.fullmatch(sent.target):
+            raise SpecError("A rollout's name is 1 to 64 letters, digits, dots, dashes or underscores.")
+        if request.wants_token:
+            sent = sent._replace(respond=partial(self._with_token, sent.respond))
 
-        for member in list(self.members.values()):
-            member.send("find", "", "", pack({"rollout": rollout}), partial(answered, member))
-        if self.members:
-            await settled.wait()
+        async def admit_unless_known() -> None:
+            await self.nodes.first_contact()
+            try:
+                self._admit(client, request, sent)
+            except FleetError as error:
+                refuse(sent.respond, error)
 
-    async def _check_members(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            for member in list(self.members.values()):
-                member.check()
+        if request.alias:
+            background(admit_unless_known())
+        else:
+            self._admit(client, request, sent)
+
+    def _admit(self, client: Hashable, request: messages.Open, sent: Outgoing) -> None:
+        if self.admission.join(sent.target, sent.respond):
+            return
+        if request.alias and (alias := self.nodes.directory.alias(sent.target)) is not None:
+            background(self._open_again(alias, sent))
+        elif (refusal := self.refusal()) is not None:
+            raise refusal
+        else:
+            self.admission.admit(client, sent.target, request, sent.body, sent.respond)
+
+    async def _open_again(self, alias: messages.Alias, sent: Outgoing) -> None:
+        """The node that had the first request answers the repeat."""
+        try:
+            _, node = await self.nodes.locate(alias.rollout)
+        except FleetError as error:
+            refuse(sent.respond, error)
+        else:
+            node.send(sent._replace(key=str(alias.retries)))
+
+    def _withdraw(self, name: str) -> None:
+        if not self.admission.withdraw(name):  # Its reply was lost, and with it the word of where it went.
+            for node in self.nodes.all:
+                node.tell(messages.Withdraw(), name)
+
+    def _with_token(self, respond: Respond, ok: bool, body: bytes) -> None:
+        if ok:
+            try:
+                opened = read_reply(ok, body, messages.Opened)
+                opened.token = self._token(opened.id)
+                body = pack(opened)
+            except FleetError as error:
+                refuse(respond, error)
+                return
+        respond(ok, body)
+
+    def _token(self, rollout: str) -> str:
+        return auth.mint(self.secret, "rollout", ROLLOUT_TOKEN_LIFETIME, rollout=rollout)
+
+    async def _renew_until(self, reply: asyncio.Future[tuple[bool, bytes]], rollout: str) -> None:
+        waited = False
+        while not reply.done():
+            node = self.nodes.directory.node_of(self.nodes.directory.id_of(rollout))
+            facts = node.health.facts if isinstance(node, NodeLink) else None
+            lease = facts.lease_timeout if facts and facts.lease_timeout else 1.0
+            await asyncio.wait([reply], timeout=lease / RENEWALS_PER_LEASE)
+            waited = waited or not reply.done()
+            if waited:  # Also at the end, so that the caller has a whole lease for its next request.
+                self.nodes.renew([rollout])
+
+    def _configure(self, request: messages.Configure) -> None:
+        self._notes = request.notes
+        ended_because = None if request.ended_because is None else from_wire(request.ended_because)
+        if ended_because is not None or self._ended_because is not None:
+            self._ended_because = ended_because
+            self._announce_refusal()
+        self.nodes.configure(request.nodes)
+
+    def _node_changed(self, node: NodeLink) -> None:
+        self.admission.offer(node)
+        if node.health.facts is not None and node.health.facts.ended_because and self.refusal() is not None:
+            self._announce_refusal()
+
+    def _announce_refusal(self) -> None:
+        if (refusal := self.refusal()) is not None:
+            self.admission.turn_away(refusal)
+        for link in self._clients:
+            self._notify(link)
+
+    def _notify(self, link: Link) -> None:
+        refusal = self.refusal()
+        link.push(pack(messages.FleetNotice(None if refusal is None else to_wire(refusal))))
+
+    def _summary(self) -> str:
+        status = self.status()
+        states = ", ".join(f"{count} {state}" for state, count in Counter(n.state for n in status.nodes).items())
+        trouble = next((f"; {node.id}: {node.error.rstrip('.')}" for node in status.nodes if node.error), "")
+        return (
+            f"{status.busy} of {status.slots} slots busy, {status.waiting} waiting, nodes: {states or 'none'}{trouble}"
+        )
 
 
-HUB = web.AppKey("hub", Hub)
+ROUTER = web.AppKey("router", Router)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def listening_arguments(parser: ArgumentParser) -> None:
+    """Add the flags that a node and a balancer share."""
     parser.epilog = "The fleet's secret is read from ENVFLEET_SECRET."
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on; TLS is used unless it is loopback")
     parser.add_argument("--port", type=int, default=0, help="default: any free port")
@@ -26,7 +27,8 @@ def main(args: Namespace) -> None:
 
     from envfleet import auth
     from envfleet.balancer import app
-    from envfleet.wire.serving import Address, prepare_process
+    from envfleet.system.tuning import prepare_process
+    from envfleet.wire.serving import Address
 
     secret, address = auth.secret_from_environment(), Address(args.host, args.port, args.port_file, args.public_host)
     prepare_process()

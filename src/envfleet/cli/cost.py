@@ -30,6 +30,7 @@ def main(args: Namespace) -> None:
 
 
 def headline(cost: dict[str, Any]) -> str:
+    """A bill in one line."""
     budget = f" of a {dollars(cost['budget_usd'])} budget" if cost["budget_usd"] else ""
     parts = [f"{cost['node_hours']:.3f} node-hours", counted(cost["rollouts"], "rollout")]
     if cost["usd_per_1000_rollouts"]:

@@ -12,6 +12,7 @@ from functools import partial
 from yarl import URL
 
 from envfleet import auth
+from envfleet.client.admin import Admin
 from envfleet.entry import connect
 from envfleet.errors import Unauthorized
 from envfleet.wire.endpoint import Endpoint
@@ -31,7 +32,7 @@ def main(args: Namespace) -> None:
 
 async def _show(name: str, browse: bool) -> None:
     async with connect(name) as fleet:
-        endpoint = fleet._session.endpoint
+        endpoint = Admin(fleet).connection.endpoint
     token = _viewer_token(endpoint)
     if "ssl" not in endpoint.options():
         _offer(endpoint.url, token, browse)

@@ -6,7 +6,8 @@ from argparse import ArgumentParser, Namespace
 
 from envfleet.cli.launching import say, say_cost
 from envfleet.cli.text import counted
-from envfleet.controller import control, store
+from envfleet.controller import store
+from envfleet.controller.control import Control
 from envfleet.controller.record import load
 from envfleet.specfile import load_spec
 
@@ -20,7 +21,7 @@ def main(args: Namespace) -> None:
     name = args.name if store.exists(args.name) or not os.path.isfile(args.name) else load_spec(args.name).name
     if (record := load(name)) and record.rents:
         say(f"Removing {counted(len(record.nodes), 'machine')}.")
-    if asyncio.run(control.down(name, forget=args.forget)):
+    if asyncio.run(Control(name).down(forget=args.forget)):
         print(f"Fleet {name} is down.")
         say_cost(name)
     else:

@@ -10,7 +10,7 @@ from functools import partial
 
 from envfleet.cli.cost import headline
 from envfleet.client import Fleet
-from envfleet.controller.control import Report
+from envfleet.controller.follower import Report
 from envfleet.controller.providers.base import Offer
 from envfleet.controller.record import load
 from envfleet.entry import launching
@@ -20,6 +20,7 @@ from envfleet.spec import Spec
 
 @contextlib.asynccontextmanager
 async def launched(spec: Spec, yes: bool) -> AsyncIterator[Fleet]:
+    """A fleet for the length of the block, with consent before and the cost after."""
     began = time.time()
     try:
         async with launching(spec, confirm=partial(consent, spec, yes), report=progress()) as fleet:
@@ -29,10 +30,12 @@ async def launched(spec: Spec, yes: bool) -> AsyncIterator[Fleet]:
 
 
 def yes_argument(parser: ArgumentParser) -> None:
+    """Add the flag that skips the question."""
     parser.add_argument("-y", "--yes", action="store_true", help="rent machines without asking")
 
 
 def consent(spec: Spec, yes: bool, offers: Sequence[Offer]) -> bool:
+    """Show the offers, and say whether the user agrees to rent them."""
     from envfleet.cost.plan import show_offers  # Rich is slow to import, and local fleets never ask.
 
     show_offers(spec, offers)
@@ -50,17 +53,19 @@ def consent(spec: Spec, yes: bool, offers: Sequence[Offer]) -> bool:
 
 
 def progress() -> Report:
+    """A report that prints each node's stage, with the time since now."""
     began = time.monotonic()
     return lambda node, stage: say(f"{time.monotonic() - began:5.1f}s  {node}  {stage}")
 
 
 def say_cost(name: str, since: float = 0.0) -> None:
+    """Print what the fleet of this name has cost, if it was launched after `since`."""
     record = load(name, ended=True)
-    if record and record.created >= since and record.shifts:
+    if record and record.created >= since and record.rentals:
         say(headline(record.cost(time.time())))
 
 
 def say(text: str, end: str = "\n") -> None:
-    """A closed terminal or pipe must not stop a launch or a teardown."""
+    """Print to standard error. A closed terminal or pipe must not stop a launch or a teardown."""
     with contextlib.suppress(OSError):
         print(text, end=end, file=sys.stderr, flush=True)

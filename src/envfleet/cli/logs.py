@@ -6,15 +6,19 @@ import json
 import textwrap
 import time
 from argparse import ArgumentParser, Namespace
-from typing import Any
 
+import msgspec
+
+from envfleet import faults
 from envfleet.cli.text import harmless
 from envfleet.client import Fleet
+from envfleet.client.admin import Admin
 from envfleet.controller import store
 from envfleet.controller.record import require
 from envfleet.entry import connect
 from envfleet.errors import FleetError, SpecError
 from envfleet.system.process import tail
+from envfleet.wire.status import RolloutRecord
 
 ANSWER_WITHIN = 15.0
 _AT_ONCE = 8
@@ -34,7 +38,7 @@ def main(args: Namespace) -> None:
         raise SpecError(f"--tail is {args.tail}.", hint="Give 1 or more.")
     if args.rollout:
         record = asyncio.run(_record(args.name, args.rollout))
-        print(json.dumps(record, indent=2) if args.json else harmless(_story(record)))
+        print(json.dumps(msgspec.to_builtins(record), indent=2) if args.json else harmless(_as_text(record)))
         return
     logs = asyncio.run(_by_address(args.name, args.node) if "://" in args.name else _by_name(args.name, args.node))
     if args.node and args.node not in logs:
@@ -46,26 +50,25 @@ def main(args: Namespace) -> None:
         print(harmless("\n\n".join(f"==> {source} <==\n{text}" for source, text in logs.items())))
 
 
-async def _record(name: str, rollout: str) -> dict[str, Any]:
+async def _record(name: str, rollout: str) -> RolloutRecord:
     async with connect(name) as fleet:
-        return await fleet._session.request("record", body={"rollout": rollout})
+        return await Admin(fleet).record(rollout)
 
 
-def _story(record: dict[str, Any]) -> str:
-    took = (record["ended"] or time.time()) - record["started"]
-    recovered = ", recovered" if record["recovered"] else ""
-    lines = [f"Rollout {record['id']} on {record['node']}: {record['outcome']}{recovered}, {took:.2f}s"]
-    for call in record["calls"]:
-        args = call["args"] if isinstance(call["args"], str) else json.dumps(call["args"], default=repr)
-        verdict = "error, " if call["is_error"] else ""
-        lines += ["", f"{call['tool']} {args}  ({verdict}queued {call['queued']:.3f}s, ran {call['running']:.3f}s)"]
-        lines.append(textwrap.indent(call["text"].rstrip(), "  "))
-    rewards = json.dumps(record["rewards"]) if record["rewards"] is not None else ""
+def _as_text(record: RolloutRecord) -> str:
+    took = (record.ended or time.time()) - record.started
+    recovered = ", recovered" if record.recovered else ""
+    lines = [f"Rollout {record.id} on {record.node}: {record.outcome}{recovered}, {took:.2f}s"]
+    for call in record.calls:
+        failed = "error, " if call.is_error else ""
+        lines += ["", f"{call.tool} {call.args}  ({failed}queued {call.queued:.3f}s, ran {call.running:.3f}s)"]
+        lines.append(textwrap.indent(call.text.rstrip(), "  "))
+    rewards = json.dumps(record.rewards) if record.rewards is not None else ""
     sections = {
-        "error": record["error"],
+        "error": record.error,
         "rewards": rewards,
-        "logs": "\n".join(record["logs"]),
-        "stderr": record["stderr"],
+        "logs": "\n".join(record.logs),
+        "stderr": record.stderr,
     }
     for title, text in sections.items():
         if text:
@@ -75,7 +78,7 @@ def _story(record: dict[str, Any]) -> str:
 
 async def _by_address(url: str, only: str | None) -> dict[str, str]:
     async with connect(url) as fleet:
-        nodes = [node["id"] for node in (await fleet.status())["nodes"] if only in (None, node["id"])]
+        nodes = [node.id for node in (await Admin(fleet).status()).nodes if only in (None, node.id)]
         texts = await asyncio.gather(*(_ask_agent(fleet, node) for node in nodes))
     return {node: "It does not answer." if text is None else text for node, text in zip(nodes, texts, strict=True)}
 
@@ -97,7 +100,7 @@ async def _by_name(name: str, only: str | None) -> dict[str, str]:
         if (answer := answers[index]) is not None:
             return answer
         async with room:
-            return await provider.logs(nodes[index].machine) if nodes[index].shift.started else "Not launched yet."
+            return await provider.logs(nodes[index].machine) if nodes[index].rental.started else "Not launched yet."
 
     try:
         texts = await asyncio.gather(*map(read, range(len(nodes))))
@@ -109,8 +112,8 @@ async def _by_name(name: str, only: str | None) -> dict[str, str]:
 async def _ask_agent(fleet: Fleet, node: str) -> str | None:
     try:
         async with asyncio.timeout(ANSWER_WITHIN):
-            return str((await fleet._session.request("node", body={"id": node, "op": "logs", "body": {}}))["text"])
+            return await Admin(fleet).node_log(node)
     except (TimeoutError, FleetError) as error:
-        if isinstance(error, FleetError) and error.reason == "scope":
+        if isinstance(error, FleetError) and faults.of(error) is faults.SCOPE:
             raise
         return None

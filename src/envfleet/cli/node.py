@@ -1,7 +1,6 @@
 """`envfleet node`."""
 
-import asyncio
-import logging
+import secrets
 import socket
 from argparse import ArgumentParser, Namespace
 from functools import partial
@@ -11,17 +10,12 @@ import uvloop
 
 from envfleet import auth
 from envfleet.cli.balancer import listening_arguments
-from envfleet.errors import LaunchError, SpecError
-from envfleet.guest.sandbox import NOBODY
-from envfleet.node import app as node
-from envfleet.node.agent import Agent
-from envfleet.node.lifetime import Life
+from envfleet.errors import SpecError
+from envfleet.node.app import NodeServer, Options, scratch
 from envfleet.spec import RENTED_LIMITS, Spec
 from envfleet.specfile import load_spec
-from envfleet.wire.access import application
-from envfleet.wire.serving import Address, listening, prepare_process
-
-_log = logging.getLogger(__name__)
+from envfleet.system.tuning import prepare_process
+from envfleet.wire.serving import Address
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -44,7 +38,7 @@ def main(args: Namespace) -> None:
     if args.servers is not None and not 1 <= args.servers <= 4096:
         raise SpecError(f"--servers is {args.servers}.", hint="Give 1 to 4096.")
     prepare_process()
-    with node.scratch(args.dir) as directory:
+    with scratch(args.dir) as directory:
         uvloop.run(_serve(args, secret, directory))
 
 
@@ -57,29 +51,13 @@ def _spec(args: Namespace) -> Spec:
 
 
 async def _serve(args: Namespace, secret: str, directory: Path) -> None:
-    agent = Agent(args.id or f"{socket.gethostname()}-{auth.new_secret()[:4].lower()}", directory)
-    life, app, hub = Life(agent, partial(_spec, args), directory, args.deadline), application(secret), None
-    node.mount(app, agent)
-    node.watch(life, args.owner, args.spot)
-    if args.rented:
-        from envfleet.node.firewall import protect
+    node_id = args.id or f"{socket.gethostname()}-{secrets.token_hex(2)}"
+    options = Options(node_id, partial(_spec, args), directory, args.deadline, args.owner, args.spot, args.rented)
+    node, address = NodeServer(options, secret), Address(args.host, args.port, args.port_file, args.public_host)
+    if not args.peer:
+        await node.run(address, lambda url: None)
+        return
+    from envfleet.balancer.app import mounted
 
-        _log.info("Link-local addresses are %s for rollouts.", "blocked" if protect(NOBODY) else "NOT blocked")
-    if args.peer:
-        from envfleet.balancer import app as balancer
-        from envfleet.balancer.router import Hub
-
-        balancer.mount(app, hub := Hub(life.spec.name, secret))
-    try:
-        async with listening(app, Address(args.host, args.port, args.port_file, args.public_host), secret) as url:
-            _log.info("Node %s listens at %s.", agent.id, url)
-            if hub is not None:
-                hub.url = url
-                hub.configure([("", peer) for peer in (url, *args.peer)])
-            await life.run()
-            await asyncio.sleep(0.05)  # For the last replies to leave.
-    finally:
-        if hub is not None:
-            await hub.close()
-    if life.failure is not None:
-        raise LaunchError(life.failure.message, hint=life.failure.hint)
+    async with mounted(node.app, node.lifetime.spec.name, secret) as router:
+        await node.run(address, lambda url: router.start(url, [url, *args.peer]))

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from envfleet.cli.launching import progress, yes_argument
 from envfleet.cli.up import agree_to_grow, announce
-from envfleet.controller import control
+from envfleet.controller.control import Control
 from envfleet.controller.record import STAYING, require
 from envfleet.errors import SpecError
 from envfleet.spec import MAX_NODES, Nodes
@@ -25,7 +25,6 @@ def main(args: Namespace) -> int:
         raise SpecError("An attached fleet cannot add or remove machines.", hint="Change `addresses` in its spec.")
     if args.nodes > len(record.within(*STAYING)):
         agree_to_grow(record, record.spec.model_copy(update={"nodes": Nodes(min=args.nodes, max=args.nodes)}), args.yes)
-    serial = control.wish(args.name, size=args.nodes)
-    record = asyncio.run(control.Follower(record, progress()).settled(serial))
+    record = asyncio.run(Control(args.name, progress()).scale(args.nodes))
     announce(record)
     return 1 if record.shortfall else 0

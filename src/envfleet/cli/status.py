@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import sys
 import time
 from argparse import ArgumentParser, Namespace
@@ -9,12 +10,14 @@ from typing import Any
 
 from envfleet.cli.launching import say
 from envfleet.cli.text import counted, dollars, harmless, table
+from envfleet.client.admin import STATUS_TIMEOUT, read_status
 from envfleet.controller import store
 from envfleet.controller.record import FleetRecord, load
-from envfleet.entry import connect
+from envfleet.entry import locate
 from envfleet.errors import FleetError, LaunchError, SpecError
+from envfleet.wire.endpoint import Endpoint
+from envfleet.wire.status import FleetStatus, NodeStatus, SandboxStatus
 
-ANSWER_WITHIN = 30.0
 _BAR = 20
 
 
@@ -34,25 +37,34 @@ def main(args: Namespace) -> None:
 
 
 async def _show(name: str, as_json: bool, watch: bool) -> None:
-    async with connect(name) as fleet:
-        before: tuple[float, dict[str, int]] | None = None
-        while True:
-            try:
-                status = await asyncio.wait_for(fleet.status(), ANSWER_WITHIN)
-            except TimeoutError:
-                raise LaunchError(f"{fleet.url} did not answer within {ANSWER_WITHIN:g}s.") from None
-            now = (time.monotonic(), {node["id"]: node["opened"] for node in status["nodes"]})
-            record = load(name) if store.exists(name) else None
-            if as_json:
-                print(json.dumps(status, indent=None if watch else 2), flush=True)
-            else:
-                lines = _describe(status, _rate(before, now)) + _remarks(record)
-                clear = "\x1b[H\x1b[2J" if watch and sys.stdout.isatty() else ""
-                print(clear + harmless("\n".join(lines)), end="\n\n" if watch else "\n", flush=True)
-            if not watch:
-                return
-            before = now
-            await asyncio.sleep(1)
+    endpoint, _ = await locate(name)
+    before: tuple[float, dict[str, int]] | None = None
+    while True:
+        status = await _status_with_patience(endpoint, again=before is not None)
+        now = (time.monotonic(), {node.id: node.opened for node in status.nodes})
+        record = load(name) if store.exists(name) else None
+        if as_json:
+            print(json.dumps(status.as_json(), indent=None if watch else 2), flush=True)
+        else:
+            lines = _describe(status, _rate(before, now)) + _remarks(record)
+            clear = "\x1b[H\x1b[2J" if watch and sys.stdout.isatty() else ""
+            print(clear + harmless("\n".join(lines)), end="\n\n" if watch else "\n", flush=True)
+        if not watch:
+            return
+        before = now
+        await asyncio.sleep(1)
+
+
+async def _status_with_patience(endpoint: Endpoint, again: bool) -> FleetStatus:
+    """A fleet that has answered before gets time to restart its balancer."""
+    deadline = time.monotonic() + (STATUS_TIMEOUT if again else 0)
+    while True:
+        try:
+            return await read_status(endpoint)
+        except LaunchError:
+            if time.monotonic() >= deadline:
+                raise
+        await asyncio.sleep(1)
 
 
 def _rate(before: tuple[float, dict[str, int]] | None, now: tuple[float, dict[str, int]]) -> float | None:
@@ -61,44 +73,44 @@ def _rate(before: tuple[float, dict[str, int]] | None, now: tuple[float, dict[st
     return sum(max(0, opened - before[1].get(node, opened)) for node, opened in now[1].items()) / (now[0] - before[0])
 
 
-def _describe(status: dict[str, Any], rate: float | None) -> list[str]:
-    load_ = f"{status['busy']} of {counted(status['slots'], 'slot')} busy, {status['waiting']} waiting"
+def _describe(status: FleetStatus, rate: float | None) -> list[str]:
+    usage = f"{status.busy} of {counted(status.slots, 'slot')} busy, {status.waiting} waiting"
     pace = "" if rate is None else f", {rate:,.1f} rollouts a second"
     rows: list[tuple[object, ...]] = [
-        (node["id"], node["state"], _bar(node), node["opened"], _sandbox(node["sandbox"]), node["url"])
-        for node in status["nodes"]
+        (node.id, node.state, _bar(node), node.opened, _sandbox(node.sandbox), node.url) for node in status.nodes
     ]
-    rows += [(node["id"], node["stage"], "", "", "", "") for node in status.get("launching", [])]
+    rows += [(node.id, node.stage, "", "", "", "") for node in status.launching or []]
     titles = ("NODE", "STATE", "BUSY", "ROLLOUTS", "SANDBOX", "ADDRESS")
-    cost = status.get("cost") or {}
-    notes = [f"{node['id']}: {node['error']}" for node in status["nodes"] if node["error"]]
-    notes += dict.fromkeys(note for node in status["nodes"] for note in node["notes"])
-    reasons = (node["sandbox"].get("reason") for node in status["nodes"])
-    notes += [f"Sandbox: {reason}" for reason in dict.fromkeys(reasons) if reason]
-    notes += [f"Fewer nodes than wanted: {status['shortfall']}."] if status.get("shortfall") else []
-    notes += status.get("warnings", [])[-3:]
-    if cost.get("spent_usd"):
-        budget = f" of {dollars(cost['budget_usd'])}" if cost["budget_usd"] else ""
-        notes.append(f"About {dollars(cost['spent_usd'])}{budget} spent, at {dollars(cost['hourly_usd'])} an hour.")
-    return [
-        f"Fleet {status['name']} at {status['url']}: {load_}{pace}",
-        "",
-        table(titles, rows),
-        *[""][: len(notes)],
-        *notes,
-    ]
+    lines = [f"Fleet {status.name} at {status.url}: {usage}{pace}", "", table(titles, rows)]
+    notes = _notes(status)
+    return [*lines, "", *notes] if notes else lines
 
 
-def _bar(node: dict[str, Any]) -> str:
-    width = min(_BAR, node["slots"])
-    filled = min(width, -(-node["busy"] * width // max(1, node["slots"])))
-    return f"{'#' * filled}{'.' * (width - filled)} {node['busy']}/{node['slots']}".lstrip()
+def _notes(status: FleetStatus) -> list[str]:
+    notes = [f"{node.id}: {node.error}" for node in status.nodes if node.error]
+    notes += dict.fromkeys(note for node in status.nodes for note in node.notes)
+    notes += dict.fromkeys(f"Sandbox: {node.sandbox.reason}" for node in status.nodes if node.sandbox.reason)
+    if status.shortfall:
+        notes.append(f"Fewer nodes than wanted: {status.shortfall}.")
+    notes += (status.warnings or [])[-3:]
+    if (cost := status.cost) is not None and cost.spent_usd:
+        budget = f" of {dollars(cost.budget_usd)}" if cost.budget_usd else ""
+        notes.append(f"About {dollars(cost.spent_usd)}{budget} spent, at {dollars(cost.hourly_usd)} an hour.")
+    return notes
 
 
-def _sandbox(sandbox: dict[str, Any]) -> str:
-    if not sandbox:
+def _bar(node: NodeStatus) -> str:
+    width = min(_BAR, node.slots)
+    filled = min(width, math.ceil(node.busy * width / max(1, node.slots)))
+    return f"{'#' * filled}{'.' * (width - filled)} {node.busy}/{node.slots}".lstrip()
+
+
+def _sandbox(sandbox: SandboxStatus) -> str:
+    if sandbox.namespaces is None:
         return ""
-    return "none" if not sandbox["namespaces"] else "namespaces" if sandbox["network"] else "namespaces, no network"
+    if not sandbox.namespaces:
+        return "none"
+    return "namespaces" if sandbox.network else "namespaces, no network"
 
 
 def _remarks(record: FleetRecord | None) -> list[str]:
@@ -134,7 +146,7 @@ def _list(as_json: bool) -> None:
 def _brief(record: FleetRecord) -> dict[str, Any]:
     return {
         "name": record.name,
-        "provider": record.keys["provider"],
+        "provider": record.spec_json["provider"],
         "state": record.phase if record.controlled else "no controller",
         "nodes": len(record.nodes),
         "spent_usd": record.cost(time.time())["spent_usd"],

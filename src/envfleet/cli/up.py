@@ -8,7 +8,9 @@ from functools import partial
 
 from envfleet.cli.launching import consent, progress, say, yes_argument
 from envfleet.cli.text import counted
-from envfleet.controller import control, offer_choice
+from envfleet.controller import offer_choice, rules
+from envfleet.controller.control import Control
+from envfleet.controller.follower import Follower
 from envfleet.controller.record import FleetRecord, load
 from envfleet.errors import LaunchError
 from envfleet.spec import Spec
@@ -32,40 +34,40 @@ def main(args: Namespace) -> None:
 
 
 def announce(record: FleetRecord) -> None:
+    """Print a fleet's address and size."""
     serving = record.within("serving")
-    size = f"{counted(len(serving), 'node')}, {counted(sum(node.shift.slots for node in serving), 'slot')}"
+    size = f"{counted(len(serving), 'node')}, {counted(sum(node.rental.slots for node in serving), 'slot')}"
     print(f"Fleet {record.name} is up at {record.url}: {size}.")
     if record.shortfall:
         say(f"That is fewer nodes than wanted: {record.shortfall}.")
 
 
 def agree_to_grow(record: FleetRecord, spec: Spec, yes: bool) -> None:
+    """Show what a larger fleet would cost, and raise unless the user agrees to it."""
     offers = offer_choice.choose(record.offers, [], max(1, spec.nodes.min), spec.budget.hourly or math.inf)
     if record.rents and not consent(spec, yes, offers):
         raise LaunchError("Nothing was changed.", reason="declined")
 
 
 async def _start(spec: Spec, yes: bool) -> FleetRecord:
+    control = Control(spec.name)
     record = await control.start(spec, owned=False, confirm=partial(consent, spec, yes))
     try:
-        follower = control.Follower(record, progress())
+        follower = Follower(record, progress())
         if record.rents:
             say(f"Serving at {(await follower.serving()).url}.")
         return await follower.settled()
     except BaseException:
         say(f"Removing fleet {spec.name}.")
-        await control.down(spec.name, created=record.created)
+        await control.down(created=record.created)
         raise
 
 
 async def _update(record: FleetRecord, spec: Spec, yes: bool) -> FleetRecord:
-    control.check_update(record, spec)
+    record.require_same_protocol()
+    rules.check_update(record, spec)
     old = record.spec
     size = old.nodes.max if record.pinned is None else record.pinned
     if spec.nodes.max > size or spec.nodes.min > old.nodes.min or spec.budget != old.budget:
         agree_to_grow(record, spec, yes)
-    serial = control.wish(spec.name, spec=spec)
-    record = await control.Follower(record, progress()).settled(serial)
-    if record.update_error:
-        raise LaunchError(record.update_error, hint="The fleet still serves what it served before.")
-    return record
+    return await Control(spec.name, progress()).apply(spec)

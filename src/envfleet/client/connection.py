@@ -1,103 +1,107 @@
 """A client's connection to a balancer."""
 
 import asyncio
-import itertools
-
-import aiohttp
 
 from envfleet.errors import FleetError, RolloutLost, Unauthorized, from_wire
-from envfleet.wire.dialer import Dialer, promise
+from envfleet.wire import ids, messages
+from envfleet.wire.dialer import Dialer, Outgoing, promise
 from envfleet.wire.endpoint import Endpoint, http_client
-from envfleet.wire.protocol import Body, Reply, new_id, outcome, pack, refuse, unpack
+from envfleet.wire.messages import Reply, Request
+from envfleet.wire.protocol import Respond, ignore, pack, read_reply, refuse
 
 # Long enough for a controller to restart its balancer on a saturated machine.
 PATIENCE = 60
-_KEYED = frozenset(["call", "reward", "group_reward", "ask", "write", "place", "fork"])
 
 
-class _Line(Dialer):
+class Connection:
+    """Sends typed requests, across as many links as it takes. Make one with `Connection.to`."""
+
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint, "/v1/link", http_client())
-        self.first: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.refusal: FleetError | None = None  # The balancer's word that the fleet is ending.
-        self.verdict: FleetError | None = None
+        self.endpoint, self.http = endpoint, http_client()
+        self._keys = ids.new_keys()
+        self._first_link: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._fleet_ended_because: FleetError | None = None
+        self._failure: FleetError | None = None  # Why requests fail at once, until there is a link again.
+        self.dialer = Dialer(endpoint, "/v1/link", self.http, self)
+        self._ticking = asyncio.create_task(self._tick_for_ever())
 
-    def send(self, op: str, rollout: str, key: str, body: bytes, reply: Reply) -> None:
-        if self.verdict is not None:
-            refuse(reply, self.verdict)
-        else:
-            super().send(op, rollout, key, body, reply)
-
-    def give_up(self, error: FleetError) -> None:
-        self.verdict = error
-        self.fail(error)
-
-    def pushed(self, op: str, body: bytes) -> None:
-        if op == "closed":
-            error = unpack(body)["error"]
-            self.refusal = error and from_wire(error)
-
-    def connected(self) -> None:
-        self.verdict = None
-        if not self.first.done():
-            self.first.set_result(None)
-
-    def disconnected(self) -> None:
-        # A second balancer might place the same id on another node, so an open is tried again under a new one.
-        self.fail(RolloutLost("The connection broke while the rollout opened.", reason="disconnected"), "open")
-
-    def turned_away(self, error: FleetError) -> None:
-        if not self.first.done():
-            self.first.set_exception(error)
-        elif isinstance(error, Unauthorized):
-            self.give_up(error)
-        elif self.refusal is not None:
-            self.give_up(self.refusal)
-
-    async def watch(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            self.tick(idle=True)
-            if self.unanswered >= PATIENCE and self.link is None and self.verdict is None:
-                message = f"The fleet at {self.endpoint.url} has not answered for {PATIENCE}s."
-                self.give_up(RolloutLost(message, hint="See `envfleet status`.", reason="unreachable"))
-
-
-class Session:
-    def __init__(self, url: str, *, secret: str = "", token: str = "", authority: str = "") -> None:
-        self.endpoint = Endpoint(url, secret=secret or "", token=token or "", authority=authority or "")
-        self.url = self.endpoint.url
-        self._keys = map(f"{new_id()[:8]}{{}}".format, itertools.count())
-
-    @property
-    def http(self) -> aiohttp.ClientSession:
-        return self._line.http
-
-    async def start(self) -> None:
-        self._line = _Line(self.endpoint)
-        self._watch = asyncio.create_task(self._line.watch())
+    @classmethod
+    async def to(cls, endpoint: Endpoint) -> "Connection":
+        """A connection that has its first link. Raises if the first dial fails."""
+        connection = cls(endpoint)
         try:
-            await self._line.first
+            await connection._first_link
         except BaseException:
-            await self.close()
+            await connection.close()
             raise
+        return connection
 
-    def send(self, op: str, rollout: str, body: bytes, reply: Reply) -> None:
-        self._line.send(op, rollout, next(self._keys) if op in _KEYED else "", body, reply)
+    async def request(self, request: Request[Reply], target: str = "") -> Reply:
+        """Send a request, and give its reply or raise its fault."""
+        reply: Reply = read_reply(*await self.submit(type(request), target, pack(request)), request.reply_type)
+        return reply
 
-    def submit(self, op: str, rollout: str, body: bytes) -> asyncio.Future[tuple[bool, bytes]]:
-        answer, reply = promise()
-        self.send(op, rollout, body, reply)
+    def submit(self, kind: type[Request[Reply]], target: str, body: bytes) -> asyncio.Future[tuple[bool, bytes]]:
+        """Send a packed request now, and give the future of its packed reply."""
+        answer, respond = promise()
+        self.send(kind, target, body, respond)
         return answer
 
-    async def request(self, op: str, rollout: str = "", body: Body | None = None) -> Body:
-        return outcome(*await self.submit(op, rollout, pack(body or {})))
+    def tell(self, request: Request[messages.Done], target: str) -> None:
+        """Send a request whose reply nobody waits for."""
+        self.send(type(request), target, pack(request), ignore)
+
+    def send(self, kind: type[Request[Reply]], target: str, body: bytes, respond: Respond) -> None:
+        """Send a packed request. One that must run once gets its key here."""
+        if self._failure is not None:
+            refuse(respond, self._failure)
+        else:
+            self.dialer.send(Outgoing(kind.op, target, next(self._keys) if kind.once else "", body, respond))
 
     async def close(self) -> None:
-        if not hasattr(self, "_line"):
-            return
-        self._watch.cancel()
-        dialing = self._line.hang_up()
-        self._line.give_up(RolloutLost("The connection to the fleet was closed.", reason="closed"))
-        await asyncio.wait([dialing])
-        await self._line.http.close()
+        """Hang up, and fail the requests that have no reply."""
+        self._ticking.cancel()
+        dialling = self.dialer.hang_up()
+        self._give_up(RolloutLost("The connection to the fleet was closed.", reason="closed"))
+        await asyncio.wait([dialling])
+        await self.http.close()
+
+    def connected(self) -> None:
+        """A link has opened."""
+        self._failure = None
+        if not self._first_link.done():
+            self._first_link.set_result(None)
+
+    def disconnected(self) -> None:
+        """The link has closed. Another balancer might place the same name on another node, so no open is repeated."""
+        for request in self.dialer.take_pending(lambda request: request.op == messages.Open.op):
+            refuse(
+                request.respond, RolloutLost("The connection broke while the rollout opened.", reason="disconnected")
+            )
+
+    def turned_away(self, error: FleetError) -> None:
+        """A dial has failed."""
+        if not self._first_link.done():
+            self._first_link.set_exception(error)
+        elif isinstance(error, Unauthorized):
+            self._give_up(error)
+        elif self._fleet_ended_because is not None:
+            self._give_up(self._fleet_ended_because)
+
+    def pushed(self, push: messages.Push) -> None:
+        """The balancer has said whether the fleet is ending."""
+        if isinstance(push, messages.FleetNotice):
+            self._fleet_ended_because = None if push.ended_because is None else from_wire(push.ended_because)
+
+    def _give_up(self, error: FleetError) -> None:
+        self._failure = error
+        for request in self.dialer.pending.take_all():
+            refuse(request.respond, error)
+
+    async def _tick_for_ever(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self.dialer.tick(idle=True)
+            if self.dialer.silence >= PATIENCE and self.dialer.link is None and self._failure is None:
+                message = f"The fleet at {self.endpoint.url} has not answered for {PATIENCE}s."
+                self._give_up(RolloutLost(message, hint="See `envfleet status`.", reason="unreachable"))

@@ -3,41 +3,62 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from envfleet.client.connection import Session
-from envfleet.client.renewer import Keeper
+import msgspec
+
+from envfleet import faults
+from envfleet.client.connection import Connection
+from envfleet.client.recovery import Attempts, OpenRollouts
 from envfleet.client.results import Tool
 from envfleet.client.rollout import Opening, Rollout
-from envfleet.errors import SpecError
+from envfleet.defaults import SLOT_WAIT
+from envfleet.errors import FleetError, SpecError
+from envfleet.wire import messages
+from envfleet.wire.protocol import pack
+from envfleet.wire.values import check_value
 
 _CLOSE_TIMEOUT = 10
 
 
 class Fleet:
-    def __init__(self, session: Session) -> None:
-        self.url = session.url
-        self._session = session
-        self._rollouts: dict[str, Rollout] = {}
-        self._keeper = Keeper(session.endpoint, self._rollouts)
+    """A running fleet. Get one from `envfleet.launch` or `envfleet.connect`."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.url = connection.endpoint.url
+        """The balancer's address."""
+        self._connection = connection
+        self._rollouts = OpenRollouts(connection)
 
     def __repr__(self) -> str:
-        return f"<Fleet at {self.url}, {len(self._rollouts)} open>"
+        return f"<Fleet at {self.url}, {len(self._rollouts.by_id)} open>"
 
     async def tools(self) -> list[Tool]:
-        tools = (await self._session.request("describe"))["tools"]
-        return [Tool(tool["name"], tool["description"], tool["input_schema"]) for tool in tools]
+        """The environment's tools."""
+        described = await self._connection.request(messages.Describe())
+        return [Tool(tool.name, tool.description, tool.input_schema) for tool in described.tools]
 
     async def system_prompt(self) -> str:
-        return str((await self._session.request("describe"))["system_prompt"])
+        """The environment's system prompt, which may be empty."""
+        return (await self._connection.request(messages.Describe())).system_prompt
 
     async def status(self) -> dict[str, Any]:
-        return await self._session.request("status") | {"url": self.url}
+        """The fleet's slots, queue and nodes, as `envfleet status --json` prints them."""
+        return (await self._connection.request(messages.GetStatus())).as_json() | {"url": self.url}
 
-    def rollout(self, task: Any = None, *, wait: float = 600) -> Opening:
-        """`task` goes to the environment's setup, as `{}` if it is None. `wait` is the longest wait for a slot."""
-        rollout = Rollout(self, wait)
-        return Opening(rollout, lambda: rollout._open(task))
+    def rollout(self, task: Any = None, *, wait: float = SLOT_WAIT) -> Opening:
+        """A new rollout, once a slot is free, which `wait` seconds allow for.
+
+        `task` goes to the environment's setup, as `{}` if it is None.
+        """
+
+        async def start() -> None:
+            check_value(task, "task")
+            await attempts.open(task)
+
+        attempts = Attempts(self._rollouts, wait)
+        return Opening(attempts, start)
 
     async def group_reward(
         self,
@@ -46,7 +67,10 @@ class Fleet:
         ground_truths: Sequence[Any],
         extra: dict[str, Any] | None = None,
     ) -> list[dict[str, float]]:
-        """The environment's joint scores, one dict for each rollout. They are computed on the first one's server."""
+        """The environment's joint scores, one dict for each rollout. They are computed on the first one's server.
+
+        It raises if any of the rollouts is lost, since that one must not be ranked against the others.
+        """
         if not len(rollouts) == len(completions) == len(ground_truths):
             raise SpecError(
                 f"There are {len(rollouts)} rollouts, {len(completions)} completions and {len(ground_truths)} truths.",
@@ -54,28 +78,43 @@ class Fleet:
             )
         if not rollouts:
             return []
-
-        async def alive(rollout: Rollout) -> str:
-            await rollout._surviving(lambda life: self._session.request("touch", life))
-            return rollout._life
-
-        # A lost rollout must not be ranked against the others.
-        lives = await asyncio.gather(*map(alive, rollouts))
-        body = {"completions": list(completions), "ground_truths": list(ground_truths), "extra": extra}
-        reply = await rollouts[0]._surviving(
-            lambda life: self._session.request("group_reward", life, body | {"rollouts": lives})
-        )
-        for rollout, life in zip(rollouts, lives, strict=True):
-            rollout._log(reply["logs"].get(life, []))
-        scores: list[dict[str, float]] = reply["scores"]
-        return scores
+        request = messages.GroupReward([], list(completions), list(ground_truths), extra or {})
+        check_value(request.completions, "completions")
+        check_value(request.ground_truths, "ground_truths")
+        check_value(request.extra, "extra")
+        members = [rollout._attempts for rollout in rollouts]
+        reply = None
+        while reply is None:
+            # This is where a member that is lost is rebuilt, or else raises.
+            await asyncio.gather(*(member.surviving(self._touch) for member in members))
+            reply = await members[0].surviving(partial(self._score_group, members, request))
+        for member, rollout in zip(members, request.rollouts, strict=True):
+            member.add_logs(reply.logs.get(rollout, []))
+        return reply.scores
 
     async def close(self) -> None:
         """Close the rollouts opened here, and the connection. The fleet stays up."""
-        self._keeper.stop()
+        self._rollouts.renewer.stop()
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSE_TIMEOUT):
-                    await asyncio.gather(*(rollout.close() for rollout in list(self._rollouts.values())))
+                    await asyncio.gather(*(attempts.close() for attempts in list(self._rollouts.by_id.values())))
         finally:
-            await self._session.close()
+            await self._connection.close()
+
+    async def _touch(self, rollout: str) -> None:
+        await self._connection.request(messages.Touch(), rollout)
+
+    async def _score_group(
+        self, members: list[Attempts], request: messages.GroupReward, first: str
+    ) -> messages.GroupScored | None:
+        """The scores, or None if the balancer refused because a member other than the first has just been lost."""
+        request.rollouts = [member.opened.id for member in members]
+        replayed = pack(msgspec.structs.replace(request, replay=True))
+        try:
+            return await members[0].step_once(messages.GroupReward, first, pack(request), replayed)
+        except FleetError as error:
+            if not faults.of(error).ends_rollout:
+                raise
+        await self._touch(first)  # It raises if the first is the one.
+        return None

@@ -1,11 +1,15 @@
 """What a fleet hands back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from envfleet.wire.messages import text_of
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A tool as the model is told of it. `input_schema` is the JSON Schema of its arguments."""
+
     name: str
     description: str
     input_schema: dict[str, Any]
@@ -13,7 +17,11 @@ class Tool:
 
 @dataclass(slots=True)
 class Result:
-    """`content` is MCP's list of blocks. `queued` is the seconds spent behind other calls of the same rollout."""
+    """What a tool call gave.
+
+    `content` is MCP's list of blocks, and `structured` the value behind them, if any. `is_error` says that the model
+    made a mistake, and `done` that the episode is over. `queued` is the seconds spent behind the rollout's other calls.
+    """
 
     content: list[dict[str, Any]]
     is_error: bool
@@ -21,7 +29,10 @@ class Result:
     structured: Any
     queued: float
     running: float
+    # Whether `structured` is a hosted framework's outcome, which holds the reward and is not for the model.
+    hosted: bool = field(default=False, repr=False, compare=False)
 
     @property
     def text(self) -> str:
-        return "\n".join([block["text"] for block in self.content if block.get("type") == "text"])
+        """The text blocks of `content`, a line apart."""
+        return text_of(self.content)

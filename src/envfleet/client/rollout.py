@@ -1,60 +1,39 @@
-"""One episode on a fleet."""
+"""One episode on a fleet, as a trainer sees it."""
 
 import asyncio
 import contextlib
 import io
 import os
-import time
 from collections.abc import Awaitable, Callable, Generator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from envfleet import auth
 from envfleet.client import transfer
-from envfleet.client.journal import Journal, Step
+from envfleet.client.recovery import Attempts
 from envfleet.client.results import Result
-from envfleet.errors import (
-    CallTimeout,
-    FleetError,
-    LimitExceeded,
-    RewardError,
-    RolloutLost,
-    SpecError,
-    WorkspaceError,
-    from_wire,
-    to_wire,
-)
+from envfleet.errors import FleetError, RewardError, SpecError
+from envfleet.wire import messages
 from envfleet.wire.endpoint import ROLLOUT_TOKEN_LIFETIME
-from envfleet.wire.protocol import EMPTY, Body, ignore, new_id, outcome, pack, unpack
+from envfleet.wire.values import check_value
 
-if TYPE_CHECKING:
-    from envfleet.client.fleet import Fleet
-
-MAX_RECOVERIES = 8
-MAX_SERVER_DEATHS = 3
-MAX_OPENS = 10
-MAX_LOG_LINES = 10_000
 _FILES_AT_ONCE = 16
-_RECOVERABLE = frozenset(["server_died", "node_lost", "gone", "expired", "abandoned", "reply_dropped"])
-_REOPENABLE = _RECOVERABLE | {"disconnected"}
-_FATAL_LIMITS = frozenset(["memory", "processes", "workspace", "budget"])
-_T = TypeVar("_T")
 
 
 class Rollout:
-    def __init__(self, fleet: "Fleet", wait: float) -> None:
-        self.id = self.node = ""
-        self.observation: Any = None
-        self.recoveries = 0
-        self.logs: list[str] = []
-        self._fleet, self._session, self._wait = fleet, fleet._session, wait
-        self._life = ""  # The id on the fleet: each recovery has a new one, so that a returning node cannot answer.
-        self._lives = self._deaths = 0
-        self._token = ""
-        self._replays = False
-        self._journal = Journal()
-        self._recovery: asyncio.Task[None] | None = None
-        self._end: FleetError | None = None
+    """One episode: a slot on a node, with a server and a workspace of its own. Get one from `Fleet.rollout`.
+
+    Calls, rewards and forks that are sent together start in the order in which they were made.
+    """
+
+    def __init__(self, attempts: Attempts) -> None:
+        self._attempts = attempts
+        self.id = attempts.first_id
+        """Its name for `envfleet logs --rollout`. It stays the same when the rollout is rebuilt."""
+        self.observation: Any = attempts.opened.observation
+        """What the environment's `setup` returned."""
+        self.logs = attempts.logs
+        """The lines that its environment has passed to `log_env`."""
 
     def __repr__(self) -> str:
         return f"<Rollout {self.id} on {self.node}>"
@@ -66,17 +45,32 @@ class Rollout:
         await self.close()
 
     @property
+    def node(self) -> str:
+        """The id of the node that it runs on now."""
+        return self._attempts.opened.node
+
+    @property
+    def recoveries(self) -> int:
+        """How often it was rebuilt under `recovery: replay`."""
+        return self._attempts.recoveries
+
+    @property
     def mcp_url(self) -> str:
         """A streamable-HTTP MCP endpoint for this rollout. Calls made there cannot be replayed."""
-        self._journal.spoil("its mcp_url was used, and calls made there are not recorded")
-        secret = self._session.endpoint.secret
-        self._token = self._token or auth.mint(secret, "rollout", ROLLOUT_TOKEN_LIFETIME, rollout=self._life)
-        return f"{self._session.url}/mcp/{self._token}"
+        self._attempts.journal.mark_incomplete("its mcp_url was used, and calls made there are not recorded")
+        endpoint, opened = self._attempts.connection.endpoint, self._attempts.opened
+        opened.token = opened.token or auth.mint(endpoint.secret, "rollout", ROLLOUT_TOKEN_LIFETIME, rollout=opened.id)
+        return f"{endpoint.url}/mcp/{opened.token}"
 
     async def call(self, tool: str, args: Any = None, *, timeout: float | None = None) -> Result:
-        reply = await self._step("call", {"tool": tool, "args": {} if args is None else args, "timeout": timeout})
-        structured = reply.get("structured")
-        return Result(reply["content"], reply["is_error"], reply["done"], structured, reply["queued"], reply["running"])
+        """Call a tool. The model's mistakes give a result with `is_error`, and anything else raises a `FleetError`."""
+        check_value(args, "args")
+        reply = await self._attempts.step(messages.Call(tool, {} if args is None else args, timeout))
+        if reply.logs:
+            self._attempts.add_logs(reply.logs)
+        return Result(
+            reply.content, reply.is_error, reply.done, reply.structured, reply.queued, reply.running, reply.hosted
+        )
 
     async def reward(
         self,
@@ -86,234 +80,65 @@ class Rollout:
         *,
         timeout: float | None = None,
     ) -> dict[str, float]:
-        body = {"completion": completion, "ground_truth": ground_truth, "extra": extra, "timeout": timeout}
+        """The environment's scores for this rollout, by name. The rollout stays open."""
+        check_value(completion, "completion")
+        check_value(ground_truth, "ground_truth")
+        check_value(extra, "extra")
+        attempts = self._attempts
         try:
-            scores: dict[str, float] = (await self._step("reward", body))["scores"]
+            reply = await attempts.step(messages.Reward(completion, ground_truth, extra or {}, timeout))
         except RewardError:
             with contextlib.suppress(FleetError):  # What it logged before it failed is what explains the failure.
-                self.logs[:] = (await self._session.request("record", self._life))["logs"]
+                self.logs[:] = await attempts.connection.request(messages.ReadLogs(), attempts.opened.id)
             raise
-        return scores
+        attempts.add_logs(reply.logs)
+        return reply.scores
 
     async def write(self, path: str | os.PathLike[str], data: bytes | str) -> None:
-        await self._send(transfer.Source(os.fspath(path), data.encode() if isinstance(data, str) else bytes(data)))
+        """Put a file with this content in the workspace. Text is written as UTF-8."""
+        try:
+            content = data.encode() if isinstance(data, str) else bytes(data)
+        except UnicodeError as error:
+            raise SpecError(f"The text for {os.fspath(path)!r} is not Unicode: {error}.", hint="Pass bytes.") from None
+        await self._attempts.upload(transfer.Upload(os.fspath(path), content))
 
     async def upload(self, local_path: str | os.PathLike[str], path: str | os.PathLike[str] | None = None) -> None:
-        """A file or a folder. By default it keeps its name."""
+        """Copy a file or a folder into the workspace. By default it keeps its name."""
         local = Path(local_path).absolute()
-        sources = transfer.sources(local, local.name if path is None else os.fspath(path))
-        if len(sources) == 1:
-            return await self._send(sources[0])
-        for start in range(0, len(sources), _FILES_AT_ONCE):
-            batch = map(self._send, sources[start : start + _FILES_AT_ONCE])
+        uploads = transfer.uploads_of(local, local.name if path is None else os.fspath(path))
+        if len(uploads) == 1:
+            return await self._attempts.upload(uploads[0])
+        for start in range(0, len(uploads), _FILES_AT_ONCE):
+            batch = map(self._attempts.upload, uploads[start : start + _FILES_AT_ONCE])
             for error in filter(None, await asyncio.gather(*batch, return_exceptions=True)):
                 raise error
 
     async def read(self, path: str | os.PathLike[str]) -> bytes:
-        data = io.BytesIO()
-        await self._surviving(lambda life: transfer.fetch(self._session, life, os.fspath(path), data))
+        """The content of a file in the workspace."""
+        data, connection = io.BytesIO(), self._attempts.connection
+        await self._attempts.surviving(lambda rollout: transfer.fetch(connection, rollout, os.fspath(path), data))
         return data.getvalue()
 
     async def download(self, path: str | os.PathLike[str], local_path: str | os.PathLike[str]) -> None:
-        """A file or a folder. Each file appears under its name only when it is whole."""
-        await self._surviving(lambda life: transfer.download(self._session, life, os.fspath(path), Path(local_path)))
+        """Copy a file or a folder out of the workspace. Each file appears under its name only when it is whole."""
+        connection, local = self._attempts.connection, Path(local_path)
+        await self._attempts.surviving(lambda rollout: transfer.download(connection, rollout, os.fspath(path), local))
 
     def fork(self) -> "Opening":
         """An independent rollout in the same state: a copy of the process where that is safe, else a checked replay."""
-        twin = Rollout(self._fleet, self._wait)
-        return Opening(twin, lambda: twin._copy(self))
+        twin = Attempts(self._attempts.rollouts, self._attempts.wait)
+        return Opening(twin, lambda: twin.fork_from(self._attempts))
 
     async def close(self) -> None:
         """Give the slot back. Safe to repeat."""
-        if self._recovery is not None:
-            self._recovery.cancel()
-        self._end = RolloutLost(f"Rollout {self.id} was closed.", reason="closed")
-        self._journal.spoil("it was closed")
-        if self._fleet._rollouts.pop(self._life, None) is not None:
-            await self._session.submit("close", self._life, EMPTY)
-
-    async def _open(self, task: Any) -> None:
-        body = {"task": task, "wait": self._wait}
-        reply = await self._take_slot(body)
-        self._journal.add("open", pack(body), reply)
-
-    async def _take_slot(self, body: Body) -> bytes:
-        """No call has run yet, so a fault here is met by trying elsewhere, whatever the recovery setting."""
-        deadline, attempts = time.monotonic() + self._wait, 0
-        if not self._session.endpoint.secret:
-            body = body | {"token": True}
-        while True:
-            self._lives += bool(self.id)
-            self._life = f"{self.id}.{self._lives}" if self.id else new_id()
-            answer = self._session.submit("open", self._life, pack(body))
-            try:
-                ok, reply = await answer
-                self._settle_in(outcome(ok, reply))
-                return reply
-            except BaseException as error:
-                self._abandon()
-                attempts += 1
-                if not isinstance(error, RolloutLost) or error.reason not in _REOPENABLE or attempts >= MAX_OPENS:
-                    raise
-                if error.reason == "server_died":
-                    self._count_death(error)
-            body = body | {"wait": max(deadline - time.monotonic(), min(self._wait, 5))}
-
-    def _settle_in(self, opened: Body) -> None:
-        self.id, self.node = self.id or self._life, opened["node"]
-        self.observation, self._token = opened["observation"], opened.get("token", "")
-        self._replays = opened["replay"]
-        self._fleet._rollouts[self._life] = self
-        self._fleet._keeper.keep(opened["lease"])
-        if "logs" in opened and not self._journal.steps:
-            self._log(opened["logs"])
-
-    def _abandon(self) -> None:
-        self._fleet._rollouts.pop(self._life, None)
-        self._session.send("close", self._life, EMPTY, ignore)
-
-    def _log(self, lines: list[str]) -> None:
-        self.logs += lines[: MAX_LOG_LINES - len(self.logs)]
-
-    async def _step(self, op: str, body: Body) -> Body:
-        request = pack(body)
-
-        async def attempt(life: str) -> Body:
-            try:
-                ok, reply = await self._session.submit(op, life, request)
-                result = outcome(ok, reply)
-            except (CallTimeout, asyncio.CancelledError):
-                self._journal.spoil(f"{Step(op, request, '')} timed out or was cancelled, so its effect is unknown")
-                raise
-            self._check_current(life)
-            self._journal.add(op, request, reply)
-            if "logs" in result:
-                self._log(result["logs"])
-            return result
-
-        return await self._surviving(attempt)
-
-    async def _send(self, source: transfer.Source) -> None:
-        async def attempt(life: str) -> None:
-            try:
-                await transfer.send(self._session, life, source)
-            except asyncio.CancelledError:
-                self._journal.spoil(f"the upload of {source.path!r} was cancelled, so its effect is unknown")
-                raise
-            self._check_current(life)
-            self._journal.add_file(source)
-
-        await self._surviving(attempt)
-
-    def _check_current(self, life: str) -> None:
-        if self._recovery is not None or life != self._life:
-            raise RolloutLost("The reply is from before the rollout was lost.", reason="gone")
-
-    async def _surviving(self, attempt: Callable[[str], Awaitable[_T]]) -> _T:
-        """Runs the attempt on the rollout's current life, and again after each recovery."""
-        while True:
-            while self._recovery is not None:
-                await asyncio.wait([self._recovery])
-            if self._end is not None:
-                raise from_wire(to_wire(self._end))
-            life = self._life
-            try:
-                return await attempt(life)
-            except RolloutLost as loss:
-                if life != self._life or self._recovery is not None or self._end is not None:
-                    continue
-                self._abandon()
-                if self._replays and loss.reason in _RECOVERABLE:
-                    self._recovery = asyncio.create_task(self._recover(loss))
-                    self._recovery.add_done_callback(lambda _: setattr(self, "_recovery", None))
-                else:
-                    self._end = loss
-                    raise
-            except LimitExceeded as error:
-                if error.reason in _FATAL_LIMITS:
-                    self._abandon()
-                    self._end = error
-                raise
-
-    async def _recover(self, loss: RolloutLost) -> None:
-        try:
-            await self._rebuild(loss)
-            self.recoveries += 1
-        except FleetError as error:
-            reason = error.reason if isinstance(error, RolloutLost) else loss.reason
-            failed = RolloutLost(f"{loss.message} Replay failed: {error.message}", hint=error.hint, reason=reason)
-            self._end = error if error.reason == "budget" else failed
-
-    async def _rebuild(self, loss: RolloutLost | None) -> None:
-        """Play the journal on a new slot. `loss` is None for a fork."""
-        while True:
-            if self._journal.gap:
-                raise RolloutLost(f"The rollout cannot be replayed: {self._journal.gap}.", reason="not_replayable")
-            if loss is not None and loss.reason == "server_died":
-                self._count_death(loss)
-            if self._lives >= MAX_RECOVERIES:
-                raise RolloutLost(f"It was already rebuilt {MAX_RECOVERIES} times.", reason="attempts")
-            try:
-                return await self._replay(recovered=loss is not None)
-            except BaseException as error:
-                self._abandon()
-                if not isinstance(error, RolloutLost) or error.reason not in _RECOVERABLE or not self.id:
-                    raise
-                loss = error
-
-    def _count_death(self, loss: RolloutLost) -> None:
-        self._deaths += 1
-        if self._deaths > MAX_SERVER_DEATHS:
-            message = f"Its server died {self._deaths} times. {loss.message}"
-            raise RolloutLost(message, hint="The task or a call may be what kills it.", reason="attempts")
-
-    async def _replay(self, recovered: bool) -> None:
-        for number, step in enumerate(list(self._journal.steps)):
-            if isinstance(step, transfer.Source):
-                try:
-                    await transfer.send(self._session, self._life, step)
-                except WorkspaceError as error:
-                    raise RolloutLost(f"At step {number}, {error.message}", reason="diverged") from None
-                continue
-            if step.op == "open":
-                reply = await self._take_slot(unpack(step.request) | {"recovered": recovered})
-            else:
-                ok, reply = await self._session.submit(step.op, self._life, step.request)
-                outcome(ok, reply)
-            if not step.matches(reply):
-                raise RolloutLost(
-                    f"At step {number}, {step} gave another result than the first time.",
-                    hint="Replay needs tools that give the same results for the same task and calls.",
-                    reason="diverged",
-                )
-
-    async def _copy(self, origin: "Rollout") -> None:
-        async def attempt(life: str) -> Body:
-            self._life = new_id()
-            body = {"twin": self._life, "token": not self._session.endpoint.secret}
-            try:
-                return await self._session.request("fork", life, body)
-            except BaseException:
-                self._abandon()
-                raise
-
-        reply = await origin._surviving(attempt)
-        self._journal, self.logs = origin._journal.copy(), list(origin.logs)
-        if reply["forked"]:
-            self._settle_in(reply | {"observation": origin.observation})
-            return
-        try:
-            await self._rebuild(None)
-        except RolloutLost as error:
-            message = f"The process could not be copied ({reply['why']}), and replay failed: {error.message}"
-            raise RolloutLost(message, hint=error.hint, reason=error.reason) from None
+        await self._attempts.close()
 
 
 class Opening:
     """A rollout about to be opened: await it, or enter it to have it closed for you."""
 
-    def __init__(self, rollout: Rollout, start: Callable[[], Awaitable[None]]) -> None:
-        self._rollout = rollout
+    def __init__(self, attempts: Attempts, start: Callable[[], Awaitable[None]]) -> None:
+        self._attempts = attempts
         self._start: Callable[[], Awaitable[None]] | None = start
 
     def __await__(self) -> Generator[Any, None, Rollout]:
@@ -324,7 +149,7 @@ class Opening:
         if start is None:
             raise SpecError("This rollout was already opened.", hint="Call `fleet.rollout()` for each one.")
         await start()
-        return self._rollout
+        return Rollout(self._attempts)
 
     async def __aexit__(self, *_: object) -> None:
-        await self._rollout.close()
+        await self._attempts.close()

@@ -14,20 +14,20 @@ import aiohttp
 from blake3 import blake3
 from yarl import URL
 
-from envfleet.client.connection import Session
+from envfleet import faults
+from envfleet.client.connection import Connection
 from envfleet.errors import FleetError, WorkspaceError
+from envfleet.wire import ids, messages
 from envfleet.wire.endpoint import error_in
-from envfleet.wire.protocol import DIGEST_HEADER, new_id
+from envfleet.wire.protocol import DIGEST_HEADER, MAX_ENTRIES, MAX_STALL
 
 INLINE = 16 * 2**10
-MAX_ENTRIES = 200_000
 ATTEMPTS = 6
-STALL = 300
 _CHUNK = 2**20
 
 
 @dataclass(slots=True)
-class Source:
+class Upload:
     """One file or empty folder (`content` None) to put at `path`. A file's digest is set when it is first sent."""
 
     path: str
@@ -36,21 +36,21 @@ class Source:
     executable: bool = False
 
 
-def sources(local: Path, path: str) -> list[Source]:
-    """Links are followed, except those that lead back to a folder above them."""
-    found: list[Source] = []
+def uploads_of(local: Path, path: str) -> list[Upload]:
+    """Each file and empty folder under a local path. Links are followed, except those that lead back above them."""
+    found: list[Upload] = []
 
     def visit(local: Path, path: str, above: tuple[Path, ...]) -> None:
         if len(found) >= MAX_ENTRIES:
             raise WorkspaceError(f"An upload holds at most {MAX_ENTRIES:,} files.", hint="Send an archive.")
         if local.is_file():
-            found.append(Source(path, local, executable=bool(local.stat().st_mode & 0o100)))
+            found.append(Upload(path, local, executable=bool(local.stat().st_mode & 0o100)))
         elif not local.is_dir():
             raise WorkspaceError(f"{local} is not a file or a folder.", hint="Check the path.", reason="missing")
         elif (real := local.resolve()) not in above:
             children = sorted(local.iterdir())
             if not children:
-                found.append(Source(path, None))
+                found.append(Upload(path, None))
             for child in children:
                 visit(child, f"{path or '.'}/{child.name}", (*above, real))
 
@@ -59,10 +59,11 @@ def sources(local: Path, path: str) -> list[Source]:
     return found
 
 
-async def send(session: Session, rollout: str, source: Source) -> None:
-    content, place = source.content, {"path": source.path, "executable": source.executable}
+async def send(connection: Connection, rollout: str, upload: Upload) -> None:
+    """Put one file or empty folder in a workspace. A file that was sent before must not have changed."""
+    content, path = upload.content, upload.path
     if content is None:
-        await session.request("write", rollout, place | {"folder": True})
+        await connection.request(messages.MakeFolder(path), rollout)
         return
     with _local(content):
         size = len(content) if isinstance(content, bytes) else content.stat().st_size
@@ -71,87 +72,88 @@ async def send(session: Session, rollout: str, source: Source) -> None:
             digest = blake3(data).hexdigest()
         else:
             digest = await asyncio.to_thread(_digest, content)
-    if source.digest not in ("", digest):
-        raise WorkspaceError(f"{source.content!s} has changed since it was uploaded.", reason="changed")
-    source.digest = digest
+    if upload.digest not in ("", digest):
+        raise WorkspaceError(f"{upload.content!s} has changed since it was uploaded.", reason="changed")
+    upload.digest = digest
     if size <= INLINE:
-        await session.request("write", rollout, place | {"data": data, "digest": digest})
-    elif not (await session.request("place", rollout, place | {"digest": digest, "size": size}))["placed"]:
-        await _persist(session, rollout, source.path, lambda limit: _put(session, rollout, source, size, limit))
+        await connection.request(messages.Write(path, data, digest, upload.executable), rollout)
+    elif not await connection.request(messages.Place(path, digest, size, upload.executable), rollout):
+        await _retrying(connection, rollout, upload.path, lambda limit: _put(connection, rollout, upload, size, limit))
 
 
-async def fetch(session: Session, rollout: str, path: str, target: IO[bytes]) -> bool:
-    """Whether the file is executable."""
-    reply = await session.request("read", rollout, {"path": path})
-    if "data" in reply and blake3(reply["data"]).hexdigest() == reply["digest"]:
-        target.write(reply["data"])
+async def fetch(connection: Connection, rollout: str, path: str, target: IO[bytes]) -> bool:
+    """Write a workspace's file to `target`, and say whether it is executable."""
+    reply = await connection.request(messages.Read(path), rollout)
+    if reply.data is not None and blake3(reply.data).hexdigest() == reply.digest:
+        target.write(reply.data)
     else:
-        await _persist(session, rollout, path, lambda limit: _get(session, rollout, path, target, limit))
-    return bool(reply["executable"])
+        await _retrying(connection, rollout, path, lambda limit: _get(connection, rollout, path, target, limit))
+    return reply.executable
 
 
-async def download(session: Session, rollout: str, path: str, local: Path) -> None:
-    listing = await session.request("list", rollout, {"path": path})
+async def download(connection: Connection, rollout: str, path: str, local: Path) -> None:
+    """Copy a workspace's file or folder to a local path."""
+    listing = await connection.request(messages.ListFiles(path), rollout)
     with _local(local):
-        if not listing["folder"]:
-            await _save(session, rollout, path, local / Path(path).name if local.is_dir() else local)
+        if not listing.folder:
+            await _save(connection, rollout, path, local / Path(path).name if local.is_dir() else local)
             return
         local.mkdir(parents=True, exist_ok=True)
-        for entry in listing["entries"]:
-            name = entry["path"]
+        for entry in listing.entries:
+            name = entry.path
             if name.startswith("/") or ".." in name.split("/"):
                 raise WorkspaceError(f"The node listed {name!r}, which is outside the folder.")
-            if entry["folder"]:
+            if entry.folder:
                 (local / name).mkdir(parents=True, exist_ok=True)
             else:
-                await _save(session, rollout, f"{path or '.'}/{name}", local / name)
+                await _save(connection, rollout, f"{path or '.'}/{name}", local / name)
 
 
-async def _save(session: Session, rollout: str, path: str, local: Path) -> None:
+async def _save(connection: Connection, rollout: str, path: str, local: Path) -> None:
     local.parent.mkdir(parents=True, exist_ok=True)
-    draft = local.with_name(f".envfleet-{new_id()}")
+    draft = local.with_name(f".envfleet-{ids.new_name()}")
     try:
         with open(draft, "wb") as file:
-            if await fetch(session, rollout, path, file):
+            if await fetch(connection, rollout, path, file):
                 draft.chmod(draft.stat().st_mode | 0o100)
         os.replace(draft, local)
     finally:
         draft.unlink(missing_ok=True)
 
 
-async def _persist(
-    session: Session, rollout: str, path: str, attempt: Callable[[asyncio.Timeout], Awaitable[None]]
+async def _retrying(
+    connection: Connection, rollout: str, path: str, attempt: Callable[[asyncio.Timeout], Awaitable[None]]
 ) -> None:
     for count in range(ATTEMPTS):
         try:
-            async with asyncio.timeout(STALL) as limit:
+            async with asyncio.timeout(MAX_STALL) as limit:
                 return await attempt(limit)
         except (aiohttp.ClientError, ConnectionError, TimeoutError) as error:
-            trouble = str(error) or f"no progress for {STALL}s"
+            trouble = str(error) or f"no progress for {MAX_STALL}s"
         except FleetError as error:
-            if error.reason not in ("transfer", "checksum", "gone"):
+            if not faults.of(error).transient:
                 raise
             trouble = error.message
         # This waits for a balancer to return, and raises if the rollout is lost.
-        await session.request("touch", rollout)
+        await connection.request(messages.Touch(), rollout)
         await asyncio.sleep(0.05 * 2**count)
     raise WorkspaceError(f"Copying {path!r} failed {ATTEMPTS} times: {trouble}", hint="Is the file still changing?")
 
 
-async def _put(session: Session, rollout: str, source: Source, size: int, limit: asyncio.Timeout) -> None:
-    assert source.content is not None
-    options = session.endpoint.options({DIGEST_HEADER: source.digest, "Content-Length": str(size)})
-    url = _url(session, rollout, source.path).with_query({"executable": "1"} if source.executable else {})
-    with _local(source.content):
-        file = _open(source.content)
+async def _put(connection: Connection, rollout: str, upload: Upload, size: int, limit: asyncio.Timeout) -> None:
+    assert upload.content is not None
+    options = connection.endpoint.options({DIGEST_HEADER: upload.digest, "Content-Length": str(size)})
+    url = _url(connection, rollout, upload.path).with_query({"executable": "1"} if upload.executable else {})
+    with _local(upload.content):
+        file = _open(upload.content)
 
     with file:
-        async with session.http.put(url, data=_Upload(file, size, limit), **options) as response:
+        async with connection.http.put(url, data=_FileBody(file, size, limit), **options) as response:
             if response.status != 200:
                 raise await error_in(response)
 
 
-class _Upload(aiohttp.Payload):
+class _FileBody(aiohttp.Payload):
     """A file as a request's body. Where there is no TLS, the kernel sends it without a copy."""
 
     def __init__(self, file: IO[bytes], size: int, limit: asyncio.Timeout) -> None:
@@ -175,10 +177,10 @@ class _Upload(aiohttp.Payload):
             if not count:
                 raise OSError("the file shrank")
             sent += count
-            self._limit.reschedule(loop.time() + STALL)
+            self._limit.reschedule(loop.time() + MAX_STALL)
 
 
-async def _get(session: Session, rollout: str, path: str, target: IO[bytes], limit: asyncio.Timeout) -> None:
+async def _get(connection: Connection, rollout: str, path: str, target: IO[bytes], limit: asyncio.Timeout) -> None:
     target.seek(0)
     target.truncate()
     digest = blake3()
@@ -187,18 +189,18 @@ async def _get(session: Session, rollout: str, path: str, target: IO[bytes], lim
         digest.update(chunk)
         target.write(chunk)
 
-    async with session.http.get(_url(session, rollout, path), **session.endpoint.options()) as response:
+    async with connection.http.get(_url(connection, rollout, path), **connection.endpoint.options()) as response:
         if response.status != 200:
             raise await error_in(response)
         async for chunk in response.content.iter_any():
-            limit.reschedule(asyncio.get_running_loop().time() + STALL)
+            limit.reschedule(asyncio.get_running_loop().time() + MAX_STALL)
             await asyncio.to_thread(keep, chunk)
         if digest.hexdigest() != response.headers.get(DIGEST_HEADER):
             raise WorkspaceError("its checksum did not match.", reason="checksum")
 
 
-def _url(session: Session, rollout: str, path: str) -> URL:
-    return URL(f"{session.url}/v1/rollouts/{rollout}/files/{quote(path, safe='')}", encoded=True)
+def _url(connection: Connection, rollout: str, path: str) -> URL:
+    return URL(f"{connection.endpoint.url}/v1/rollouts/{rollout}/files/{quote(path, safe='')}", encoded=True)
 
 
 def _open(content: Path | bytes) -> IO[bytes]:

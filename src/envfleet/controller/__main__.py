@@ -9,17 +9,18 @@ import os
 import signal
 import sys
 
+from envfleet.controller.balancer_process import BalancerProcess
+from envfleet.controller.commands import CommandQueue
 from envfleet.controller.loop import Controller
 from envfleet.controller.record import require
 from envfleet.errors import FleetError
-from envfleet.system.process import ProcessId
 
 
 async def control(name: str) -> None:
+    """Run the fleet of this name until it has ended. SIGTERM and SIGINT take it down."""
     record = require(name)
-    record.controller = ProcessId.of(os.getpid())
     provider = record.provider()
-    controller = Controller(record, provider)
+    controller = Controller(record, provider, BalancerProcess(record, provider.secret), CommandQueue(record.folder))
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, controller.dismiss)
     try:
@@ -29,6 +30,7 @@ async def control(name: str) -> None:
 
 
 def main() -> None:
+    """Run as the controller of the fleet that the command line names."""
     name, lock = sys.argv[1:]
     os.set_inheritable(int(lock), False)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")

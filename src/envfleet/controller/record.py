@@ -1,51 +1,69 @@
-"""All that is needed to adopt a fleet, remove it or price it from another process."""
+"""All that is needed to adopt a fleet, remove it or price it from another process.
+
+The stored names of these fields, and of the fields of what they hold, are a format that later releases must read.
+"""
 
 import contextlib
 import math
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from msgspec import Struct, field
 
 from envfleet.controller import store
 from envfleet.controller.providers import provider_for
 from envfleet.controller.providers.base import Machine, Offer, Provider
 from envfleet.cost import ledger
 from envfleet.cost.budget import Allowance
-from envfleet.errors import FleetError, LaunchError, from_wire
+from envfleet.errors import FleetError, LaunchError, WireError, from_wire
 from envfleet.spec import Spec
 from envfleet.system.process import ProcessId
+from envfleet.wire import protocol
 
 NodePhase = Literal["queued", "launching", "starting", "serving", "draining", "removing"]
 # `closing` lets open rollouts finish. `ended` has no machines, and only tells trainers why.
 FleetPhase = Literal["starting", "serving", "closing", "ending", "ended"]
-PENDING = ("queued", "launching", "starting")
-STAYING = (*PENDING, "serving")
-REACHABLE = ("starting", "serving", "draining")
+PENDING: tuple[NodePhase, ...] = ("queued", "launching", "starting")
+STAYING: tuple[NodePhase, ...] = (*PENDING, "serving")
+REACHABLE: tuple[NodePhase, ...] = ("starting", "serving", "draining")
+
+# The keys that the first release did not write. A record that lacks any other is damaged.
+_OPTIONAL_KEYS = frozenset(["protocol", "answers", "removal_failed"])
 
 
-@dataclass
-class Node:
+class NodeRecord(Struct):
+    """One node of a fleet, from the decision to launch it until it is seen to be gone."""
+
     machine: Machine
-    shift: ledger.Rental
+    rental: ledger.Rental = field(name="shift")
     phase: NodePhase = "queued"
     stage: str = "queued"  # The phase in the provider's own words, for people.
     revision: int = 0
-    interrupted: bool = False  # Its launch was cut short, so the machine may yet appear.
+    interrupted: bool = False  # Its launch did not finish, so the machine may yet appear.
 
     @property
     def id(self) -> str:
+        """Its name in the fleet."""
         return self.machine.id
 
 
-@dataclass
-class FleetRecord:
+class CommandAnswer(Struct):
+    """A command that has been carried out, or why it could not be."""
+
+    serial: int
+    error: str = ""
+
+
+class FleetRecord(Struct):
+    """One launch of a fleet. Once its controller has started, only `Steering` changes it."""
+
     name: str
-    keys: dict[str, Any]  # The spec. Its `env` is the fleet's own copy of the folder.
+    spec_json: dict[str, Any] = field(name="keys")  # Its `env` is the fleet's own copy of the folder.
     created: float
-    offers: list[Offer] = field(default_factory=list)
+    offers: list[Offer] = []
     shutdown: float = 0.0
     rents: bool = False
     phase: FleetPhase = "starting"
@@ -53,68 +71,94 @@ class FleetRecord:
     controller: ProcessId | None = None
     balancer: ProcessId | None = None
     url: str = ""
-    nodes: list[Node] = field(default_factory=list)
-    past: list[ledger.Rental] = field(default_factory=list)
+    nodes: list[NodeRecord] = []
+    past: list[ledger.Rental] = []
     pinned: int | None = None  # The size given to `envfleet scale`.
-    wish: int = 0  # The serial of the last wish taken up.
-    revision: int = 0  # The serial of the wish that brought `keys`.
-    previous: tuple[int, dict[str, Any]] | None = None  # What to go back to if an update fails.
-    update_error: str = ""
+    updating: int = field(default=0, name="wish")  # The serial of the update that is under way.
+    revision: int = 0  # The serial of the update that brought the spec.
+    previous: tuple[int, dict[str, Any]] | None = None  # The revision and spec to go back to if that update fails.
+    update_error: str = ""  # Why it failed, while the nodes go back.
     shortfall: str = ""  # Why there are fewer nodes than wanted.
-    warnings: list[tuple[float, str]] = field(default_factory=list)
-    error: dict[str, Any] | None = None  # Why the fleet ends.
+    warnings: list[tuple[float, str]] = []
+    error: WireError | None = None  # Why the fleet ends.
+    answers: list[CommandAnswer] = []
+    protocol: int = 1  # The version that its balancer and nodes speak.
 
     @property
     def spec(self) -> Spec:
-        return Spec.model_validate(self.keys)
+        """The spec that it serves, or is being updated to."""
+        return Spec.model_validate(self.spec_json)
 
     @property
     def folder(self) -> Path:
+        """Its own folder."""
         return store.folder(self.name)
 
     @property
+    def on_disk(self) -> bool:
+        """Whether its file is still there."""
+        return store.exists(self.name)
+
+    @property
     def live(self) -> bool:
+        """Whether it takes rollouts, or will."""
         return self.phase in ("starting", "serving")
 
     @property
     def controlled(self) -> bool:
+        """Whether its controller runs."""
         return self.controller is not None and self.controller.alive()
 
     @property
     def orphaned(self) -> bool:
+        """Whether the program that launched it, and that it must not outlive, has ended."""
         return self.owner is not None and not self.owner.alive()
 
     @property
-    def shifts(self) -> list[ledger.Rental]:
-        return [*self.past, *(node.shift for node in self.nodes)]
+    def rentals(self) -> list[ledger.Rental]:
+        """Its ledger: of the nodes that are gone, and then of those that are not."""
+        return [*self.past, *(node.rental for node in self.nodes)]
 
-    def within(self, *phases: str) -> list[Node]:
+    def within(self, *phases: NodePhase) -> list[NodeRecord]:
+        """The nodes that are in one of these phases."""
         return [node for node in self.nodes if node.phase in phases]
 
+    def answer_to(self, serial: int) -> CommandAnswer | None:
+        """What came of a command, once that is known."""
+        return next((answer for answer in self.answers if answer.serial == serial), None)
+
     def allowance(self, spec: Spec) -> Allowance:
+        """The money and the time that it may use under this spec."""
         return Allowance(spec.budget.total, self.shutdown, self.created + (spec.max_lifetime or math.inf))
 
     def cost(self, now: float) -> dict[str, Any]:
-        return ledger.summary(self.shifts, now, self.shutdown) | {"budget_usd": self.keys["budget"]["total"]}
+        """The bill so far, as `envfleet cost --json` prints it."""
+        return ledger.summary(self.rentals, now, self.shutdown) | {"budget_usd": self.spec_json["budget"]["total"]}
 
     def cause(self) -> FleetError:
+        """Why it ends."""
         return from_wire(self.error) if self.error else LaunchError(f"Fleet {self.name!r} was taken down.")
 
     def provider(self) -> Provider:
+        """A new provider, which finds the fleet's machines from their records."""
         provider = provider_for(self.spec, store.secret(self.name), self.folder)
         provider.owner = self.owner.pid if self.owner else None
         return provider
 
-    def retire(self, node: Node, now: float) -> None:
-        node.shift.ended = now
-        self.nodes.remove(node)
-        self.past.append(node.shift)
+    def require_same_protocol(self) -> None:
+        """Raise unless this envfleet can talk to the fleet's processes."""
+        if self.protocol != protocol.VERSION:
+            raise LaunchError(
+                f"Fleet {self.name!r} was started by another release of envfleet, whose processes speak another protocol.",
+                hint=f"Use that release, or run `envfleet down {self.name}` and start the fleet again.",
+            )
 
     def save(self) -> None:
+        """Write it to its file."""
         store.write(store.record_file(self.name), msgspec.to_builtins(self))
 
     def archive(self) -> None:
-        self.phase = "ended"
+        """Keep the record and the log of a fleet that has ended, and remove its folder."""
         ended = store.ended_file(self.name)
         with contextlib.suppress(OSError):  # A full disk is no reason to keep a record of machines that are gone.
             store.write(ended, msgspec.to_builtins(self))
@@ -125,19 +169,43 @@ class FleetRecord:
 
 def load(name: str, *, ended: bool = False) -> FleetRecord | None:
     """The fleet's record. With `ended`, that of the last fleet of this name will do if none is running."""
-    for file in (store.record_file(name), store.ended_file(name))[: 1 + ended]:
-        if (data := store.read(file)) is not None:
-            try:
-                return msgspec.convert(data, FleetRecord)
-            except msgspec.ValidationError:
-                raise store.damaged(file) from None
-    return None
+    record = _read(store.record_file(name))
+    if record is None and ended:
+        return _read(store.ended_file(name))
+    return record
 
 
 def require(name: str, *, ended: bool = False) -> FleetRecord:
+    """As `load`, raising if there is none."""
     if record := load(name, ended=ended):
         return record
     last = load(name, ended=True)
     why = f" {last.cause().message}" if last and last.error else ""
     others = f"Running: {', '.join(store.names())}." if store.names() else "Start one with `envfleet up FILE`."
     raise LaunchError(f"No fleet named {name!r} is running.{why}", hint=others)
+
+
+def _read(file: Path) -> FleetRecord | None:
+    """A key that is missing or unknown is never passed over, or running machines could be read as none."""
+    if (stored := store.read(file)) is None:
+        return None
+    try:
+        record = msgspec.convert(stored, FleetRecord)
+    except msgspec.ValidationError as error:
+        raise store.damaged(file, str(error)) from None
+    if mismatch := next(_mismatched_keys(stored, msgspec.to_builtins(record), "$"), None):
+        raise store.damaged(file, mismatch)
+    return record
+
+
+def _mismatched_keys(stored: Any, understood: Any, path: str) -> Iterator[str]:
+    if isinstance(stored, dict):
+        for key in stored.keys() - understood.keys():
+            yield f"`{path}.{key}` is unknown"
+        for key in understood.keys() - stored.keys() - _OPTIONAL_KEYS:
+            yield f"`{path}.{key}` is missing"
+        for key in stored.keys() & understood.keys():
+            yield from _mismatched_keys(stored[key], understood[key], f"{path}.{key}")
+    elif isinstance(stored, list):
+        for index, pair in enumerate(zip(stored, understood, strict=True)):
+            yield from _mismatched_keys(*pair, f"{path}[{index}]")

@@ -1,225 +1,464 @@
-"""The controller's decisions. No I/O and no clock: events come in, the record changes, and chores come out."""
+"""The controller as a state machine. Pure: events and the time come in, the record changes, and chores come out.
+
+Idleness and silence are counted in observations, never read from the clock, so a controller that was itself stalled
+blames nobody. Deadlines and the lifetime are the clock's, since nodes keep them by that too.
+"""
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
 
-from envfleet.controller import offer_choice
+from envfleet import faults
+from envfleet.controller import events, rules
+from envfleet.controller.commands import Command, Scale
+from envfleet.controller.events import Chore, Event
 from envfleet.controller.providers.base import Machine, Offer, Provider
-from envfleet.controller.record import PENDING, REACHABLE, STAYING, FleetRecord, Node, NodePhase
+from envfleet.controller.record import (
+    PENDING,
+    REACHABLE,
+    STAYING,
+    CommandAnswer,
+    FleetPhase,
+    FleetRecord,
+    NodePhase,
+    NodeRecord,
+)
 from envfleet.cost import ledger
 from envfleet.cost.scaling import Scaler
-from envfleet.errors import FleetError, LaunchError, LimitExceeded, to_wire
+from envfleet.errors import FleetError, LaunchError, to_wire
+from envfleet.moves import checked_move
+from envfleet.spec import Spec
+from envfleet.wire.status import FleetStatus, NodeStatus
 
+FLEET_PHASES: dict[FleetPhase, tuple[FleetPhase, ...]] = {
+    "starting": ("serving", "closing", "ending"),
+    "serving": ("closing", "ending"),
+    "closing": ("ending",),
+    "ending": ("ended",),
+    "ended": (),
+}
+NODE_PHASES: dict[NodePhase, tuple[NodePhase, ...]] = {
+    "queued": ("launching", "removing"),
+    "launching": ("starting", "removing"),
+    "starting": ("serving", "draining", "removing"),
+    "serving": ("draining", "removing"),
+    "draining": ("removing",),
+    "removing": (),
+}
+
+TICK = 0.5
+MAX_STEP_TICKS = 4  # The most that one observation counts for.
 LOST_AFTER = 120.0  # Of silence, from a node that its provider still believes in.
+ALL_LOST_AFTER = 900.0  # When several nodes are silent and none answers, which points at our own side.
 START_LIMIT = 3600.0
 DRAIN_WINDOW = 120.0
 MAX_FAILURES = 5
 MAX_BACKOFF = 1800.0
+MAX_WARNINGS = 20
+MAX_ANSWERS = 100
 WARN_AT = 0.8
-
-Chore = Literal["launch", "probe", "drain", "extend", "reload", "remove"]
+_SILENT = ("connecting", "unreachable")
 
 
 @dataclass
-class Watch:
+class NodeView:
     """What is known of a node that a restarted controller can learn again."""
 
-    used: float | None = None
-    silent: float | None = None
+    used: float | None = None  # When it last had a rollout.
+    silent_since: float | None = None
+    silence: float = 0.0  # The seconds of it that count against the node.
+    provider_answers: bool = False  # Whether the provider could be asked about it since it fell silent.
     answered: bool = False
     busy: int = 0
     deadline: float | None = None  # The last one that the node is known to hold.
     told_to_drain: bool = False
+    not_before: dict[type[Chore], float] = field(default_factory=dict)  # Infinite while that chore runs.
 
 
 class Steering:
-    def __init__(self, record: FleetRecord, provider: Provider, now: float) -> None:
-        """Only `provider`'s attributes are read."""
+    """The only writer of a running fleet's record, but for the `Machine`s in it, which are their provider's."""
+
+    def __init__(self, record: FleetRecord, provider: Provider, now: float, tick: float = TICK) -> None:
+        """Only `provider`'s attributes are read. `tick` is the seconds from one observation to the next."""
         self.record, self.spec, self._provider = record, record.spec, provider
-        self.watches: defaultdict[str, Watch] = defaultdict(Watch)
+        self._views: defaultdict[str, NodeView] = defaultdict(NodeView)
         self._scaler = Scaler(self.spec.slots_per_node)
-        self._boot = provider.boot
-        self._used = now
+        self._boot, self._max_step = provider.boot, MAX_STEP_TICKS * tick
+        self._observed = self._used = now
+        self._idle = 0.0
         self._demand = 0
-        self._ceiling = math.inf
-        self._dry: dict[Offer, float] = {}
+        self._all_silent = False
+        self._ceiling = math.inf  # On the fleet's size, after nodes have ended for want of work.
+        self._no_capacity_since: dict[Offer, float] = {}
         self._no_capacity: FleetError | None = None
         self._failures, self._failed = 0, -math.inf
         self._warned_of: float | None = None
-        for node in record.within("launching"):
-            self.move(node, "removing")
+        for node in record.within("launching"):  # The controller that was launching them is gone.
+            self._move(node, "removing")
 
-    def move(self, node: Node, phase: NodePhase) -> None:
+    def handle(self, event: Event, now: float) -> list[Chore]:
+        """Take one event, and give the chores to start."""
+        record = self.record
+        match event:
+            case events.Tick():
+                self._take_commands(event.commands)
+                self._decide(now)
+                return self._new_chores(now)
+            case events.Observed():
+                self._observe(event.status, now)
+            case events.LaunchProgressed() if node := self._node(event.node):
+                node.stage = event.stage if node.phase == "launching" else node.stage
+                node.rental.hourly_usd, node.rental.spot = node.machine.offer.hourly_usd, node.machine.offer.spot
+            case events.ChoreDone() if node := self._node(event.chore.machine.id):
+                self._chore_done(node, event.chore, event.why_gone, now)
+            case events.ChoreFailed() if node := self._node(event.chore.machine.id):
+                self._chore_failed(node, event.chore, event.error, now)
+            case events.BalancerStarted():
+                record.balancer = event.process
+            case events.BalancerListening():
+                record.url = event.url
+            case events.Trouble() if record.phase == "starting":
+                self._end(event.error)
+            case events.Trouble() if all(text != event.error.message for _, text in record.warnings):
+                self._warn(event.error.message, now)  # A serving fleet is better off with a controller that goes on.
+            case events.Dismissed():
+                self._end(None)
+            case events.TeardownBegan():
+                self._end(None)
+                for node in record.within(*STAYING, "draining"):
+                    self._move(node, "removing")
+                return [_removal(node) for node in record.nodes]
+            case events.TeardownEnded() if record.phase != "ended":
+                for node in list(record.nodes):
+                    self._retire(node, now)
+                self._move_fleet("ended")
+        return []
+
+    # Moves.
+
+    def _node(self, node_id: str) -> NodeRecord | None:
+        return next((node for node in self.record.nodes if node.id == node_id), None)
+
+    def _move(self, node: NodeRecord, phase: NodePhase) -> None:
         node.interrupted |= node.phase == "launching" and phase == "removing"
-        node.phase, node.stage = phase, phase
+        node.phase = node.stage = checked_move(NODE_PHASES, node.phase, phase)
 
-    def end(self, error: FleetError | None, *, gently: bool = False) -> None:
-        if self.record.live:
-            self.record.error = to_wire(error) if error else None
-        self.record.phase = "closing" if gently else "ending"
-        for node in self.record.within(*STAYING) if gently else ():
-            self._dismiss(node)
+    def _move_fleet(self, phase: FleetPhase) -> None:
+        self.record.phase = checked_move(FLEET_PHASES, self.record.phase, phase)
 
-    def warn(self, text: str, now: float) -> None:
-        self.record.warnings = [*self.record.warnings[-19:], (now, text)]
+    def _end(self, error: FleetError | None, *, gently: bool = False) -> None:
+        """The first cause stands. A fleet that ends `gently` lets its open rollouts finish."""
+        record = self.record
+        if record.live:
+            record.error = to_wire(error) if error else None
+        if gently:
+            self._move_fleet("closing")
+            for node in record.within(*STAYING):
+                self._dismiss(node)
+        elif record.phase not in ("ending", "ended"):
+            self._move_fleet("ending")
 
-    def wake_rested(self) -> None:
-        """Let nodes that ended for want of work be replaced after all."""
-        self._ceiling = math.inf
+    def _dismiss(self, node: NodeRecord) -> None:
+        # A starting node may have become ready, and taken a rollout, since it was last seen.
+        has_work = node.phase == "serving" or (node.phase == "starting" and self._views[node.id].answered)
+        self._move(node, "draining" if has_work else "removing")
 
-    def observe(self, status: dict[str, Any], now: float) -> None:
-        views = {view["id"]: view for view in status["nodes"]}
-        self._demand = status["busy"] + status["waiting"]
+    def _retire(self, node: NodeRecord, now: float) -> None:
+        node.rental.ended = now
+        self.record.nodes.remove(node)
+        self.record.past.append(node.rental)
+        self._views.pop(node.id, None)
+
+    def _warn(self, text: str, now: float) -> None:
+        self.record.warnings = [*self.record.warnings, (now, text)][-MAX_WARNINGS:]
+
+    # Commands.
+
+    def _take_commands(self, commands: list[Command]) -> None:
+        """In order. An update waits for the one before it to finish, and the commands behind it wait too."""
+        record = self.record
+        for command in commands:
+            if not record.live or command.serial == record.updating or record.answer_to(command.serial):
+                continue
+            if isinstance(command, Scale):
+                record.pinned = command.size
+                self._answer(command.serial)
+            elif record.updating:
+                return
+            else:
+                self._apply(command.serial, command.spec_json)
+            self._ceiling = math.inf
+
+    def _apply(self, serial: int, spec_json: dict[str, object] | None) -> None:
+        record = self.record
+        if spec_json is not None:
+            try:
+                rules.check_update(record, Spec.model_validate(spec_json))
+            except FleetError as error:  # Another update has come first, since the sender checked.
+                self._answer(serial, error.message)
+                return
+            record.previous = record.revision, record.spec_json
+            self._revise(serial, spec_json)
+        record.updating, record.pinned, record.update_error = serial, None, ""
+
+    def _revise(self, revision: int, spec_json: dict[str, object]) -> None:
+        self.record.revision, self.record.spec_json = revision, spec_json
+        self.spec = self.record.spec
+        for node in self.record.within("queued"):
+            node.revision = revision
+
+    def _answer(self, serial: int, error: str = "") -> None:
+        self.record.answers = [*self.record.answers, CommandAnswer(serial, error)][-MAX_ANSWERS:]
+
+    def _finish_update(self) -> None:
+        record = self.record
+        reloading = any(view.not_before.get(events.Reload) == math.inf for view in self._views.values())
+        if record.updating and not reloading and all(n.revision == record.revision for n in record.within(*STAYING)):
+            self._answer(record.updating, record.update_error)
+            record.updating, record.previous = 0, None
+
+    # Observations.
+
+    def _observe(self, status: FleetStatus | None, now: float) -> None:
+        step, self._observed = min(max(now - self._observed, 0), self._max_step), now
+        self._idle += step
+        if status is None:
+            return
+        self._demand = status.busy + status.waiting
         if self._demand:
-            self._used = now
-        if status["waiting"]:
-            self.wake_rested()
-        for node in self.record.within(*REACHABLE):
-            self._see(node, views.get(node.id, {}), now)
+            self._used, self._idle = now, 0.0
+        if status.waiting:
+            self._ceiling = math.inf
+        reported = {each.id: each for each in status.nodes}
+        seen = [
+            (node, reported.get(node.id, NodeStatus(id=node.id, state="connecting")))
+            for node in self.record.within(*REACHABLE)
+        ]
+        silent = sum(each.state in _SILENT for _, each in seen)
+        if self._all_silent and silent < len(seen):  # The way to the nodes is back, and each gets its whole time.
+            for view in self._views.values():
+                view.silence = 0.0
+        self._all_silent = silent == len(seen)
+        for node, each in seen:
+            self._count_use(node, each, now)
+            if each.state == "failed":
+                self._lose(node, LaunchError(f"Node {node.id} failed while starting.\n{each.error}"), now)
+            elif each.state in _SILENT:
+                self._see_silent(node, each, silent, step, now)
+            else:
+                self._see_answering(node, each, now)
 
-    def lose(self, node: Node, error: FleetError, now: float) -> None:
+    def _count_use(self, node: NodeRecord, status: NodeStatus, now: float) -> None:
+        view, rental = self._views[node.id], node.rental
+        view.used = view.used or now
+        if status.busy or status.opened > rental.opened:
+            view.used, self._used, self._idle = now, now, 0.0
+        # An attached node counts anew when it is restarted.
+        if status.opened and (status.opened >= rental.opened or status.state == "ready"):
+            rental.opened, rental.busy_seconds = status.opened, status.busy_seconds
+
+    def _see_silent(self, node: NodeRecord, status: NodeStatus, silent_nodes: int, step: float, now: float) -> None:
+        view = self._views[node.id]
+        view.silent_since = view.silent_since or now
+        if node.phase == "starting" and not view.answered:
+            limit = self._provider.patience
+        elif not self._all_silent:
+            limit = LOST_AFTER
+        elif view.provider_answers:
+            limit = LOST_AFTER if silent_nodes == 1 else ALL_LOST_AFTER
+        else:
+            return  # Nothing at all answers, so it is our own network that is down.
+        view.silence += step
+        if view.silence > limit:
+            said = f" ({status.error})" if status.error else ""
+            text = f"Node {node.id} has not answered at {node.machine.url} for {now - view.silent_since:.0f}s{said}."
+            self._lose(node, LaunchError(text, hint="Check that no firewall blocks that port."), now)
+
+    def _see_answering(self, node: NodeRecord, status: NodeStatus, now: float) -> None:
+        view = self._views[node.id]
+        view.silent_since, view.silence, view.provider_answers = None, 0.0, False
+        view.answered, view.busy = True, status.busy
+        node.rental.slots = status.slots or node.rental.slots
+        age = now - (node.rental.started or now)
+        if status.state == "draining" and node.phase != "draining" and self._provider.grows:
+            self._move(node, "draining")
+            view.told_to_drain = True
+            self._note_if_unused(node, now)
+        elif status.state == "ready" and node.phase == "starting":
+            self._move(node, "serving")
+            view.used = now
+            self._boot, self._failures = (self._boot + age) / 2, 0
+        elif node.phase == "starting" and age > START_LIMIT:
+            self._lose(node, LaunchError(f"Node {node.id} was still building after {START_LIMIT / 60:g} minutes."), now)
+        elif node.phase == "starting":
+            node.stage = "building the environment"
+
+    def _lose(self, node: NodeRecord, error: FleetError, now: float) -> None:
         """The node failed to start, or is gone."""
         phase = node.phase
         if phase == "removing" or (not self._provider.grows and self.record.phase == "serving"):
             return  # An attached node is someone else's to restart, and the balancer keeps dialling it.
-        self.move(node, "removing")
+        self._move(node, "removing")
         if phase == "draining" or not self.record.live:
             return
         if phase in PENDING:
             self._launch_failed(node, error, now)
-        elif not self._let_rest(node, now):
-            self.warn(f"{error.message.splitlines()[0]} It will be replaced.", now)
+        elif not self._note_if_unused(node, now):
+            self._warn(f"{error.message.splitlines()[0]} It will be replaced.", now)
 
-    def step(self, now: float) -> None:
-        record, allowance = self.record, self.record.allowance(self.spec)
-        for node in record.within(*STAYING, "draining"):
-            if now >= (node.shift.deadline or math.inf):
-                self.move(node, "removing")
-        if record.phase == "closing" and not record.nodes:
-            record.phase = "ending"
-        if not record.live:
+    def _note_if_unused(self, node: NodeRecord, now: float) -> bool:
+        """If a node left for want of work, give it no replacement, which would idle too. Returns whether it did."""
+        view, nearly = self._views[node.id], 0.8 * (self.spec.idle_timeout or math.inf)
+        if view.busy or (view.silent_since or now) - (view.used or now) <= nearly:
+            return False
+        others = len(self.record.within(*STAYING))
+        self._ceiling = max(1, others)
+        if not others and now - self._used > nearly and self.record.live:
+            self._end(rules.limit_reached(self.record, self.spec, "idle"))
+        return True
+
+    def _launch_failed(self, node: NodeRecord, error: FleetError, now: float) -> None:
+        if faults.of(error) is faults.CAPACITY:
+            self._no_capacity_since[node.machine.offer], self._no_capacity = now, error
+            for other in self.record.within("queued"):
+                if other.machine.offer == node.machine.offer:
+                    self._move(other, "removing")
             return
-        if now >= allowance.ends:
-            return self.end(self._limit("lifetime"))
-        if record.phase == "serving" and now - self._used >= (self.spec.idle_timeout or math.inf):
-            return self.end(self._limit("idle"))
-        self._resize(now)
+        if (node.rental.started or now) >= self._failed:  # Launches that fail side by side count once.
+            self._failures, self._failed = self._failures + 1, now
+        if self.record.phase == "starting" or (self._failures >= MAX_FAILURES and not self.record.within("serving")):
+            self._end(error)
+        else:
+            self._warn(error.message, now)
+
+    # Chores.
+
+    def _new_chores(self, now: float) -> list[Chore]:
+        """A chore is wanted until its effect is seen, so one that failed is set again."""
+        if self.record.phase in ("ending", "ended"):
+            return []
+        chores = [
+            chore
+            for chore in self._wanted_chores()
+            if self._views[chore.machine.id].not_before.get(type(chore), now) <= now
+        ]
+        for chore in chores:
+            node, view = self._node(chore.machine.id), self._views[chore.machine.id]
+            assert node is not None
+            view.not_before[type(chore)] = math.inf
+            if isinstance(chore, events.Launch):
+                self._move(node, "launching")
+                node.rental.started, node.revision, view.deadline = now, self.record.revision, chore.deadline
+            elif isinstance(chore, events.Reload):
+                node.stage = "updating"
+        return chores
+
+    def _wanted_chores(self) -> list[Chore]:
+        record = self.record
+        room = max(0, self._provider.parallel - len(record.within("launching")))
+        chores: list[Chore] = [
+            events.Launch(node.machine, node.rental.deadline) for node in record.within("queued")[:room]
+        ]
+        chores += [_removal(node) for node in record.within("removing")]
+        for node in record.within(*REACHABLE):
+            view = self._views[node.id]
+            if view.silent_since is not None:
+                chores.append(events.Probe(node.machine))
+            elif not self._provider.grows:
+                continue
+            elif node.phase == "draining" and not view.told_to_drain:
+                chores.append(events.Drain(node.machine))
+            elif view.answered and view.deadline != node.rental.deadline:
+                chores.append(events.Extend(node.machine, node.rental.deadline))
+        stale = [node for node in record.within("serving") if node.revision != record.revision]
+        return chores + [events.Reload(node.machine, record.revision) for node in stale[:1]]
+
+    def _chore_done(self, node: NodeRecord, chore: Chore, why_gone: str | None, now: float) -> None:
+        view = self._views[node.id]
+        view.not_before[type(chore)] = now
+        match chore:
+            case events.Launch() if node.phase == "launching":
+                self._move(node, "starting")
+            case events.Probe():
+                view.provider_answers = True
+                view.not_before[events.Probe] = now + self._provider.boot / 8
+                if why_gone is not None:
+                    what = f'failed at the stage "{node.stage}"' if node.phase == "starting" else "was lost"
+                    self._lose(node, LaunchError(f"Node {node.id} {what}. {why_gone}"), now)
+            case events.Drain():
+                view.told_to_drain = True
+            case events.Extend():
+                view.deadline = chore.deadline
+            case events.Reload():
+                node.revision, node.stage = chore.revision, node.phase
+            case events.Remove():
+                self._retire(node, now)
+
+    def _chore_failed(self, node: NodeRecord, chore: Chore, error: FleetError, now: float) -> None:
+        view = self._views[node.id]
+        view.not_before[type(chore)] = now + max(1.0, self._provider.boot / 10)
+        match chore:
+            case events.Launch():
+                text = f'Node {node.id} failed at the stage "{node.stage}". {error.message}'
+                reason = error.reason if isinstance(error, LaunchError) else ""
+                self._lose(node, LaunchError(text, hint=error.hint, reason=reason), now)
+            case events.Probe():
+                view.provider_answers = False
+            case events.Reload():
+                node.stage = node.phase
+                if node.phase == "serving" and chore.revision == self.record.revision:
+                    self._reload_failed(node, error, now)
+            case events.Remove():
+                node.rental.removal_failed = True
+
+    def _reload_failed(self, node: NodeRecord, error: FleetError, now: float) -> None:
+        """Go back to what worked. Nodes that took the update are now the stale ones."""
+        record = self.record
+        if record.previous:
+            record.update_error = f"Node {node.id} could not take the update. {error.message}"
+            self._revise(*record.previous)
+            record.previous = None
+        elif self._provider.grows:
+            self._warn(f"Node {node.id} could not reload, and will be replaced. {error.message}", now)
+            self._dismiss(node)
+        else:
+            node.revision = record.revision
+
+    # Decisions.
+
+    def _decide(self, now: float) -> None:
+        record = self.record
+        for node in record.within(*STAYING, "draining"):
+            if now >= (node.rental.deadline or math.inf):
+                self._move(node, "removing")
+        if record.phase == "closing" and not record.nodes:
+            self._move_fleet("ending")
+        if record.live and now >= record.allowance(self.spec).ends:
+            self._end(rules.limit_reached(record, self.spec, "lifetime"))
+        if record.phase == "serving" and self._idle >= (self.spec.idle_timeout or math.inf):
+            self._end(rules.limit_reached(record, self.spec, "idle"))
+        if record.live:
+            self._resize(now)
         if record.live:
             self._keep_budget(now)
         # A rented fleet is worth using from its first node. Any other comes up in seconds, so it comes up whole.
         whole = self._provider.rents or not record.within(*PENDING)
         if record.phase == "starting" and record.within("serving") and whole:
-            record.phase, self._used = "serving", now
-        if record.previous and all(node.revision == record.revision for node in record.within(*STAYING)):
-            record.previous = None
-
-    def chores(self) -> list[tuple[Chore, Node]]:
-        """All that is outstanding. A chore is listed until its effect is seen, so a failed one is tried again."""
-        record = self.record
-        room = self._provider.parallel - len(record.within("launching"))
-        chores: list[tuple[Chore, Node]] = [("launch", node) for node in record.within("queued")[: max(0, room)]]
-        chores += [("remove", node) for node in record.within("removing")]
-        for node in record.within(*REACHABLE):
-            watch = self.watches[node.id]
-            if watch.silent is not None:
-                chores.append(("probe", node))
-            elif not self._provider.grows:
-                continue
-            elif node.phase == "draining" and not watch.told_to_drain:
-                chores.append(("drain", node))
-            elif watch.answered and watch.deadline != node.shift.deadline:
-                chores.append(("extend", node))
-        stale = [node for node in record.within("serving") if node.revision != record.revision]
-        return chores + [("reload", node) for node in stale[:1]]
-
-    def revise(self, revision: int, keys: dict[str, Any]) -> None:
-        self.record.revision, self.record.keys = revision, keys
-        self.spec = self.record.spec
-        for node in self.record.within("queued"):
-            node.revision = revision
-
-    def reload_failed(self, node: Node, error: FleetError, now: float) -> None:
-        """Go back to what worked. Nodes that took the update are now the stale ones."""
-        if self.record.previous:
-            self.record.update_error = f"Node {node.id} could not take the update. {error.message}"
-            self.revise(*self.record.previous)
-            self.record.previous = None
-        elif self._provider.grows:
-            self.warn(f"Node {node.id} could not reload, and will be replaced. {error.message}", now)
-            self._dismiss(node)
-        else:
-            node.revision = self.record.revision
-
-    def _see(self, node: Node, view: dict[str, Any], now: float) -> None:
-        watch, seen = self.watches[node.id], view.get("state", "connecting")
-        shift, opened = node.shift, view.get("opened", 0)
-        watch.used = watch.used or now
-        if view.get("busy") or opened > shift.opened:
-            watch.used = self._used = now
-        if opened and (opened >= shift.opened or seen == "ready"):  # An attached node counts anew when restarted.
-            shift.opened, shift.busy_seconds = opened, view["busy_seconds"]
-        if seen == "failed":
-            return self.lose(node, LaunchError(f"Node {node.id} failed while starting.\n{view.get('error')}"), now)
-        if seen in ("connecting", "unreachable"):
-            watch.silent = watch.silent or now
-            fresh = node.phase == "starting" and not watch.answered
-            if now - watch.silent > (self._provider.patience if fresh else LOST_AFTER):
-                said = f" ({view['error']})" if view.get("error") else ""
-                text = f"Node {node.id} has not answered at {node.machine.url} for {now - watch.silent:.0f}s{said}."
-                self.lose(node, LaunchError(text, hint="Check that no firewall blocks that port."), now)
-            return
-        watch.silent, watch.answered, watch.busy = None, True, view["busy"]
-        shift.slots = view["slots"] or shift.slots
-        age = now - (shift.started or now)
-        if seen == "draining" and node.phase != "draining" and self._provider.grows:
-            self.move(node, "draining")
-            watch.told_to_drain = True
-            self._let_rest(node, now)
-        elif seen == "ready" and node.phase == "starting":
-            self.move(node, "serving")
-            watch.used = now
-            self._boot, self._failures = (self._boot + age) / 2, 0
-        elif node.phase == "starting" and age > START_LIMIT:
-            self.lose(node, LaunchError(f"Node {node.id} was still building after {START_LIMIT / 60:g} minutes."), now)
-        elif node.phase == "starting":
-            node.stage = "building the environment"
-
-    def _let_rest(self, node: Node, now: float) -> bool:
-        """Whether it left for want of work. Its replacement would idle too, and so on for ever, so it gets none."""
-        watch, nearly = self.watches[node.id], 0.8 * (self.spec.idle_timeout or math.inf)
-        if watch.busy or (watch.silent or now) - (watch.used or now) <= nearly:
-            return False
-        others = len(self.record.within(*STAYING))
-        self._ceiling = max(1, others)
-        if not others and now - self._used > nearly and self.record.live:
-            self.end(self._limit("idle"))
-        return True
-
-    def _launch_failed(self, node: Node, error: FleetError, now: float) -> None:
-        if error.reason == "capacity":
-            self._dry[node.machine.offer], self._no_capacity = now, error
-            for other in self.record.within("queued"):
-                if other.machine.offer == node.machine.offer:
-                    self.move(other, "removing")
-            return
-        if (node.shift.started or now) >= self._failed:  # Launches that fail side by side count once.
-            self._failures, self._failed = self._failures + 1, now
-        if self.record.phase == "starting" or (self._failures >= MAX_FAILURES and not self.record.within("serving")):
-            self.end(error)
-        else:
-            self.warn(error.message, now)
+            self._move_fleet("serving")
+            self._used, self._idle = now, 0.0
+        if record.live:
+            self._finish_update()
 
     def _resize(self, now: float) -> None:
         staying = self.record.within(*STAYING)
-        wanted = self._wanted(len(staying), now)
+        wanted = self._wanted_size(len(staying), now)
         self.record.shortfall = self._grow(wanted - len(staying), now) if wanted > len(staying) else ""
-        staying.sort(key=lambda n: (STAYING.index(n.phase), self.watches[n.id].busy, -(n.shift.hourly_usd or 0)))
+        # Those go first that are furthest from serving, then the least busy, then the dearest.
+        staying.sort(key=lambda n: (STAYING.index(n.phase), self._views[n.id].busy, -(n.rental.hourly_usd or 0)))
         for node in staying[: max(0, len(staying) - wanted)]:
             self._dismiss(node)
 
-    def _wanted(self, size: int, now: float) -> int:
+    def _wanted_size(self, size: int, now: float) -> int:
         if not self._provider.grows:
             return len(self.spec.addresses)
         least, most = self.spec.nodes.min, self.spec.nodes.max
@@ -232,77 +471,53 @@ class Steering:
 
     def _grow(self, count: int, now: float) -> str:
         """Queue what may be had of `count` more nodes, and say what stood in the way of the rest."""
-        record, allowance, starting = self.record, self.record.allowance(self.spec), self.record.phase == "starting"
+        record, ends, starting = self.record, self.record.allowance(self.spec).ends, self.record.phase == "starting"
         if self._failures and now < self._failed + min(MAX_BACKOFF, self._boot / 4 * 2 ** min(self._failures, 20)):
             return "a launch failed, and will be tried again"
-        if not starting and allowance.ends - now < self._boot + self._window(allowance.ends):
+        if not starting and ends - now < self._boot + self._drain_window(ends):
             return "max_lifetime is nearly over"
-        cooled = -math.inf if starting else now - 5 * self._boot
-        offers = [offer for offer in record.offers if self._dry.get(offer, -math.inf) <= cooled]
-        room = (self.spec.budget.hourly or math.inf) - (ledger.hourly(record.shifts) or 0.0)
-        chosen = offer_choice.choose(offers, [node.machine.offer for node in record.within(*STAYING)], count, room)
-        obstacle = "" if len(chosen) == count else "budget.hourly allows no more" if offers else "no capacity"
-        if not chosen and starting and not record.nodes:
-            self.end(self._no_capacity or LaunchError("No offer is within budget.hourly.", reason="budget"))
-        while chosen:
-            paid = allowance.paid_seconds(sum(offer.hourly_usd or 0.0 for offer in chosen), record.shifts, now)
-            if paid > 1.25 * self._boot:
-                for offer in chosen:
-                    self._queue(offer, allowance.first_deadline(paid, now))
-                break
-            chosen.pop()
-            obstacle = "budget.total pays for no more"
-            if not chosen and not record.nodes:
-                self.end(self._limit("budget"))
-        return obstacle
+        long_ago = -math.inf if starting else now - 5 * self._boot
+        offers = [offer for offer in record.offers if self._no_capacity_since.get(offer, -math.inf) <= long_ago]
+        growth = rules.plan_growth(record, self.spec, offers, count, self._boot, now)
+        for offer in growth.offers:
+            self._queue(offer, growth.deadline)
+        if not record.nodes and growth.out_of_money:
+            self._end(rules.limit_reached(record, self.spec, "budget"))
+        elif not record.nodes and starting:
+            self._end(self._no_capacity or LaunchError("No offer is within budget.hourly.", reason="budget"))
+        return growth.obstacle
 
     def _queue(self, offer: Offer, deadline: float | None) -> None:
         record = self.record
         name = f"n{len(record.past) + len(record.nodes) + 1}"
         cloud = offer.cloud or self.spec.provider
-        shift = ledger.Rental(name, offer.hourly_usd, cloud, offer.spot, self.spec.slots_per_node, deadline=deadline)
-        record.nodes.append(Node(Machine(name, offer), shift, revision=record.revision))
+        rental = ledger.Rental(name, offer.hourly_usd, cloud, offer.spot, self.spec.slots_per_node, deadline=deadline)
+        record.nodes.append(NodeRecord(Machine(name, offer), rental, revision=record.revision))
 
     def _keep_budget(self, now: float) -> None:
         record, allowance = self.record, self.record.allowance(self.spec)
         working = record.within(*STAYING, "draining")
-        renewed = allowance.renewals([node.shift for node in working], record.shifts, now)
+        renewed = allowance.renewals([node.rental for node in working], record.rentals, now)
         for node in working:
-            node.shift.deadline = renewed.get(node.id, node.shift.deadline)
+            node.rental.deadline = renewed.get(node.id, node.rental.deadline)
         if allowance.total and self._warned_of != allowance.total:
-            owed = ledger.spent(record.shifts, now + record.shutdown, record.shutdown) or 0.0
+            owed = ledger.spent(record.rentals, now + record.shutdown, record.shutdown) or 0.0
             if owed >= WARN_AT * allowance.total:
                 self._warned_of = allowance.total
-                self.warn(
-                    f"With shutdown, fleet {record.name!r} has used ${owed:.2f} of its ${allowance.total:g} budget.",
-                    now,
-                )
+                text = f"With shutdown, fleet {record.name!r} has used ${owed:.2f} of its ${allowance.total:g} budget."
+                self._warn(text, now)
         staying = record.within(*STAYING)
-        due = [node for node in staying if (end := node.shift.deadline) and end - now <= self._window(end)]
+        due = [node for node in staying if (end := node.rental.deadline) and end - now <= self._drain_window(end)]
         if due and len(due) == len(staying):
-            aged = any(node.shift.deadline == allowance.ends for node in due)
-            return self.end(self._limit("lifetime" if aged else "budget"), gently=True)
+            aged = any(node.rental.deadline == allowance.ends for node in due)
+            self._end(rules.limit_reached(record, self.spec, "lifetime" if aged else "budget"), gently=True)
+            return
         for node in due:
             self._dismiss(node)
 
-    def _window(self, deadline: float) -> float:
+    def _drain_window(self, deadline: float) -> float:
         return min(DRAIN_WINDOW, (deadline - self.record.created) / 10)
 
-    def _dismiss(self, node: Node) -> None:
-        # A starting node may have become ready, and taken a rollout, since it was last seen.
-        has_work = node.phase == "serving" or (node.phase == "starting" and self.watches[node.id].answered)
-        self.move(node, "draining" if has_work else "removing")
 
-    def _limit(self, reason: str) -> FleetError:
-        spec = self.spec
-        if reason == "budget" and not self.record.shifts:
-            text = f"budget.total of ${spec.budget.total:g} does not pay for one node to boot and shut down."
-            return LaunchError(text, hint="Raise it.", reason=reason)
-        what, key = {
-            "budget": (f"its budget of ${spec.budget.total or 0:g} ran out", "budget.total"),
-            "idle": (f"it had no rollout for {spec.idle_timeout or 0:g}s", "idle_timeout"),
-            "lifetime": (f"it reached its lifetime of {spec.max_lifetime or 0:g}s", "max_lifetime"),
-        }[reason]
-        return LimitExceeded(
-            f"Fleet {spec.name!r} ended: {what}.", hint=f"Raise `{key}` and start it again.", reason=reason
-        )
+def _removal(node: NodeRecord) -> events.Remove:
+    return events.Remove(node.machine, asked_for=node.rental.started is not None, interrupted=node.interrupted)

@@ -1,7 +1,8 @@
 """What is kept about each fleet under `$ENVFLEET_HOME`: owner-only, versioned, and written atomically.
 
 fleets/NAME/fleet.json    the record, written only by whoever holds locks/NAME
-fleets/NAME/wish.json     what `up` and `scale` last asked of the controller
+fleets/NAME/commands/     what `up` and `scale` have asked of the controller, until it has answered
+fleets/NAME/preparing     there from the start of a launch until its controller is started
 fleets/NAME/secret
 ended/NAME.json, .log     the last record and controller log of a fleet that is gone
 """
@@ -22,26 +23,32 @@ MAX_ENDED = 500
 
 
 def folder(name: str) -> Path:
+    """A running fleet's folder."""
     return _place("fleets", name)
 
 
 def record_file(name: str) -> Path:
+    """A running fleet's record."""
     return folder(name) / "fleet.json"
 
 
 def ended_file(name: str) -> Path:
+    """The record of the last fleet of this name that has ended."""
     return _place("ended", name).with_suffix(".json")
 
 
 def exists(name: str) -> bool:
+    """Whether a fleet of this name has a record. Any text may be asked about."""
     return bool(re.fullmatch(NAME, name)) and record_file(name).exists()
 
 
 def names() -> list[str]:
+    """The fleets that have a record."""
     return sorted(file.parent.name for file in home().glob("fleets/*/fleet.json"))
 
 
 def read(file: Path) -> dict[str, Any] | None:
+    """A stored file's fields, or None if there is no such file."""
     try:
         data = json.loads(file.read_bytes())
     except FileNotFoundError:
@@ -49,40 +56,62 @@ def read(file: Path) -> dict[str, Any] | None:
     except ValueError:
         data = None
     if not isinstance(data, dict) or not isinstance(data.get("version"), int):
-        raise damaged(file)
+        raise damaged(file, "it is not JSON with a version")
     if data.pop("version") > VERSION:
         raise LaunchError(f"{file} was written by a newer envfleet.", hint="Upgrade this one.")
     return data
 
 
 def write(file: Path, data: dict[str, Any]) -> None:
+    """Store fields under the present version."""
     write_atomically(file, json.dumps({"version": VERSION, **data}).encode())
 
 
-def damaged(file: Path) -> LaunchError:
-    hint = "Move it away; `envfleet status` then lists any cloud machines that it left behind."
-    return LaunchError(f"{file} is damaged.", hint=hint)
+def damaged(file: Path, how: str) -> LaunchError:
+    """The error for a stored file that cannot be read."""
+    hint = "Its fleet may still have machines. Mend it, or move it away: `envfleet status` then lists any cloud machines that it left behind."
+    return LaunchError(f"{file} is damaged: {how}.", hint=hint)
 
 
 def secret(name: str) -> str:
+    """A running fleet's secret."""
     return (folder(name) / "secret").read_text()
 
 
 def create(name: str, fleet_secret: str) -> Path:
-    """A folder with no record in it was left by a launch that never got as far as making a machine."""
+    """Make a new fleet's folder. One with no record in it was left by a launch that never made a machine."""
     discard(name)
     folder(name).mkdir(mode=0o700, exist_ok=True)
+    (folder(name) / "preparing").touch(0o600)
     write_atomically(folder(name) / "secret", fleet_secret.encode())
     return folder(name)
 
 
+def is_preparing(name: str) -> bool:
+    """Whether a launch has begun, and has neither started its controller nor been called off."""
+    return (folder(name) / "preparing").exists()
+
+
+def end_preparation(name: str) -> bool:
+    """End a launch's preparation, and say whether this call was the one that did.
+
+    The launch calls this before it starts its controller, and `down` to stop it. Only one of them can succeed.
+    """
+    try:
+        (folder(name) / "preparing").unlink()
+    except FileNotFoundError:
+        return False
+    return True
+
+
 def discard(name: str) -> None:
+    """Remove a fleet's record, and then its folder."""
     record_file(name).unlink(missing_ok=True)
     shutil.rmtree(folder(name), ignore_errors=True)
 
 
 def forget_old() -> None:
-    """Every `check` ends a fleet of a new name, so the records of ended fleets would otherwise grow for ever."""
+    """Drop the oldest records of ended fleets. Every `check` adds one under a new name."""
     files = sorted(home().glob("ended/*.json"), key=lambda file: file.stat().st_mtime)
     for file in files[:-MAX_ENDED]:
         file.unlink()

@@ -1,68 +1,68 @@
 """Removes machines, and checks that they are gone."""
 
 import asyncio
-import contextlib
 import signal
-import time
+from collections.abc import Callable
 
+from envfleet.controller import events
 from envfleet.controller.providers.base import Provider
-from envfleet.controller.record import FleetRecord, Node
-from envfleet.errors import LaunchError
+from envfleet.controller.record import FleetRecord
+from envfleet.errors import FleetError, LaunchError
 
 ATTEMPTS = 3
 REMOVE_LIMIT = 600.0
 _AT_ONCE = 32
 
+# Gives an event to `Steering`, saves the record if it can, and returns the chores that were set.
+Tell = Callable[[events.Event], list[events.Chore]]
 
-async def remove(provider: Provider, node: Node) -> None:
-    if node.shift.started is None:
+
+async def remove(provider: Provider, chore: events.Remove) -> None:
+    """Return once a node's machine is seen to be gone."""
+    if not chore.asked_for:
         return
     async with asyncio.timeout(REMOVE_LIMIT):
-        await provider.remove(node.machine)
-        if node.interrupted and provider.rents:
-            # A request that was on its way when the launch was cut short can make its machine after we looked.
+        await provider.remove(chore.machine)
+        if chore.interrupted and provider.rents:
+            # A request that was on its way when the launch ended can make its machine after we looked.
             await asyncio.sleep(provider.boot / 20)
-            await provider.remove(node.machine)
+            await provider.remove(chore.machine)
 
 
-async def remove_all(record: FleetRecord, provider: Provider) -> None:
-    """The record keeps every node that was not seen to go, and the error names them."""
-    record.phase = "ending"
-    for node in record.nodes:
-        node.interrupted |= node.phase == "launching"
-        node.phase, node.stage = "removing", "removing"
-    _try_to_save(record)
+async def remove_all(name: str, provider: Provider, tell: Tell) -> None:
+    """Remove every node of a fleet. The record keeps those that were not seen to go, and the error names them."""
     room = asyncio.Semaphore(_AT_ONCE)
 
-    async def insist(node: Node) -> str:
+    async def insist(chore: events.Remove) -> str | None:
         for attempt in range(ATTEMPTS):
             await asyncio.sleep(attempt * provider.boot / 40)
             try:
                 async with room:
-                    await remove(provider, node)
+                    await remove(provider, chore)
             except Exception as error:
-                survivor = f"  {node.id}: {str(error) or repr(error)}"
+                survivor = f"  {chore.machine.id}: {str(error) or repr(error)}"
+                tell(events.ChoreFailed(chore, as_launch_error(error)))
             else:
-                record.retire(node, time.time())
-                _try_to_save(record)
-                return ""
+                tell(events.ChoreDone(chore))
+                return None
         return survivor
 
-    if survivors := [line for line in await asyncio.gather(*map(insist, list(record.nodes))) if line]:
+    removals = [chore for chore in tell(events.TeardownBegan()) if isinstance(chore, events.Remove)]
+    if survivors := [line for line in await asyncio.gather(*map(insist, removals)) if line]:
         raise LaunchError(
-            f"Fleet {record.name!r} still has machines, which may be billing:\n" + "\n".join(survivors),
-            hint=f"Run `envfleet down {record.name}` again. If you end them another way, add --forget.",
+            f"Fleet {name!r} still has machines, which may be billing:\n" + "\n".join(survivors),
+            hint=f"Run `envfleet down {name}` again. If you end them another way, add --forget.",
             reason="survivors",
         )
 
 
 async def finish(record: FleetRecord) -> None:
-    """What is left once the machines are gone."""
+    """Stop the balancer and archive the record of a fleet whose machines are gone."""
     if record.balancer:
         await record.balancer.stop(signal.SIGTERM, grace=5)
     record.archive()
 
 
-def _try_to_save(record: FleetRecord) -> None:
-    with contextlib.suppress(OSError):  # A full disk must not keep machines running.
-        record.save()
+def as_launch_error(error: Exception) -> FleetError:
+    """Whatever a provider raised, as a fault."""
+    return error if isinstance(error, FleetError) else LaunchError(repr(error))

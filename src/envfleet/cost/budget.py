@@ -17,28 +17,33 @@ RENEW_WITHIN = 1500.0
 
 @dataclass(frozen=True)
 class Allowance:
+    """A fleet's total budget in dollars and its last moment. `shutdown` is the seconds that a node bills after it ends."""
+
     total: float | None
     shutdown: float
     ends: float = math.inf  # The end of `max_lifetime`.
 
-    def free(self, shifts: Sequence[Rental], now: float) -> float:
+    def free(self, rentals: Sequence[Rental], now: float) -> float:
         """Dollars neither spent nor promised."""
         if self.total is None:
             return math.inf
-        return self.total - sum(self._worst(shift, now) for shift in shifts)
+        return self.total - sum(self._worst(rental, now) for rental in rentals)
 
-    def paid_seconds(self, hourly_usd: float, shifts: Sequence[Rental], now: float) -> float:
+    def paid_seconds(self, hourly_usd: float, rentals: Sequence[Rental], now: float) -> float:
         """How long the free dollars would run new nodes that together cost this much."""
-        return self.free(shifts, now) / hourly_usd * 3600 - self.shutdown if hourly_usd else math.inf
+        return self.free(rentals, now) / hourly_usd * 3600 - self.shutdown if hourly_usd else math.inf
 
     def first_deadline(self, paid_seconds: float, now: float) -> float | None:
+        """The deadline of a new node that can be paid for this long, or None if it needs none."""
         deadline = self.ends if math.isinf(paid_seconds) else min(self.ends, now + min(HORIZON, paid_seconds))
         return None if math.isinf(deadline) else deadline
 
-    def renewals(self, staying: Sequence[Rental], shifts: Sequence[Rental], now: float) -> dict[str, float]:
-        """New deadlines for those of `shifts` that are staying. The earliest gain first, so that all end together."""
-        nodes = sorted((s.deadline, s.hourly_usd / 3600, s.node) for s in staying if s.deadline and s.hourly_usd)
-        free = self.free(shifts, now)
+    def renewals(self, staying: Sequence[Rental], rentals: Sequence[Rental], now: float) -> dict[str, float]:
+        """New deadlines for those of `rentals` that are staying, by node. They are made equal, so that all end together."""
+        nodes = sorted(
+            (each.deadline, each.hourly_usd / 3600, each.node) for each in staying if each.deadline and each.hourly_usd
+        )
+        free = self.free(rentals, now)
         if not nodes or self.total is None:
             return {}
         if free < -1e-6:
@@ -47,6 +52,8 @@ class Allowance:
             return {node: max(now, deadline - cut) for deadline, _, node in nodes}
         if nodes[0][0] - now > RENEW_WITHIN:
             return {}
+        # Raise the earliest deadline to the second, then both to the third, and so on, while the money lasts.
+        # `level` is the common deadline so far, and `rising` the dollars that one more second of it costs.
         level, rising = nodes[0][0], 0.0
         for deadline, rate, _ in nodes:
             if (deadline - level) * rising > free:
@@ -56,12 +63,14 @@ class Allowance:
         level = min(level + free / (rising or math.inf), now + HORIZON, self.ends)
         return {node: level for deadline, _, node in nodes if level - deadline >= 1}
 
-    def _worst(self, shift: Rental, now: float) -> float:
-        if shift.hourly_usd == 0 or (shift.started is None and shift.ended is not None):
+    def _worst(self, rental: Rental, now: float) -> float:
+        """The most that a node can cost, if it is given no later deadline."""
+        if rental.hourly_usd == 0 or (rental.started is None and rental.ended is not None):
             return 0.0
-        if shift.hourly_usd is None or shift.deadline is None:
+        if rental.hourly_usd is None or rental.deadline is None:
             return math.inf
-        if shift.ended is not None:
-            return shift.hourly_usd * shift.hours(now, self.shutdown)
-        started = now if shift.started is None else shift.started
-        return shift.hourly_usd * max(0.0, shift.deadline + self.shutdown - started) / 3600
+        if rental.ended is not None:
+            return rental.hourly_usd * rental.hours(now, self.shutdown)
+        started = now if rental.started is None else rental.started
+        end = max(rental.deadline, now) if rental.removal_failed else rental.deadline
+        return rental.hourly_usd * max(0.0, end + self.shutdown - started) / 3600

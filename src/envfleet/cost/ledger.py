@@ -21,18 +21,21 @@ class Rental:
     deadline: float | None = None  # When the node ends itself, unless told a later time.
     opened: int = 0
     busy_seconds: float = 0.0
+    removal_failed: bool = False  # It was asked to go and did not, so its deadline says nothing of its bill.
 
     def hours(self, now: float, shutdown: float) -> float:
+        """Its time on the bill so far. `shutdown` is the seconds for which a machine bills after its agent has ended."""
         if self.started is None:
             return 0.0
         end = now if self.ended is None else self.ended
-        if self.deadline is not None:
+        if self.deadline is not None and not self.removal_failed:
             # Nobody may have been watching when it ended itself.
             end = min(end, self.deadline + shutdown)
         return max(0.0, end - self.started) / 3600
 
 
 def total(amounts: Iterable[float | None]) -> float | None:
+    """The sum of some dollars, or None if any is unknown."""
     known = 0.0
     for amount in amounts:
         if amount is None:
@@ -41,37 +44,40 @@ def total(amounts: Iterable[float | None]) -> float | None:
     return known
 
 
-def spent(shifts: Iterable[Rental], now: float, shutdown: float) -> float | None:
-    begun = (shift for shift in shifts if shift.started is not None)
-    return total(None if s.hourly_usd is None else s.hourly_usd * s.hours(now, shutdown) for s in begun)
+def spent(rentals: Iterable[Rental], now: float, shutdown: float) -> float | None:
+    """The dollars spent so far."""
+    begun = (rental for rental in rentals if rental.started is not None)
+    return total(None if each.hourly_usd is None else each.hourly_usd * each.hours(now, shutdown) for each in begun)
 
 
-def hourly(shifts: Iterable[Rental]) -> float | None:
-    return total(shift.hourly_usd for shift in shifts if shift.ended is None)
+def hourly(rentals: Iterable[Rental]) -> float | None:
+    """The dollars an hour for the nodes that are not gone."""
+    return total(rental.hourly_usd for rental in rentals if rental.ended is None)
 
 
-def summary(shifts: Sequence[Rental], now: float, shutdown: float) -> dict[str, Any]:
+def summary(rentals: Sequence[Rental], now: float, shutdown: float) -> dict[str, Any]:
+    """The bill by market and in all, with what it bought."""
     markets: dict[tuple[str, bool], list[Rental]] = {}
-    for shift in shifts:
-        if shift.started is not None:
-            markets.setdefault((shift.cloud, shift.spot), []).append(shift)
+    for rental in rentals:
+        if rental.started is not None:
+            markets.setdefault((rental.cloud, rental.spot), []).append(rental)
     rows: list[dict[str, Any]] = [
         {
             "cloud": cloud,
             "market": "spot" if spot else "on-demand",
             "nodes": len(group),
-            "node_hours": sum(shift.hours(now, shutdown) for shift in group),
+            "node_hours": sum(rental.hours(now, shutdown) for rental in group),
             "usd": spent(group, now, shutdown),
         }
         for (cloud, spot), group in sorted(markets.items())
     ]
-    usd = spent(shifts, now, shutdown)
-    rollouts = sum(shift.opened for shift in shifts)
-    paid_for = sum(shift.slots * shift.hours(now, shutdown) * 3600 for shift in shifts)
-    used = sum(shift.busy_seconds for shift in shifts)
+    usd = spent(rentals, now, shutdown)
+    rollouts = sum(rental.opened for rental in rentals)
+    paid_for = sum(rental.slots * rental.hours(now, shutdown) * 3600 for rental in rentals)
+    used = sum(rental.busy_seconds for rental in rentals)
     return {
         "spent_usd": usd,
-        "hourly_usd": hourly(shifts),
+        "hourly_usd": hourly(rentals),
         "node_hours": sum(row["node_hours"] for row in rows),
         "rollouts": rollouts,
         "usd_per_1000_rollouts": 1000 * usd / rollouts if usd is not None and rollouts else None,

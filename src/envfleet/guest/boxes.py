@@ -8,25 +8,29 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
-from envfleet.guest import linux
+from envfleet.guest import contract, linux
 
 _LINUX = sys.platform == "linux"
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 class Box:
-    """`main` is the server. In a sandbox `init` heads its PID namespace, and takes the rest along when killed."""
+    """One server and all that it starts.
+
+    `main` is the server's pid. In a sandbox `init` heads its PID namespace, and takes the rest along when killed. `side`
+    is the socket on which a server that can be copied is handed its twin's streams.
+    """
 
     def __init__(self, number: int, side: socket.socket | None, origin: "Box | None" = None) -> None:
         self.number, self.side, self.origin = number, side, origin
         self.main = self.init = 0
         self.handles: dict[int, int] = {}
         self.twins: set[Box] = set()
-        self.doomed = self.running = False
+        self.killed = self.running = False
 
     def signal(self, pid: int, number: int) -> None:
+        """Signal `main` or `init`, but never a stranger who has since been given that pid."""
         with contextlib.suppress(OSError):
             if pid in self.handles:
                 signal.pidfd_send_signal(self.handles[pid], number)
@@ -34,18 +38,22 @@ class Box:
                 os.kill(pid, number)
 
     def others(self) -> list[int]:
+        """The pids of what the server has started, without its twins."""
         roots = [pid for pid in (self.main if self.running else 0, self.init) if pid]
         return linux.descendants(roots, {pid for twin in self.twins for pid in (twin.main, twin.init)})
 
 
 class Boxes:
-    def __init__(self, report: Callable[[dict[str, Any]], None], poll: "select.poll") -> None:
+    """Every box of one fork server. It reports each one's exit, and then that nothing is left of it."""
+
+    def __init__(self, report: Callable[[contract.FromForkServer], None], poll: "select.poll") -> None:
         self.all: dict[int, Box] = {}
         self._report, self._poll = report, poll
         self._watched: dict[int, tuple[Box, int]] = {}
         self.polled: set[Box] = set()  # Where there are no pidfds, exits are polled for.
 
     def add(self, box: Box, main: int, init: int, handles: list[int] | None = None) -> None:
+        """Watch a box whose processes have started. `handles` are their pidfds, if they are not our children."""
         box.main, box.init, box.running = main, init, True
         self.all[box.number] = box
         pids = [pid for pid in (main, init) if pid]
@@ -57,6 +65,7 @@ class Boxes:
             self._watch(handle, box, pid)
 
     def sides(self) -> list[socket.socket]:
+        """The sockets for copying, which a new box must not keep."""
         return [box.side for box in self.all.values() if box.side is not None]
 
     def expect(self, twin: Box) -> None:
@@ -68,11 +77,12 @@ class Boxes:
         self._watch(twin.side.fileno(), twin, 0)
 
     def ready(self, descriptor: int) -> None:
+        """Handle a descriptor that the poll found readable: a process has ended, or a twin has named itself."""
         if descriptor not in self._watched:
             return
         box, pid = self._watched[descriptor]
         if not pid:
-            self._meet(box, descriptor)
+            self._adopt_twin(box, descriptor)
         elif _is_ready(descriptor):  # The number may have been reused since the poll.
             self._unwatch(descriptor)
             os.close(box.handles.pop(pid))
@@ -81,16 +91,18 @@ class Boxes:
                 self._exited(box, code)
             else:
                 box.init = 0
-                self._settle(box)
+                self._forget_if_gone(box)
 
     def check_polled(self) -> None:
+        """Look for exits of the servers that have no pidfd."""
         for box in list(self.polled):
             if (code := _reap(box.main, os.WNOHANG)) is not None:
                 self.polled.discard(box)
                 self._exited(box, code)
 
     def kill(self, box: Box) -> None:
-        box.doomed = True
+        """End a box and all that runs in it. Its twins go on."""
+        box.killed = True
         if box.init and not box.twins:
             box.signal(box.init, signal.SIGKILL)
         elif box.main:
@@ -102,28 +114,29 @@ class Boxes:
                     os.killpg(box.main, signal.SIGKILL)
             box.signal(box.main, signal.SIGKILL)
 
-    def interrupt(self, box: Box, age: float, nudge: bool) -> None:
-        """End what a call of this age started, and with `nudge` the call itself."""
+    def interrupt(self, box: Box, since: float, signal_it: bool) -> None:
+        """Kill what a box began after the monotonic time `since`, and with `signal_it` break into its call."""
         if _LINUX and box.running:
-            now = time.clock_gettime(time.CLOCK_BOOTTIME)
-            self._kill_others(box, int((now - age) * os.sysconf("SC_CLK_TCK")))
-        if nudge:
+            # The kernel gives a process's start in ticks since boot, and that clock also runs during a suspend.
+            since_boot = since + time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
+            self._kill_others(box, int(since_boot * os.sysconf("SC_CLK_TCK")))
+        if signal_it:
             box.signal(box.main, signal.SIGUSR2)
 
-    def usage(self, box: Box, exact_above: int) -> list[int]:
-        """[bytes, processes]. Shared pages are slow to apportion, so that is done only when it matters."""
+    def usage(self, box: Box, exact_above: int) -> tuple[int, int]:
+        """A box's bytes of memory and its processes. Shared pages are slow to apportion, so only a large box's are."""
         pids = [box.main, *box.others()]
         memory = sum(int(fields[21]) * _PAGE for fields in map(linux.stat, pids) if fields)
         if memory > exact_above:
             shares = [linux.status(f"/proc/{pid}/smaps_rollup", "Pss") for pid in pids]
             memory = sum(int(share[0]) * 1024 for share in shares if share) if shares[0] else memory
-        return [memory, len(pids)]
+        return memory, len(pids)
 
     def sweep(self) -> None:
         """Without a sandbox: end the orphans of dead servers, which come to us as their subreaper."""
         for descriptor, (box, pid) in list(self._watched.items()):
             if not pid:
-                self._meet(box, descriptor)
+                self._adopt_twin(box, descriptor)
         known = {box.main for box in self.all.values() if box.running}
         while strays := [pid for pid in linux.children(os.getpid()) if pid not in known]:
             _kill_all(strays)
@@ -139,7 +152,7 @@ class Boxes:
             _kill_all(victims)
             time.sleep(0.001)
 
-    def _meet(self, twin: Box, descriptor: int) -> None:
+    def _adopt_twin(self, twin: Box, descriptor: int) -> None:
         assert twin.side is not None
         try:
             handles = socket.recv_fds(twin.side, 1, 2)[1]
@@ -159,7 +172,7 @@ class Boxes:
             self._exited(twin, None)
             return
         self.add(twin, pids[0], pids[1] if len(pids) > 1 else 0, handles)
-        if twin.doomed:
+        if twin.killed:
             self.kill(twin)
 
     def _exited(self, box: Box, code: int | None) -> None:
@@ -168,9 +181,9 @@ class Boxes:
         self.kill(box)
         if _LINUX and os.getpid() != 1:
             self.sweep()
-        self._settle(box)
+        self._forget_if_gone(box)
 
-    def _settle(self, box: Box) -> None:
+    def _forget_if_gone(self, box: Box) -> None:
         if box.running:
             return
         # Twins live inside their origin's PID namespace, so its init stays for them, though its slot is free.
@@ -181,7 +194,7 @@ class Boxes:
         if not box.init and (origin := box.origin) is not None:
             box.origin = None
             origin.twins.discard(box)
-            if origin.doomed and origin.init:
+            if origin.killed and origin.init:
                 self.kill(origin)
 
     def _watch(self, descriptor: int, box: Box, pid: int) -> None:

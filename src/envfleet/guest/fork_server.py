@@ -4,6 +4,7 @@ The agent sends JSON lines, with descriptors attached. When the agent goes, ever
 """
 
 import contextlib
+import itertools
 import json
 import os
 import resource
@@ -12,19 +13,22 @@ import signal
 import socket
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import NoReturn
 
-from envfleet.guest import linux, preload
+from envfleet.guest import contract, linux, preload
 from envfleet.guest.boxes import Box, Boxes
-from envfleet.guest.sandbox import BOXES, NOBODY, WORKSPACE, Sandbox
+from envfleet.guest.contract import NOBODY, WORKSPACE
+from envfleet.guest.sandbox import BOXES, Sandbox
 
 _LINUX = sys.platform == "linux"
 _OPEN_FILES = 65536
 
 
-class Zygote:
+class ForkServer:
+    """Takes the agent's instructions on a socket, and makes and ends boxes."""
+
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._buffer = b""
@@ -33,24 +37,30 @@ class Zygote:
         self._poll.register(control, select.POLLIN)
         self._boxes = Boxes(self._report, self._poll)
         self._sandbox: Sandbox | None = None
-        self._config: dict[str, Any] = {}
 
     def serve(self) -> Callable[[], None]:
-        """Returns only in a new server, with what it is to run."""
+        """Serve until the agent goes. It returns only in a new box, with what that is to run."""
         while True:
             for descriptor, _ in self._poll.poll(20 if self._boxes.polled else None):
                 if descriptor != self._control.fileno():
                     self._boxes.ready(descriptor)
                     continue
-                for order in self._read():
-                    attached = [self._descriptors.popleft() for _ in range(order.get("descriptors", 0))]
-                    if program := self._obey(order, attached):
-                        return program
+                for message in self._read():
+                    instruction = message["instruction"]
+                    attached = [self._descriptors.popleft() for _ in range(message["descriptors"])]
+                    if instruction["do"] == "spawn":
+                        with self._reporting_failure(instruction["box"], attached):
+                            if program := self._spawn(instruction, attached):
+                                return program
+                    else:
+                        answer = self._obey(instruction, attached)
+                        if message["id"]:
+                            self._report({"event": "answered", "id": message["id"], "answer": answer})
                     for each in attached:
                         os.close(each)
             self._boxes.check_polled()
 
-    def _read(self) -> list[dict[str, Any]]:
+    def _read(self) -> list[contract.ToForkServer]:
         try:
             data, descriptors, _, _ = socket.recv_fds(self._control, 65536, 253)
         except OSError:
@@ -68,43 +78,44 @@ class Zygote:
         *lines, self._buffer = (self._buffer + data).split(b"\n")
         return [json.loads(line) for line in lines]
 
-    def _report(self, event: dict[str, Any]) -> None:
+    def _report(self, event: contract.FromForkServer) -> None:
         with contextlib.suppress(OSError):
             self._control.sendall(json.dumps(event).encode() + b"\n")
 
-    def _obey(self, order: dict[str, Any], attached: list[int]) -> Callable[[], None] | None:
-        box = self._boxes.all.get(order.get("box", -1))
-        match order["do"]:
-            case "configure":
-                self._report({"event": "answer", "trouble": self._configure(order)})
-            case "preload":
-                trouble = preload.preload(order, self._config["folder"])
-                if self._sandbox:
-                    self._sandbox.remember_files()
-                self._report({"event": "answer", "trouble": trouble})
-            case "usage":
-                found = [self._boxes.all.get(number) for number in order["boxes"]]
-                usage = [self._boxes.usage(box, order["above"]) if box and box.running else [0, 0] for box in found]
-                self._report({"event": "answer", "usage": usage})
-            case "kill" if box:
+    @contextlib.contextmanager
+    def _reporting_failure(self, box: int, streams: list[int]) -> Iterator[None]:
+        """Tell the agent of a box that could not be made as of one whose server died."""
+        try:
+            yield
+        except OSError as error:
+            os.write(streams[2], f"The server could not be started: {error}\n".encode())
+            self._report({"event": "exited", "box": box, "code": None})
+            self._report({"event": "gone", "box": box})
+
+    def _obey(self, instruction: contract.Instruction, attached: list[int]) -> object:
+        """Carry out any instruction but `Spawn`, and give its answer."""
+        if instruction["do"] == "configure":
+            return self._configure(instruction)
+        if instruction["do"] == "preload":
+            trouble = preload.preload(instruction["imports"], self._config["folder"])
+            if self._sandbox:
+                self._sandbox.remember_files()
+            return trouble
+        if instruction["do"] == "measure":
+            found = [self._boxes.all.get(number) for number in instruction["boxes"]]
+            above = instruction["exact_above"]
+            return [self._boxes.usage(box, above) if box and box.running else (0, 0) for box in found]
+        if instruction["do"] == "twin":
+            with self._reporting_failure(instruction["box"], attached):
+                self._prepare_twin(instruction, attached)
+        elif (box := self._boxes.all.get(instruction["box"])) is not None:
+            if instruction["do"] == "interrupt":
+                self._boxes.interrupt(box, instruction["since"], instruction["signal"])
+            else:
                 self._boxes.kill(box)
-            case "interrupt" if box:
-                self._boxes.interrupt(box, order["age"], order["nudge"])
-            case "spawn" | "twin":
-                try:
-                    if order["do"] == "spawn":
-                        return self._spawn(order, attached)
-                    self._twin(order, attached)
-                except OSError as error:
-                    os.write(attached[2], f"The server could not be started: {error}\n".encode())
-                    self._report({"event": "exited", "box": order["box"], "code": None})
-                    self._report({"event": "gone", "box": order["box"]})
-                finally:
-                    if order["do"] == "twin":
-                        self._report({"event": "answer"})
         return None
 
-    def _configure(self, config: dict[str, Any]) -> str:
+    def _configure(self, config: contract.Configure) -> str:
         self._config = config
         try:
             if config["sandbox"]:
@@ -114,15 +125,16 @@ class Zygote:
                 linux.prctl(linux.SUBREAPER, 1)
         except (OSError, AttributeError) as error:
             return str(error) if config["sandbox"] else ""
-        if "guest" in config["program"]:
+        if config["entrypoint"]["kind"] == "guest":
             import envfleet.guest.serve  # noqa: F401
         return ""
 
-    def _spawn(self, order: dict[str, Any], attached: list[int]) -> Callable[[], None] | None:
-        ours, theirs = socket.socketpair() if order["copyable"] else (None, None)
+    def _spawn(self, spawn: contract.Spawn, attached: list[int]) -> Callable[[], None] | None:
+        """Fork a box. Gives None here, and in the box what it is to run."""
+        ours, theirs = socket.socketpair() if spawn["copyable"] else (None, None)
         init, pid = self._sandbox.fork() if self._sandbox else (0, os.fork())
         if pid:
-            self._boxes.add(Box(order["box"], ours), pid, init)
+            self._boxes.add(Box(spawn["box"], ours), pid, init)
             if theirs is not None:
                 theirs.close()
             return None
@@ -133,41 +145,42 @@ class Zygote:
         kept = [*attached, *([theirs.detach()] if theirs else [])]
         for target, descriptor in enumerate(kept[:3]):
             os.dup2(descriptor, target)
-        for low, high in zip([2, *sorted(kept[3:])], [*sorted(kept[3:]), 2**20 if _LINUX else 10240], strict=True):
+        for low, high in itertools.pairwise([2, *sorted(kept[3:]), 2**20 if _LINUX else 10240]):
             os.closerange(low + 1, high)
-        return partial(self._become, order, kept[3:])
+        return partial(self._become, spawn, kept[3:])
 
-    def _become(self, order: dict[str, Any], extra: list[int]) -> None:
+    def _become(self, spawn: contract.Spawn, extra: list[int]) -> None:
+        """In a new box: shut it in, and run the program."""
         os.setsid()
         if self._sandbox:
             linux.write("/proc/self/oom_score_adj", "500")  # If memory runs out, the agent is not the one to go.
-            self._sandbox.enter(order["name"])
+            self._sandbox.enter(spawn["folder"])
         elif _LINUX:
             linux.prctl(linux.PDEATHSIG, signal.SIGKILL)
             linux.prctl(linux.SUBREAPER, 1)
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, _OPEN_FILES), hard))
-        program, folder = self._config["program"], self._config["folder"]
-        workspace = WORKSPACE if self._sandbox else f"{self._config['boxes']}/{order['name']}/workspace"
-        os.chdir(program.get("cwd") or workspace)
-        if "exec" in program:
-            _execute(program["exec"], program["env"])
+        program, folder = self._config["entrypoint"], self._config["folder"]
+        workspace = WORKSPACE if self._sandbox else f"{self._config['boxes']}/{spawn['folder']}/workspace"
+        os.chdir((program["cwd"] if program["kind"] == "guest" else "") or workspace)
+        if program["kind"] == "exec":
+            _execute(program["argv"], program["env"])
         preload.reseed()
-        if order["record"]:
-            preload.Recorder(extra.pop(0), folder, program.get("own", []))
-        if "guest" in program:
+        if spawn["record"]:
+            preload.Recorder(extra.pop(0), folder, program["own"] if program["kind"] == "python" else [])
+        if program["kind"] == "guest":
             from envfleet.guest import serve
 
             serve.main(program, folder, self._sandbox, extra[0] if extra else None)
         else:
             _run_python(program)
 
-    def _twin(self, order: dict[str, Any], attached: list[int]) -> None:
-        origin = self._boxes.all.get(order["origin"])
+    def _prepare_twin(self, twin: contract.PrepareTwin, attached: list[int]) -> None:
+        origin = self._boxes.all.get(twin["origin"])
         if origin is None or origin.side is None:
             raise OSError("its origin has ended")
         ours, theirs = socket.socketpair()
-        trees = [linux.detach_copy(f"{BOXES}/{order['name']}")] if self._sandbox else []
+        trees = [linux.detach_copy(f"{BOXES}/{twin['folder']}")] if self._sandbox else []
         try:
             with theirs:
                 if self._sandbox and os.geteuid() == 0:
@@ -177,10 +190,10 @@ class Zygote:
         finally:
             for tree in trees:
                 os.close(tree)
-        self._boxes.expect(Box(order["box"], ours, origin))
+        self._boxes.expect(Box(twin["box"], ours, origin))
 
 
-def _execute(command: list[str], env: dict[str, str]) -> None:
+def _execute(command: list[str], env: dict[str, str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and programs do not expect that.
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -190,7 +203,7 @@ def _execute(command: list[str], env: dict[str, str]) -> None:
         os._exit(127)
 
 
-def _run_python(program: dict[str, Any]) -> None:
+def _run_python(program: contract.PythonProgram) -> None:
     import runpy
 
     sys.argv[:] = program["argv"]
@@ -203,7 +216,9 @@ def _run_python(program: dict[str, Any]) -> None:
 
 
 def main() -> None:
+    """Run as the fork server, on the socket that the command line names."""
     os.umask(0o022)
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
-    Zygote(control).serve()()
+    program = ForkServer(control).serve()
+    program()

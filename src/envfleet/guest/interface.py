@@ -10,11 +10,11 @@ class Episode(ABC):
 
     @abstractmethod
     def setup(self, task: Any) -> Any:
-        """The first observation, as any JSON value."""
+        """Begin the episode, and give its first observation as any JSON value."""
 
     @abstractmethod
     def call(self, tool: str, args: dict[str, Any]) -> Any:
-        """`{content: [MCP blocks], is_error?, done?, structured?}`. An exception becomes a result with `is_error`."""
+        """Run a tool, and give a `contract.ToolResult`. Any exception but a `FleetError` becomes one with `is_error`."""
 
     @abstractmethod
     def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
@@ -55,7 +55,7 @@ class Kind(ABC):
 
     @abstractmethod
     def episode(self, rollout: str, workspace: Path) -> Episode:
-        """Not a coroutine: slow work belongs in `setup`."""
+        """A new rollout's episode. It is not a coroutine: slow work belongs in `setup`."""
 
     def blocks(self, method: str, tool: str = "") -> bool:
         """Whether this method of an episode may block. If so, and other work may overlap, it gets a thread."""

@@ -10,11 +10,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from envfleet.guest import contract
+
 _GATHER = 0.001
 
 
-class Line:
-    def __init__(self, receive: Callable[[dict[str, Any]], None]) -> None:
+class AgentPipe:
+    """Takes over the standard streams, passes each line from the agent to `receive`, and writes replies."""
+
+    def __init__(self, receive: Callable[[contract.ToServer], None]) -> None:
         # The environment's code may print, or read its input, without touching the protocol.
         self._in, self._out = os.dup(0), os.dup(1)
         os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
@@ -30,6 +34,7 @@ class Line:
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
+        """The server's event loop, made on first use. From then on it handles the input."""
         if self._loop is None:
             # poll keeps no state in the kernel, which a copy of this process would share.
             self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
@@ -49,11 +54,12 @@ class Line:
             self._read()
 
     def pause(self) -> None:
+        """Make `wait` return, so that the main thread can run a blocking method."""
         if self._loop is not None and self._loop.is_running():
             self._loop.stop()
 
     def send(self, text: str) -> None:
-        """From the thread that handles input."""
+        """Queue a line, from the thread that handles input."""
         if not self._outbox and self._loop is not None and self._loop.is_running():
             self._loop.call_soon(self.flush)
         self._outbox.append(text)
@@ -63,12 +69,14 @@ class Line:
         self._due = max(self._due, 0) + 1
 
     def deliver(self, text: str) -> None:
+        """Queue a line, from any other thread."""
         self._outbox.append(text)
         self._due -= 1
         if self._due <= 0:
             self.flush()
 
     def flush(self) -> None:
+        """Write the lines that are queued."""
         if self._outbox:
             with self._lock:
                 count = len(self._outbox)
@@ -87,7 +95,7 @@ class Line:
         return {self._in, self._out, self._loop._ssock.fileno(), self._loop._csock.fileno()}
 
     def rewire(self, reader: int, writer: int, errors: int) -> None:
-        """In a copy of the process."""
+        """In a copy of the process: talk to the agent on these streams from now on."""
         for source, target in ((reader, self._in), (writer, self._out), (errors, 1), (errors, 2)):
             os.dup2(source, target, inheritable=target <= 2)
         for descriptor in (reader, writer, errors):
@@ -116,6 +124,24 @@ class Line:
             self._partial = [rest] if rest else []
             for message in json.loads(b"[%b]" % b",".join(lines)):
                 self._receive(message)
+
+
+class ReadingThread:
+    """A thread that handles the pipe's input for the length of a block, while the main one is in a blocking method."""
+
+    def __init__(self, pipe: AgentPipe) -> None:
+        self._loop = pipe.loop
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._needed = not self._loop.is_running()
+
+    def __enter__(self) -> None:
+        if self._needed:
+            self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        if self._needed:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
 
 
 def _readable(descriptor: int, seconds: float) -> bool:

@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import Any
 
-from envfleet.guest import warmup
+from envfleet.guest import contract, warmup
 
 _unseeded: list[random.Random] = []
 
@@ -29,6 +29,7 @@ class Recorder:
         threading.Thread(target=self._report, args=(descriptor,), daemon=True).start()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        """Note an import, and leave it to the other finders."""
         added = [entry for entry in sys.path if entry not in self._library_path]
         if "." not in name and (spec := importlib.machinery.PathFinder.find_spec(name, added)) and spec.origin:
             self._own.add(name)
@@ -49,13 +50,14 @@ class Recorder:
     def _report(self, descriptor: int) -> None:
         os.read(descriptor, 1)
         names = [name for name in list(self._names) if name in sys.modules]
-        learned = {"modules": names, "own": sorted(self._own - {"__main__"}), "patterns": warmup.compiled_patterns()}
+        own = sorted(self._own - {"__main__"})
+        learned = contract.Imports(modules=names, own=own, patterns=warmup.compiled_patterns(), schemas=[])
         with open(descriptor, "w") as file:
             file.write(json.dumps(learned) + "\n")
 
 
-def preload(learned: dict[str, Any], folder: str) -> str:
-    """Why forking is now unsafe, or nothing."""
+def preload(learned: contract.Imports, folder: str) -> str:
+    """Import what a first run did. Gives the reason why this process is now unsafe to fork, or "" if it is safe."""
     descriptors, seed = set(os.listdir("/proc/self/fd")), random.Random.seed
 
     def noting(generator: random.Random, a: Any = None, version: int = 2) -> None:
@@ -93,7 +95,7 @@ def preload(learned: dict[str, Any], folder: str) -> str:
 
 
 def reseed() -> None:
-    """In a new server. Python reseeds its own global generator."""
+    """In a new server: seed the libraries' random generators anew. Python does that for its own global one."""
     for generator in _unseeded:
         generator.seed()
     if "numpy.random" in sys.modules:

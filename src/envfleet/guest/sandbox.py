@@ -9,12 +9,10 @@ import signal
 import socket
 import struct
 from pathlib import Path
-from typing import Any
 
 from envfleet.guest import linux
+from envfleet.guest.contract import NOBODY, WORKSPACE, SandboxConfig
 
-NOBODY = 65534
-WORKSPACE = "/workspace"
 BOXES = "/.boxes"
 _SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix"),
@@ -28,7 +26,9 @@ _HARMLESS_CAPABILITY = 35  # CAP_WAKE_ALARM
 
 
 class Sandbox:
-    def __init__(self, config: dict[str, Any]) -> None:
+    """The read-only root that a fork server's boxes share, and the steps by which a process becomes a box."""
+
+    def __init__(self, config: SandboxConfig) -> None:
         """Returns in a new process, the first of a PID namespace: when it ends, so does every box."""
         self._network = config["network"]
         self._privileged = os.geteuid() == 0
@@ -50,13 +50,14 @@ class Sandbox:
         self._pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
         self._sleep = shutil.which("sleep", path="/usr/bin:/bin") or "/bin/sleep"
         if not self._privileged:
-            # An init runs as its box's user and sees every workspace. One capability more keeps the box out of it.
+            # An init runs as its box's user and sees every workspace. The kernel lets no process inspect one that
+            # holds a capability which it lacks, so each init is given a harmless one.
             held = int(linux.status("/proc/self/status", "CapPrm")[0], 16)
             linux.set_capabilities(held, 1 << _HARMLESS_CAPABILITY)
             linux.prctl(linux.AMBIENT, 2, _HARMLESS_CAPABILITY)
 
     def fork(self) -> tuple[int, int]:
-        """(init, child) in a new PID namespace. The child gets 0 for itself."""
+        """Fork into a new PID namespace, and give the pids of its init and of the child. The child gets 0 for itself."""
         linux.call("unshare", linux.NEWPID)
         init, child = 0, -1
         try:
@@ -71,6 +72,7 @@ class Sandbox:
         return init, child
 
     def start_init(self) -> int:
+        """Start the first process of a new PID namespace, and give its pid."""
         # With SIGCHLD ignored the kernel reaps orphans, so `sleep` is all the init that a box needs.
         before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         try:
@@ -79,17 +81,17 @@ class Sandbox:
         finally:
             signal.signal(signal.SIGCHLD, before)
 
-    def enter(self, box: str) -> None:
-        """In the child of `fork`."""
-        linux.call("unshare", linux.NEWNS | self._separate())
-        self.furnish(f"{BOXES}/{box}")
+    def enter(self, folder_name: str) -> None:
+        """In the child of `fork`: mount this folder's workspace, and give up every privilege."""
+        linux.call("unshare", linux.NEWNS | self._other_namespaces())
+        self.mount_own_folders(f"{BOXES}/{folder_name}")
         if self._privileged:
             for descriptor in range(3):
                 os.fchown(descriptor, NOBODY, NOBODY)  # So that /dev/stderr can be opened.
             os.setgroups([])
             os.setresgid(NOBODY, NOBODY, NOBODY)
             os.setresuid(NOBODY, NOBODY, NOBODY)
-        self.lock()
+        self.drop_privileges()
         for path, content in self._made.items():
             with contextlib.suppress(OSError):  # Another process of this server came first.
                 if content is None:
@@ -99,20 +101,21 @@ class Sandbox:
                         file.write(content)
 
     def remember_files(self) -> None:
-        """A library expects to find what it put in /tmp when it was preloaded, so each box gets a copy."""
+        """Note what libraries put in /tmp while they were preloaded. They expect to find it, so each box gets a copy."""
         for name in set(os.listdir("/tmp")) - self._mount_points:
             for path in (Path("/tmp", name), *Path("/tmp", name).rglob("*")):
                 if path.is_dir() or path.is_file():
                     self._made[str(path)] = None if path.is_dir() else path.read_bytes()
 
-    def branch(self, tree: int) -> None:
+    def enter_nested(self, tree: int) -> None:
         """In a server that is being copied: nested namespaces, with the twin's folders at BOXES."""
         linux.prctl(linux.DUMPABLE, 1)  # Else its ID maps belong to root.
-        _own_user_namespace(linux.NEWNS | linux.NEWPID | self._separate())
+        _own_user_namespace(linux.NEWNS | linux.NEWPID | self._other_namespaces())
         linux.prctl(linux.DUMPABLE, 0)
         linux.attach(tree, BOXES)
 
-    def furnish(self, folder: str) -> None:
+    def mount_own_folders(self, folder: str) -> None:
+        """Mount a box's workspace, /tmp, /proc and terminals, and hide every other box's."""
         for path in self._in_tmp:
             _mount_point(folder + path, os.path.isdir(path))
             linux.bind(path, folder + path)
@@ -128,17 +131,18 @@ class Sandbox:
             with socket.socket() as probe:
                 fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
 
-    def lock(self) -> None:
+    def drop_privileges(self) -> None:
+        """Give up all capabilities, for good."""
         linux.set_capabilities(0, 0)
         linux.prctl(linux.NO_NEW_PRIVS, 1)
         # Ground truth passes through this process, and the model's own processes run as the same user.
         linux.prctl(linux.DUMPABLE, 0)
 
-    def is_borrowed(self, path: str) -> bool:
+    def is_from_host(self, path: str) -> bool:
         """Whether this path in /tmp is a read-only view of the host."""
         return path in self._in_tmp
 
-    def _separate(self) -> int:
+    def _other_namespaces(self) -> int:
         return linux.NEWIPC | (0 if self._network else linux.NEWNET)
 
 
@@ -156,7 +160,7 @@ def _mount_point(path: str, folder: bool) -> None:
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY))
 
 
-def _build_root(config: dict[str, Any]) -> None:
+def _build_root(config: SandboxConfig) -> None:
     root = config["stage"]
 
     def show(path: str) -> None:

@@ -5,273 +5,217 @@ With one rollout, blocking methods run on the main thread and outside any event 
 
 import asyncio
 import importlib
-import itertools
 import os
 import signal
 import sys
 import threading
-import traceback
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from envfleet.environment import logged
-from envfleet.errors import FleetError, RewardError, RolloutLost, to_wire
-from envfleet.guest import twin, values
+from envfleet.errors import FleetError
+from envfleet.guest import contract, twin, values
 from envfleet.guest.interface import Episode, Kind
-from envfleet.guest.lanes import Lanes
-from envfleet.guest.pipe import Line
+from envfleet.guest.pipe import AgentPipe, ReadingThread
+from envfleet.guest.replies import Interrupted, Raised, reply_line
 from envfleet.guest.sandbox import Sandbox
+from envfleet.guest.threads import RolloutThreads
+from envfleet.pending import Pending
 
-_Message = dict[str, Any]
-_MAX_TRACEBACK = 20_000
-_server: "_Server"
-
-
-class _Interrupted(BaseException):
-    """The call has timed out."""
+_NO_REPLY = object()  # What a copy request gives in the copy, which was never asked.
+_dispatcher: "_Dispatcher"
 
 
-def main(program: dict[str, Any], folder: str, sandbox: Sandbox | None, side: int | None) -> None:
-    global _server
-    _server = _Server(program["shared"], folder, sandbox, side)
+def main(program: contract.GuestProgram, folder: str, sandbox: Sandbox | None, side: int | None) -> None:
+    """Load the environment in `folder` and serve it until the agent goes. `side` is the socket for being copied."""
+    global _dispatcher
+    _dispatcher = _Dispatcher(program["shared"], folder, sandbox, side)
     sys.path.insert(0, folder)
     sys.argv[:] = ["envfleet"]
     try:
-        kind = importlib.import_module(program["guest"]).load(Path(folder))
+        kind = importlib.import_module(program["module"]).load(Path(folder))
     except FleetError as error:
         sys.exit(str(error))
-    _server.run(kind)
+    _dispatcher.run(kind)
 
 
-async def ask_agent(method: str, params: dict[str, Any]) -> dict[str, Any]:
-    """From any thread's loop, since a blocking reward may run one of its own."""
-    line, number = _server.line, next(_server.numbers)
-    answer = _server.asked[number] = asyncio.get_running_loop().create_future()
-    line.deliver(values.encode({"id": number, "method": method, "params": params}) + "\n")
-    line.flush()
-    if threading.current_thread() is threading.main_thread() and answer.get_loop() is not line.loop:
-        with _Deputy(line):
+async def ask_mcp(rollout: str, method: str, params: dict[str, Any]) -> dict[str, Any]:
+    """Send a request to a rollout's MCP servers. It works on any thread's loop, since a reward may run its own."""
+    pipe = _dispatcher.pipe
+    answer: asyncio.Future[contract.McpReply] = asyncio.get_running_loop().create_future()
+    request = contract.McpRequest(id=_dispatcher.asked.add(answer), rollout=rollout, method=method, params=params)
+    pipe.deliver(values.encode(request) + "\n")
+    pipe.flush()
+    if threading.current_thread() is threading.main_thread() and answer.get_loop() is not pipe.loop:
+        with ReadingThread(pipe):
             reply = await answer
     else:
         reply = await answer
-    if "error" in reply:
-        raise RuntimeError(reply["error"].get("message"))
-    result: dict[str, Any] = reply["result"]
-    return result
+    if reply["result"] is None:
+        raise RuntimeError(reply["message"])
+    return reply["result"]
 
 
-class _Deputy:
-    """A thread that handles input while the main one is in a blocking method."""
+class _Dispatcher:
+    """Decides where each request runs: on the main thread, on another, or in the event loop."""
 
-    def __init__(self, line: Line) -> None:
-        self._loop = line.loop
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._needed = not self._loop.is_running()
-
-    def __enter__(self) -> None:
-        if self._needed:
-            self._thread.start()
-
-    def __exit__(self, *_: object) -> None:
-        if self._needed:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-
-
-class _Server:
     def __init__(self, shared: bool, folder: str, sandbox: Sandbox | None, side: int | None) -> None:
-        self.line = Line(self._receive)
-        self.numbers = itertools.count()
-        self.asked: dict[int, asyncio.Future[_Message]] = {}
-        self._lanes = Lanes() if shared else None
+        self.pipe = AgentPipe(self._receive)
+        self.asked: Pending[asyncio.Future[contract.McpReply]] = Pending()
+        self._shared = RolloutThreads() if shared else None
         self._folder, self._sandbox, self._side = folder, sandbox, side
         self._episodes: dict[str, Episode] = {}
-        self._inline: deque[_Message] = deque()
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._for_main_thread: deque[contract.Numbered] = deque()
+        self._tasks: dict[int, asyncio.Task[Any]] = {}
         self._threads: list[threading.Thread] = []
         self._interruptible = False
 
     def run(self, kind: Kind) -> None:
+        """Serve for ever."""
         self._kind = kind
         signal.signal(signal.SIGUSR2, self._interrupt)
         while True:
-            self.line.wait()
-            while self._inline:
-                self._run_inline(self._inline.popleft())
+            self.pipe.wait()
+            while self._for_main_thread:
+                self._run_on_main_thread(self._for_main_thread.popleft())
 
-    def _receive(self, message: _Message) -> None:
-        method, params = message.get("method"), message.get("params", {})
-        if method is None:
-            answer = self.asked.pop(message["id"])
+    def _receive(self, message: contract.ToServer) -> None:
+        if "request" in message:
+            self._schedule(message)
+        elif "cancel" in message:
+            if task := self._tasks.pop(message["cancel"], None):
+                # A task that is cancelled before its first step would never get as far as replying.
+                self.pipe.loop.call_soon(task.cancel)
+        else:
+            answer = self.asked.pop(message["answers"])
             answer.get_loop().call_soon_threadsafe(lambda: None if answer.done() else answer.set_result(message))
-        elif method == "cancel":
-            if task := self._tasks.get(params["id"]):
-                task.cancel()
-        elif method != "fork" and (params.get("stuck") or not self._kind.blocks(method, params.get("tool", ""))):
-            self._begin(message, self._work(message))
-        elif self._lanes is not None:
-            self.line.expect()
-            self._lanes.run(params["rollout"], partial(self._run_in_thread, message))
-        elif params.get("order") == "concurrent":
+
+    def _schedule(self, message: contract.Numbered) -> None:
+        request = message["request"]
+        if request["method"] == "hello" or request["method"] == "describe" or not self._blocks(request):
+            self._answer(message, self._attempt(request))
+        elif self._shared is not None:
+            self.pipe.expect()
+            self._shared.run(request["rollout"], partial(self._run_on_thread, message))
+        elif request["method"] == "call" and request["order"] == "concurrent":
             self._threads = [thread for thread in self._threads if thread.is_alive()]
-            self._threads.append(threading.Thread(target=self._run_in_thread, args=(message,), daemon=True))
+            self._threads.append(threading.Thread(target=self._run_on_thread, args=(message,), daemon=True))
             self._threads[-1].start()
         else:
-            self._inline.append(message)
+            self._for_main_thread.append(message)
             if threading.current_thread() is threading.main_thread():
-                self.line.pause()
-        if method == "close" and self._lanes is not None:
-            self._lanes.leave(params["rollout"], params["stuck"])
+                self.pipe.pause()
+        if request["method"] == "close" and self._shared is not None:
+            self._shared.leave(request["rollout"], request["stuck"])
 
-    def _run_inline(self, message: _Message) -> None:
-        self.line.flush()
-        if message["method"] == "fork":
-            self._begin(message, self._fork(message["params"]))
-        elif message["params"].get("order") == "plain":  # Sent only where concurrent calls may arrive meanwhile.
-            with _Deputy(self.line):
-                value = self._work(message, interruptible=True)
-            self._begin(message, value)
+    def _blocks(self, request: contract.ServerRequest) -> bool:
+        if request["method"] == "call":
+            return self._kind.blocks("call", request["tool"])
+        if request["method"] == "close" and request["stuck"]:
+            return False
+        return request["method"] == "copy" or self._kind.blocks(request["method"])
+
+    def _run_on_main_thread(self, message: contract.Numbered) -> None:
+        self.pipe.flush()
+        request = message["request"]
+        if request["method"] == "copy":
+            value = self._attempt(request)
+        elif request["method"] == "call" and request["order"] == "plain":  # Concurrent calls may arrive meanwhile.
+            with ReadingThread(self.pipe):
+                value = self._attempt_interruptibly(request)
         else:
-            self._begin(message, self._work(message, interruptible=True))
+            value = self._attempt_interruptibly(request)
+        self._answer(message, value)
+
+    def _run_on_thread(self, message: contract.Numbered) -> None:
+        value = self._attempt(message["request"])
+        self.pipe.deliver(reply_line(message, asyncio.run(_awaited(value)) if values.is_awaitable(value) else value))
 
     def _interrupt(self, *_: object) -> None:
+        """The agent sends this signal only while the request that it means is the rollout's only one."""
         if self._interruptible:
             self._interruptible = False
-            raise _Interrupted
+            raise Interrupted
 
-    def _work(self, message: _Message, interruptible: bool = False) -> Any:
-        """The method's value, which may be awaitable, or the exception that it raised."""
+    def _attempt_interruptibly(self, request: contract.ServerRequest) -> Any:
         try:
-            if not interruptible:
-                return self._dispatch(message["method"], message["params"])
             try:
                 self._interruptible = True
-                return self._dispatch(message["method"], message["params"])
+                return self._dispatch(request)
             finally:
                 self._interruptible = False
         except BaseException as error:
-            return _Raised(error)
+            return Raised(error)
 
-    def _dispatch(self, method: str, params: _Message) -> Any:
-        if method == "call":
-            return self._episodes[params["rollout"]].call(params["tool"], params["args"])
-        if method == "hello":
-            return {"closes": self._kind.closes, "copies": self._kind.copies}
-        if method == "describe":
+    def _attempt(self, request: contract.ServerRequest) -> Any:
+        """The request's value, which may be awaitable, or what it `Raised`."""
+        try:
+            return self._dispatch(request)
+        except BaseException as error:
+            return Raised(error)
+
+    def _dispatch(self, request: contract.ServerRequest) -> Any:
+        if request["method"] == "call":
+            return self._episodes[request["rollout"]].call(request["tool"], request["args"])
+        if request["method"] == "hello":
+            return contract.Abilities(closes=self._kind.closes, copies=self._kind.copies)
+        if request["method"] == "describe":
             return self._kind.describe()
-        rollout = params["rollout"]
-        if method == "setup":
-            episode = self._episodes[rollout] = self._kind.episode(rollout, Path(params["workspace"]))
-            return episode.setup(params["task"])
-        if method == "close":
+        rollout = request["rollout"]
+        if request["method"] == "setup":
+            episode = self._episodes[rollout] = self._kind.episode(rollout, Path(request["workspace"]))
+            return episode.setup(request["task"])
+        if request["method"] == "close":
             ended = self._episodes.pop(rollout, None)
-            return ended.close() if ended and not params["stuck"] else None
+            return ended.close() if ended and not request["stuck"] else None
+        if request["method"] == "copy":
+            return self._copy(request)
         episode = self._episodes[rollout]
-        if method == "reward":
-            return episode.reward(params["completion"], params["ground_truth"], params["extra"])
-        if method == "group_reward":
-            return episode.group_reward(*(params[key] for key in ("rollouts", "completions", "ground_truths", "extra")))
-        return episode.ask(params["verb"], params["body"])
+        if request["method"] == "reward":
+            return episode.reward(request["completion"], request["ground_truth"], request["extra"])
+        if request["method"] == "group_reward":
+            return episode.group_reward(
+                request["rollouts"], request["completions"], request["ground_truths"], request["extra"]
+            )
+        return episode.ask(request["verb"], request["body"])
 
-    def _begin(self, message: _Message, value: Any) -> None:
-        if value is _SILENT:
-            return
+    def _answer(self, message: contract.Numbered, value: Any) -> None:
         if values.is_awaitable(value):
-            self._tasks[message["id"]] = self.line.loop.create_task(self._finish(message, value))
-        else:
-            self.line.send(_reply(message, value))
+            self._tasks[message["id"]] = self.pipe.loop.create_task(self._answer_later(message, value))
+        elif value is not _NO_REPLY:
+            self.pipe.send(reply_line(message, value))
 
-    async def _finish(self, message: _Message, value: Any) -> None:
-        self.line.send(_reply(message, await _settled(value)))
-        del self._tasks[message["id"]]
+    async def _answer_later(self, message: contract.Numbered, value: Any) -> None:
+        self.pipe.send(reply_line(message, await _awaited(value)))
+        self._tasks.pop(message["id"], None)
 
-    def _run_in_thread(self, message: _Message) -> None:
-        value = self._work(message)
-        self.line.deliver(_reply(message, asyncio.run(_settled(value)) if values.is_awaitable(value) else value))
-
-    def _fork(self, params: _Message) -> Any:
+    def _copy(self, request: contract.Copy) -> Any:
+        """Returns in this process and, if it could be copied, in the twin too."""
         assert self._side is not None
         for thread in self._threads:
             thread.join(1)
-        episode, old, new = self._episodes[params["rollout"]], params["workspace"], params["twin_workspace"]
+        episode, old, new = self._episodes[request["rollout"]], request["workspace"], request["twin_workspace"]
         modules = [vars(module) for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
         roots: list[object] = [scope for scope in modules if str(scope.get("__file__")).startswith(self._folder)]
-        episode.move(params["twin"], Path(new))
+        episode.move(request["twin"], Path(new))
+        given, why_not = [], None
         try:
-            given = twin.copy(self._side, self._sandbox, self.line.quiesce(), old, new, [episode, *roots])
+            given = twin.copy(self._side, self._sandbox, self.pipe.quiesce(), old, new, [episode, *roots])
         except (twin.NotCopyable, OSError) as error:
-            given, why = [], str(error)
-        else:
-            why = ""
+            why_not = str(error)
         if not given:
-            episode.move(params["rollout"], Path(old))
-            return {"why": why}
-        self.line.rewire(*given[:3])
+            episode.move(request["rollout"], Path(old))
+            return why_not
+        self.pipe.rewire(*given[:3])
         os.dup2(given[3], self._side, inheritable=False)
         os.close(given[3])
-        self._episodes = {params["twin"]: episode}
-        return _SILENT
+        self._episodes = {request["twin"]: episode}
+        return _NO_REPLY
 
 
-_SILENT = object()
-
-
-class _Raised:
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-
-async def _settled(value: Any) -> Any:
+async def _awaited(value: Any) -> Any:
     try:
         return await value
     except BaseException as error:
-        return _Raised(error)
-
-
-def _group_scores(value: Any, params: _Message) -> list[dict[str, float]]:
-    if len(rows := list(value)) != len(params["rollouts"]):
-        raise RewardError(f"The group reward gave {len(rows)} results for {len(params['rollouts'])} rollouts.")
-    return [values.scores(row) for row in rows]
-
-
-_RESULTS: dict[str, Callable[[Any, _Message], _Message]] = {
-    "setup": lambda value, _: {"observation": value},
-    "reward": lambda value, _: {"scores": values.scores(value)},
-    "group_reward": lambda value, params: {"scores": _group_scores(value, params)},
-    "ask": lambda value, _: {"answer": value},
-    "close": lambda *_: {},
-}
-
-
-def _reply(message: _Message, value: Any) -> str:
-    method, params = message["method"], message["params"]
-    reply: _Message = {"id": message["id"]}
-    if logged:
-        named = params.get("rollouts") or [params.get("rollout")]
-        reply["logs"] = {rollout: logged.pop(rollout) for rollout in named if rollout in logged}
-    try:
-        if isinstance(value, _Raised):
-            raise value.error
-        return (
-            values.encode(reply | {"result": _RESULTS[method](value, params) if method in _RESULTS else value}) + "\n"
-        )
-    except BaseException as error:
-        return values.encode(reply | _failure(method, error)) + "\n"
-
-
-def _failure(method: str, error: BaseException) -> _Message:
-    trace = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
-    if method == "call" and not isinstance(error, RolloutLost):
-        print(trace, end="", file=sys.stderr)
-        text = f"{type(error).__name__}: {error}" if isinstance(error, KeyError | SystemExit) else str(error)
-        return {"result": values.tool_error(text or type(error).__name__)}
-    if not isinstance(error, FleetError):
-        if "reward" in method:
-            error = RewardError(f"The reward raised {error!r:.500}.", traceback=trace)
-        else:
-            print(trace, end="", file=sys.stderr)
-            error = RolloutLost(f"The environment's {method} raised {error!r:.500}.\n{trace}", reason="setup")
-    return {"error": to_wire(error)}
+        return Raised(error)

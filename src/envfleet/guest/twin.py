@@ -13,17 +13,18 @@ import types
 from pathlib import PurePath
 
 from envfleet.guest import linux
-from envfleet.guest.sandbox import BOXES, WORKSPACE, Sandbox
+from envfleet.guest.contract import WORKSPACE
+from envfleet.guest.sandbox import BOXES, Sandbox
 
 _MAX_OBJECTS = 2_000_000
 
 
 class NotCopyable(Exception):
-    pass
+    """The process holds something that a copy could not have one of its own of. The message says what."""
 
 
 def copy(side: int, sandbox: Sandbox | None, ours: set[int], old: str, new: str, roots: list[object]) -> list[int]:
-    """Returns nothing in the origin, and in the twin its input, output, error and side descriptors.
+    """Copy this process. Gives nothing in the origin, and in the twin its input, output, error and side descriptors.
 
     `ours` are descriptors that the caller will replace. `roots` lead to the environment's state.
     """
@@ -44,7 +45,7 @@ def copy(side: int, sandbox: Sandbox | None, ours: set[int], old: str, new: str,
 
 
 def _split(sandbox: Sandbox | None, given: list[int], files: dict[int, str], old: str, new: str) -> bool:
-    """Whether this is the twin."""
+    """Fork the twin, and say whether this is it."""
     state = random.getstate()
     sys.stdout.flush()
     reader, writer = os.pipe()
@@ -73,18 +74,18 @@ def _split(sandbox: Sandbox | None, given: list[int], files: dict[int, str], old
 
 
 def _move_out(sandbox: Sandbox | None, given: list[int], files: dict[int, str], old: str, new: str) -> None:
-    """In a helper that ends here. Only its child returns."""
+    """Copy the files and enter the twin's box. The helper that calls this ends here, and only its child returns."""
     cwd, init = os.getcwd(), []
     if sandbox is None:
         shutil.copytree(old, new, symlinks=True, dirs_exist_ok=True)
     else:
-        sandbox.branch(given[4])
+        sandbox.enter_nested(given[4])
 
-        def borrowed(folder: str, names: list[str]) -> list[str]:
-            return [name for name in names if sandbox.is_borrowed(f"{folder}/{name}")]
+        def from_host(folder: str, names: list[str]) -> list[str]:
+            return [name for name in names if sandbox.is_from_host(f"{folder}/{name}")]
 
         for folder in (WORKSPACE, "/tmp"):
-            shutil.copytree(folder, BOXES + folder, symlinks=True, ignore=borrowed, dirs_exist_ok=True)
+            shutil.copytree(folder, BOXES + folder, symlinks=True, ignore=from_host, dirs_exist_ok=True)
         for descriptor in given:
             os.set_inheritable(descriptor, False)
         init = [sandbox.start_init()]
@@ -95,8 +96,8 @@ def _move_out(sandbox: Sandbox | None, given: list[int], files: dict[int, str], 
     if sandbox is None:
         linux.prctl(linux.SUBREAPER, 1)
     else:
-        sandbox.furnish(BOXES)
-        sandbox.lock()
+        sandbox.mount_own_folders(BOXES)
+        sandbox.drop_privileges()
 
     def moved(path: str) -> str:
         return new + path[len(old) :] if f"{path}/".startswith(f"{old}/") else path
@@ -110,7 +111,7 @@ def _move_out(sandbox: Sandbox | None, given: list[int], files: dict[int, str], 
 
 
 def _open_files(ours: set[int]) -> dict[int, str]:
-    """Files can be opened again in the twin. Nothing else can."""
+    """The paths of the open files, which the twin can open again. Any other open descriptor forbids a copy."""
     files = {}
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - ours:
         with contextlib.suppress(OSError):  # One of them was the listing's own.
@@ -130,7 +131,8 @@ def _check_alone(sandboxed: bool) -> None:
         if linux.stat(pid)[:1] not in ([], ["Z"]) and not earlier_twin:
             raise NotCopyable("it has started processes that still run")
     for line in linux.read("/proc/self/maps").splitlines():
-        if line.split()[1][1::2] == "ws":
+        permissions = line.split()[1]
+        if "w" in permissions and "s" in permissions:
             raise NotCopyable("it has shared memory")
 
 

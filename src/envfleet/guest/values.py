@@ -5,10 +5,11 @@ import enum
 import inspect
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from envfleet.errors import RewardError
+from envfleet.guest.contract import tool_error
 
 
 def _plain(value: Any) -> Any:
@@ -39,10 +40,12 @@ def then(value: Any, finish: Callable[[Any], Any]) -> Any:
 
 
 def is_awaitable(value: Any) -> bool:
+    """Whether a method gave a coroutine or a future, and not yet its value."""
     return hasattr(type(value), "__await__")
 
 
 def tool_result(value: Any) -> dict[str, Any]:
+    """What a tool returned, as a `contract.ToolResult`."""
     if value is None or isinstance(value, str):
         return {"content": [{"type": "text", "text": value or ""}]}
     if type(value) is int:
@@ -53,11 +56,18 @@ def tool_result(value: Any) -> dict[str, Any]:
     return {"content": [{"type": "text", "text": _as_text(value)}], "structured": value}
 
 
-def tool_error(text: str) -> dict[str, Any]:
-    return {"content": [{"type": "text", "text": text}], "is_error": True}
+def result_with(value: Any, **fields: Any) -> dict[str, Any]:
+    """A `tool_result` with some of its fields set."""
+    return tool_result(value) | fields
+
+
+def unknown_tool(tool: str, known: Iterable[str]) -> dict[str, Any]:
+    """The result of calling a tool that the environment does not have."""
+    return dict(tool_error(f"Unknown tool {tool[:100]!r}. The tools are: {', '.join(known)}."))
 
 
 def scores(value: Any) -> dict[str, float]:
+    """What a reward returned, as scores by name. Raises `RewardError` unless all are finite numbers."""
     named = value if isinstance(value, Mapping) else {"reward": value}
     good = {str(name): float(score) for name, score in named.items() if _is_finite(score)}
     if len(good) < len(named):

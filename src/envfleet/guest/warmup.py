@@ -15,6 +15,7 @@ def compiled_patterns() -> list[tuple[str, int]]:
 
 
 def warm_up(patterns: list[tuple[str, int]], schemas: list[Any]) -> None:
+    """Compile these patterns, and do the start-up work of the libraries that are loaded."""
     for pattern, flags in patterns:
         re.compile(pattern, flags)
     for package, step in (("pydantic", _pydantic), ("mcp", _own_version), ("jsonschema", lambda: _schemas(schemas))):

@@ -1,53 +1,54 @@
-"""The node agent's core: grants slots, takes requests to their rollouts, and tells balancers its load."""
+"""The node agent's core: grants slots, keeps its rollouts, and ends those whose leases run out."""
 
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable
+from typing import Literal
 
-from envfleet.auth import Grant
-from envfleet.errors import FleetBusy, FleetError, LimitExceeded, RolloutLost, SpecError, from_wire, to_wire
+from envfleet.errors import FleetBusy, FleetError, RolloutLost, SpecError, copy_of, to_wire
 from envfleet.node import forking
-from envfleet.node.files import Files
-from envfleet.node.history import Records
+from envfleet.node.history import Histories, RolloutHistory
 from envfleet.node.leases import Leases
-from envfleet.node.limits import PERIOD, Limits
-from envfleet.node.pool import Pool
-from envfleet.node.replies import Shelf
+from envfleet.node.limits import PERIOD, LimitChecker
+from envfleet.node.pool import Pool, PooledServer
+from envfleet.node.replies import LargeReplies
+from envfleet.node.reporter import Reporter
 from envfleet.node.rollout import Rollout
+from envfleet.node.rollout_state import closed
 from envfleet.system.tasks import background
+from envfleet.wire import ids, messages
 from envfleet.wire.link import Link
-from envfleet.wire.protocol import EMPTY, ROLLOUT_ID, Body, Reply, field, new_id, pack, refuse, unpack
-from envfleet.wire.serving import answer_later, as_fleet_error
+from envfleet.wire.protocol import DONE, Respond
 
 # With no balancer connected nobody can renew, so leases stand still for this long.
 BALANCER_GRACE = 60
-_OPENING = "\0open"
+_OPEN_KEY = "\0open"
 
 
 class Agent:
-    def __init__(self, name: str, directory: Path) -> None:
-        self.id, self.boot = name, new_id()
-        self.state = "starting"
-        self.farewell: FleetError | None = None
+    """A node's slots and the rollouts in them. It alone decides that one of them has ended."""
+
+    def __init__(self, node_id: str) -> None:
+        self.id, self.tag = node_id, ids.new_tag()
+        self.state: Literal["starting", "ready", "draining", "failed"] = "starting"
         self.pool: Pool | None = None
-        self.rollouts: dict[str, Rollout] = {}
-        self.records, self.shelf, self.leases, self.files = Records(), Shelf(), Leases(), Files(directory)
-        self.commands: dict[str, Callable[[Body], Awaitable[Body]]] = {}
-        self.on_empty: Callable[[], None] = lambda: None
-        self.used = self._linked = time.monotonic()
-        self._links: dict[Link, int] = {}  # How many opens each has sent.
-        self._leaving: dict[str, Rollout] = {}
-        self._ended: list[str] = []
+        self.histories, self.large_replies, self.leases = Histories(), LargeReplies(), Leases()
+        self.reporter = Reporter(self._facts, self._load)
+        self.last_used = time.monotonic()  # When a slot was last taken or freed.
+        self.empty = asyncio.Event()
+        self.empty.set()
+        self._ended_because: FleetError | None = None
+        self._rollouts: dict[str, Rollout] = {}
+        self._by_name: dict[str, Rollout] = {}
+        self._leaving: dict[str, Rollout] = {}  # Ended, with their slots not yet free.
         self._busy_seconds = 0.0
-        self._news_due = False
         self._watch: asyncio.Task[None] | None = None
-        self._limits = Limits()
+        self._limits = LimitChecker()
 
     @property
     def free(self) -> int:
+        """How many more rollouts it can take now."""
         if self.state != "ready" or self.pool is None:
             return 0
         free, room = self.pool.spec.slots_per_node - self.leases.busy, self.pool.room()
@@ -55,184 +56,179 @@ class Agent:
 
     @property
     def busy_seconds(self) -> float:
-        return self._busy_seconds + self.leases.busy * (time.monotonic() - self.used)
+        """The time for which its slots have been held, summed."""
+        return self._busy_seconds + self.leases.busy * (time.monotonic() - self.last_used)
 
-    def join(self, link: Link) -> None:
-        self._links[link] = 0
-        link.push("facts", self._facts())
-        link.push("hello", pack(self._load() | {"seen": 0, "ended": [], "rollouts": list(self.rollouts)}))
+    def serve(self, pool: Pool) -> None:
+        """Give new rollouts this pool's servers. Open ones keep theirs."""
+        old, self.pool = self.pool, pool
+        if old is not None:
+            old.retire()
+        if self.state == "starting":
+            self.state = "ready"
+        if not self.leases.busy:
+            self.last_used = time.monotonic()
+        self.reporter.facts_changed()
 
-    def part(self, link: Link) -> None:
-        del self._links[link]
-        self._linked = time.monotonic()
+    def drain(self) -> None:
+        """Take no more rollouts."""
+        self.state = "draining"
+        self.reporter.facts_changed()
 
-    def announce(self) -> None:
-        for link in self._links:
-            link.push("facts", self._facts())
-        self.changed()
+    def stop(self, why: FleetError, failed: bool) -> None:
+        """End every rollout, since the agent is about to exit."""
+        self.state, self._ended_because = "failed" if failed else "draining", why
+        self.reporter.facts_changed()
+        for rollout in list(self._rollouts.values()):
+            rollout.end(why)
 
-    def changed(self) -> None:
-        if not self._news_due:
-            self._news_due = True
-            asyncio.get_running_loop().call_soon(self._send_news)
+    def greet(self, link: Link) -> None:
+        """Tell a balancer that has just connected all that it must know."""
+        aliases = [history.alias for history in self.histories.by_id.values() if history.alias is not None]
+        self.reporter.join(link, list(self._rollouts), aliases)
 
-    def submit(self, link: Link, grant: Grant, op: str, name: str, key: str, body: bytes, reply: Reply) -> None:
-        if op == "open":
-            self._links[link] += 1
-            self.changed()
-            self._open(name, unpack(body), reply)
-        elif op == "close":
-            self._close(name, body != EMPTY and bool(unpack(body).get("lost")), reply)
-        elif name:
-            rollout = self.find(name)
-            if (once := rollout.replies.first(key, reply) if key else reply) is not None:
-                try:
-                    self._dispatch(rollout, op, body, once)
-                except Exception as error:
-                    refuse(once, as_fleet_error(error))
-        elif op == "ping":
-            reply(True, EMPTY)
-        elif op in self.commands:
-            answer_later(self.commands[op](unpack(body)), reply)
+    def find(self, rollout_id: str) -> Rollout:
+        """An open rollout, whose lease this renews. Raises why it has ended, if it has."""
+        if (rollout := self._rollouts.get(rollout_id)) is None:
+            raise self._why_ended(rollout_id)
+        self.leases.touch(rollout_id)
+        return rollout
+
+    def open(self, name: str, retries: int, request: messages.Open, respond: Respond) -> None:
+        """Give a rollout a slot and set it up. A repeat gets the first one's reply."""
+        if not ids.NAME.fullmatch(name):
+            raise SpecError(f"{name[:64]!r} cannot be a rollout's name.")
+        rollout_id = ids.rollout_id(name, self.tag, retries)
+        if rollout_id in self.histories.by_id:
+            rollout = self.find(rollout_id)
+        elif self.pool is None or not self.free:
+            raise FleetBusy(f"Node {self.id} has no free slot.", reason="full")
         else:
-            raise SpecError(f"A node takes no request {op[:64]!r} without a rollout.")
+            alias = messages.Alias(name, rollout_id, retries) if request.alias else None
+            rollout = self._admit(rollout_id, name, self.pool, self.pool.take, request.recovered, alias)
+        if (once := rollout.replies.first(_OPEN_KEY, respond)) is not None:
+            rollout.set_up(request.task, once)
 
-    def find(self, name: str) -> Rollout:
-        """Asking for a rollout renews its lease."""
-        if (rollout := self.rollouts.get(name)) is None:
-            raise self.epitaph(name) or RolloutLost(f"Node {self.id} has no rollout {name[:64]!r}.", reason="gone")
-        self.leases.touch(name)
-        return rollout
-
-    def epitaph(self, name: str) -> FleetError | None:
-        """Why a rollout ended here."""
-        if (record := self.records.by_id.get(name)) is None or not record.ended:
-            return None
-        fatal = isinstance(record.error, RolloutLost | LimitExceeded) and record.error.reason not in (
-            "size",
-            "requests",
-        )
-        return from_wire(to_wire(record.error)) if record.error and fatal else _closed(name)
-
-    def admit(self, name: str, make: Callable[[], Rollout]) -> Rollout:
-        assert self.pool is not None
-        self._account()
-        if not self.leases.grant(name, self.pool.spec.slots_per_node):
-            raise _closed(name)
+    async def fork(self, origin: Rollout, name: str) -> messages.Forked:
+        """Copy a rollout that is between two requests into a new one, or say why that cannot be done."""
+        twin_id, pool = ids.rollout_id(name, self.tag), origin.pool
+        if not ids.NAME.fullmatch(name) or twin_id in self.histories.by_id:
+            raise SpecError(f"{name[:64]!r} cannot be a new rollout's name.")
+        if why_not := forking.obstacle(origin, self.free):
+            return messages.Forked(why_not=why_not)
         try:
-            rollout = self.rollouts[name] = make()
-        except OSError as error:
-            self.leases.release(name)
-            self.leases.cleaned(name)
-            raise RolloutLost(f"Node {self.id} could not make a server: {error}.", reason="server_died") from None
-        self.records.open(rollout.record)
-        self._watch = self._watch or background(self._watch_rollouts())
-        self.changed()
-        return rollout
+            twin = self._admit(twin_id, name, pool, lambda: pool.make_twin(origin.pooled))
+        except RolloutLost as error:
+            return messages.Forked(why_not=error.message)
+        if why_not := await forking.copy(origin, twin):
+            return messages.Forked(why_not=why_not)
+        self.histories.counts.forked += 1
+        self.leases.touch(twin_id)
+        return messages.Forked(twin.opened())
 
-    def ended(self, rollout: Rollout) -> None:
-        self._leaving[rollout.id] = self.rollouts.pop(rollout.id)
+    def close(self, rollout_id: str, lost: bool, respond: Respond) -> None:
+        """End a rollout at its owner's wish, and reply when its slot is free."""
+        if (rollout := self._rollouts.get(rollout_id) or self._leaving.get(rollout_id)) is None:
+            respond(True, DONE)
+        elif lost:
+            message = f"Rollout {rollout_id} was given up for lost while node {self.id} did not answer."
+            rollout.close(RolloutLost(message, reason="abandoned"), respond)
+        else:
+            rollout.close(None, respond)
+
+    def withdraw(self, name: str) -> None:
+        """End the rollout that was opened under this name, if there is one."""
+        if (rollout := self._by_name.get(name)) is not None:
+            rollout.end(None)
+
+    def release(self, rollout: Rollout) -> None:
+        """A rollout has ended. Its slot stays taken until it is clean."""
+        self._leaving[rollout.id] = self._rollouts.pop(rollout.id)
+        if self._by_name.get(rollout.history.name) is rollout:
+            del self._by_name[rollout.history.name]
         self.leases.release(rollout.id)
-        self.records.end(rollout.record)
+        self.histories.end(rollout.history)
 
-    def cleaned(self, rollout: Rollout) -> None:
-        self._account()
+    def free_slot(self, rollout: Rollout) -> None:
+        """An ended rollout's processes and files are gone."""
+        self._count_busy_time()
         del self._leaving[rollout.id]
         self.leases.cleaned(rollout.id)
-        self._ended.append(rollout.id)
-        self.changed()
+        self.reporter.ended(rollout.id)
         if not self.leases.busy:
-            self.on_empty()
+            self.empty.set()
 
-    def _open(self, name: str, body: Body, reply: Reply) -> None:
-        if (rollout := self.rollouts.get(name)) is None:
-            if name in self.records.by_id or not ROLLOUT_ID.fullmatch(name):
-                raise self.epitaph(name) or SpecError(f"{name[:64]!r} cannot be a rollout's id.")
-            if self.pool is None or not self.free:
-                raise FleetBusy(f"Node {self.id} has no free slot.", reason="full")
-            rollout = self.admit(name, partial(Rollout, self, self.pool, name, bool(body.get("recovered"))))
-        elif not rollout.replies.knows(_OPENING):
-            raise SpecError(f"Rollout {name} is already open.")
-        if (once := rollout.replies.first(_OPENING, reply)) is not None:
-            rollout.set_up(body.get("task"), once)
+    def _admit(
+        self,
+        rollout_id: str,
+        name: str,
+        pool: Pool,
+        get_server: Callable[[], PooledServer],
+        recovered: bool = False,
+        alias: messages.Alias | None = None,
+    ) -> Rollout:
+        self._count_busy_time()
+        if not self.leases.grant(rollout_id, pool.spec.slots_per_node):
+            raise closed(rollout_id)
+        try:
+            server = get_server()
+        except OSError as error:
+            self.leases.release(rollout_id)
+            self.leases.cleaned(rollout_id)
+            raise RolloutLost(f"Node {self.id} could not make a server: {error}.", reason="no_workspace") from None
+        history = RolloutHistory(rollout_id, name, server.server.tail, recovered, alias)
+        rollout = self._rollouts[rollout_id] = self._by_name[name] = Rollout(self, pool, server, history)
+        self.histories.open(history)
+        self.empty.clear()
+        self.reporter.opened(alias)
+        self._watch = self._watch or background(self._watch_rollouts())
+        return rollout
 
-    def _close(self, name: str, lost: bool, reply: Reply) -> None:
-        if (rollout := self.rollouts.get(name) or self._leaving.get(name)) is None:
-            self._ended.append(name)
-            self.changed()
-            reply(True, EMPTY)
-        else:
-            rollout.after_cleaning.append(reply)
-            given_up = f"Rollout {name} was given up for lost while node {self.id} did not answer."
-            rollout.end(RolloutLost(given_up, reason="abandoned") if lost else None)
+    def _why_ended(self, rollout_id: str) -> FleetError:
+        if (history := self.histories.by_id.get(rollout_id)) is None:
+            return RolloutLost(f"Node {self.id} has no rollout {rollout_id[:100]!r}.", reason="gone")
+        return copy_of(history.ended_by) if history.ended_by else closed(rollout_id)
 
-    def _dispatch(self, rollout: Rollout, op: str, request: bytes, reply: Reply) -> None:
-        body = unpack(request)
-        match op:
-            case "call":
-                rollout.call(body, request, reply)
-            case "reward":
-                given = {"completion": body.get("completion"), "ground_truth": body.get("ground_truth")}
-                rollout.run_alone(op, given | {"extra": field(body, "extra", dict, {})}, body, reply)
-            case "group_reward":
-                group = {name: field(body, name, list) for name in ("rollouts", "completions", "ground_truths")}
-                rollout.run_alone(op, group | {"extra": field(body, "extra", dict, {})}, body, reply)
-            case "ask":
-                rollout.run_alone(op, {"verb": field(body, "verb", str), "body": body.get("body")}, body, reply)
-            case "fork":
-                rollout.hold_for(partial(forking.fork, self, rollout, field(body, "twin", str)), reply)
-            case "write" | "place" | "read" | "list":
-                answer_later(getattr(self.files, op)(rollout, body), reply)
-            case "touch":
-                reply(True, EMPTY)
-            case _:
-                raise SpecError(f"There is no request {op[:64]!r}.", hint="The client may be newer than the node.")
-
-    def _account(self) -> None:
+    def _count_busy_time(self) -> None:
         now = time.monotonic()
-        self._busy_seconds += self.leases.busy * (now - self.used)
-        self.used = now
+        self._busy_seconds += self.leases.busy * (now - self.last_used)
+        self.last_used = now
 
-    def _facts(self) -> bytes:
-        facts: Body = {
-            "id": self.id,
-            "boot": self.boot,
-            "pid": os.getpid(),
-            "state": self.state,
-            "name": "",
-            "slots": 0,
-        }
+    def _facts(self) -> messages.NodeFacts:
+        ended_because = None if self._ended_because is None else to_wire(self._ended_because)
+        facts = messages.NodeFacts(
+            id=self.id, tag=self.tag, pid=os.getpid(), state=self.state, ended_because=ended_because
+        )
         if (pool := self.pool) is not None:
-            facts |= {"name": pool.spec.name, "slots": pool.spec.slots_per_node, "notes": pool.runtime.notes}
-            facts |= {"fingerprint": pool.runtime.fingerprint, "sandbox": pool.runtime.sandbox}
-        return pack(facts | {"farewell": self.farewell and to_wire(self.farewell)})
+            facts.fleet, facts.slots = pool.spec.name, pool.spec.slots_per_node
+            facts.lease_timeout = pool.spec.lease_timeout
+            facts.fingerprint, facts.sandbox = pool.runtime.fingerprint, pool.runtime.sandbox
+            facts.notes = pool.runtime.notes
+        return facts
 
-    def _load(self) -> Body:
-        counts = {"opened": self.records.opened, "busy_seconds": self.busy_seconds}
-        return {"free": self.free, "busy": self.leases.busy, **counts}
-
-    def _send_news(self) -> None:
-        news, self._ended, self._news_due = self._load() | {"ended": self._ended}, [], False
-        for link, seen in self._links.items():
-            link.push("news", pack(news | {"seen": seen}))
+    def _load(self) -> messages.NodeLoad:
+        opened = self.histories.counts.opened
+        return messages.NodeLoad(free=self.free, busy=self.leases.busy, opened=opened, busy_seconds=self.busy_seconds)
 
     async def _watch_rollouts(self) -> None:
-        """Runs only while there are rollouts, so that an idle node does nothing."""
+        """Expire leases and check limits. It runs only while there are rollouts, so that an idle node does nothing."""
         before = time.monotonic()
-        while self.rollouts and self.pool is not None:
-            timeout = self.pool.spec.lease_timeout
+        while pools := {rollout.pool for rollout in self._rollouts.values()}:
+            self._limits.check(pools)
+            # After an update, the owners of older rollouts still renew at the pace that they were told.
+            timeout = max(pool.spec.lease_timeout for pool in pools)
             await asyncio.sleep(min(PERIOD, timeout / 8))
             now = time.monotonic()
-            elapsed, before = now - before if self._links or now - self._linked > BALANCER_GRACE else 0, now
-            for name, rollout in self.rollouts.items():
-                if rollout.gate.running or rollout.transfers:
-                    self.leases.touch(name)
-            for name in self.leases.advance(elapsed, timeout):
-                message = f"The lease of rollout {name} ran out: its owner was silent for {timeout:g}s."
-                self.rollouts[name].end(RolloutLost(message, hint="See `lease_timeout`.", reason="expired"))
-            self._limits.check({rollout.pool for rollout in self.rollouts.values()})
+            if not self.reporter.lost_last_link_within(BALANCER_GRACE):
+                self._advance_leases(now - before, timeout)
+            before = now
         self._watch = None
 
-
-def _closed(name: str) -> RolloutLost:
-    return RolloutLost(f"Rollout {name} was closed.", reason="closed")
+    def _advance_leases(self, seconds: float, timeout: float) -> None:
+        # A running call renews nothing, or a vanished trainer's would hold its slot for as long as it ran.
+        for rollout in self._rollouts.values():
+            if rollout.state.phase == "opening" or rollout.transfers:
+                self.leases.touch(rollout.id)
+        for rollout_id in self.leases.advance(seconds, timeout):
+            message = f"The lease of rollout {rollout_id} ran out: its owner was silent for {timeout:g}s."
+            self._rollouts[rollout_id].end(RolloutLost(message, hint="See `lease_timeout`.", reason="expired"))

@@ -3,23 +3,33 @@
 import asyncio
 import contextlib
 import fcntl
+import logging
 import os
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
 
 from envfleet.errors import LaunchError
+from envfleet.guest.contract import NOBODY
 from envfleet.node.agent import Agent
-from envfleet.node.lifetime import Life
-from envfleet.node.queries import Queries
+from envfleet.node.dispatch import Dispatcher
+from envfleet.node.files import Files
+from envfleet.node.firewall import protect
+from envfleet.node.lifetime import Lifetime
+from envfleet.node.monitoring import LogBuffer
+from envfleet.node.notices import wait_for_notice
+from envfleet.spec import Spec
 from envfleet.system import tree
 from envfleet.system.process import wait_for_exit
 from envfleet.system.tasks import background
-from envfleet.wire.access import GRANT
-from envfleet.wire.serving import serve_link
+from envfleet.wire.access import GRANT, application
+from envfleet.wire.serving import Address, listening, serve_link
+
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -45,44 +55,77 @@ def scratch(given: Path | None) -> Iterator[Path]:
         os.close(lock)
 
 
-def mount(app: web.Application, agent: Agent) -> None:
-    async def link(request: web.Request) -> web.StreamResponse:
+@dataclass(frozen=True)
+class Options:
+    """How a node is run, besides what its spec says. The flags of `envfleet node` describe each."""
+
+    id: str
+    read_spec: Callable[[], Spec]
+    directory: Path
+    deadline: float | None = None
+    owner: int | None = None
+    spot: str | None = None
+    rented: bool = False
+
+
+class NodeServer:
+    """A node with all of its parts put together. More routes may be added to `app` before it runs."""
+
+    def __init__(self, options: Options, secret: str) -> None:
+        self._options, self._secret = options, secret
+        self._agent, self._files, log = Agent(options.id), Files(options.directory), LogBuffer()
+        logging.getLogger().addHandler(log)
+        self.lifetime = Lifetime(self._agent, options.read_spec, options.directory, options.deadline)
+        self._dispatcher = Dispatcher(self._agent, self.lifetime, self._files, log)
+        self.app = application(secret)
+        self.app.router.add_get("/node/link", self._link, allow_head=False)
+        self.app.router.add_get("/node/files/{rollout}", self._file, allow_head=False)
+        self.app.router.add_put("/node/files/{rollout}", self._file)
+
+    async def run(self, address: Address, on_listening: Callable[[str], None]) -> None:
+        """Serve until the node ends. Raises if its environment could not be built."""
+        self._watch_for_the_end()
+        if self._options.rented:
+            _log.info("Link-local addresses are %s for rollouts.", "blocked" if protect(NOBODY) else "NOT blocked")
+        async with listening(self.app, address, self._secret) as url:
+            _log.info("Node %s listens at %s.", self._agent.id, url)
+            on_listening(url)
+            await self.lifetime.run()
+            await asyncio.sleep(0.05)  # For the last replies to leave.
+        if (failure := self.lifetime.failure) is not None:
+            raise LaunchError(failure.message, hint=failure.hint)
+
+    async def _link(self, request: web.Request) -> web.StreamResponse:
         request[GRANT].require("admin")
-        return await serve_link(request, agent.submit, agent.join, agent.part)
+        return await serve_link(request, self._dispatcher)
 
-    async def file(request: web.Request) -> web.StreamResponse:
+    async def _file(self, request: web.Request) -> web.StreamResponse:
         request[GRANT].require("admin")
-        move = agent.files.receive if request.method == "PUT" else agent.files.send
-        return await move(agent.find(request.match_info["rollout"]), request)
+        rollout = self._agent.find(request.match_info["rollout"])
+        if request.method == "PUT":
+            return await self._files.receive(rollout, request)
+        return await self._files.send(rollout, request)
 
-    Queries(agent)
-    app.router.add_get("/node/link", link, allow_head=False)
-    app.router.add_get("/node/files/{rollout}", file, allow_head=False)
-    app.router.add_put("/node/files/{rollout}", file)
+    def _watch_for_the_end(self) -> None:
+        """Listen for each way in which a node is told to leave."""
+        loop, lifetime = asyncio.get_running_loop(), self.lifetime
 
+        def terminated() -> None:
+            lifetime.drain("it got SIGTERM")
+            loop.add_signal_handler(signal.SIGTERM, lifetime.stop, "it got a second SIGTERM")
 
-def watch(life: Life, owner: int | None, spot: str | None) -> None:
-    """The ways in which a node is told to leave."""
-    loop = asyncio.get_running_loop()
+        async def after_owner(pid: int) -> None:
+            await wait_for_exit(pid)
+            lifetime.stop("its owner is gone")
 
-    def terminated() -> None:
-        life.drain("it got SIGTERM")
-        loop.add_signal_handler(signal.SIGTERM, life.stop_because, "it got a second SIGTERM")
+        async def after_notice(cloud: str) -> None:
+            lifetime.drain(f"its cloud is taking it back ({await wait_for_notice(cloud)})")
 
-    async def after_owner(pid: int) -> None:
-        await wait_for_exit(pid)
-        life.stop_because("its owner is gone")
-
-    async def after_notice(cloud: str) -> None:
-        from envfleet.node.notices import wait_for_notice
-
-        life.drain(f"its cloud is taking it back ({await wait_for_notice(cloud)})")
-
-    loop.add_signal_handler(signal.SIGTERM, terminated)
-    for number in (signal.SIGINT, signal.SIGHUP):
-        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
-            loop.add_signal_handler(number, life.stop_because, f"it got {number.name}")
-    if owner:
-        background(after_owner(owner))
-    if spot:
-        background(after_notice(spot))
+        loop.add_signal_handler(signal.SIGTERM, terminated)
+        loop.add_signal_handler(signal.SIGINT, lifetime.stop, "it got SIGINT")
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+            loop.add_signal_handler(signal.SIGHUP, lifetime.stop, "it got SIGHUP")
+        if self._options.owner:
+            background(after_owner(self._options.owner))
+        if self._options.spot:
+            background(after_notice(self._options.spot))

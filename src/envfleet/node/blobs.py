@@ -14,7 +14,7 @@ TRANSFER_WAIT = 600
 
 
 class Blobs:
-    """Workspaces get copies, never links, so no rollout's writes reach another's file."""
+    """A node's cache of uploads. Workspaces get copies, never links, so no rollout's writes reach another's file."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -24,7 +24,7 @@ class Blobs:
         self._coming: dict[str, tuple[asyncio.Event, asyncio.TimerHandle]] = {}
 
     async def copy(self, digest: str, size: int, target: str) -> bool:
-        """False means that the caller is to send it. Others who ask meanwhile wait for that."""
+        """Copy cached content to `target`. False means that the caller is to send it, and others then wait for that."""
         while digest not in self._sizes:
             if size > self.limit:
                 return False
@@ -40,17 +40,20 @@ class Blobs:
         return True
 
     def expect(self, digest: str, seconds: float = TRANSFER_WAIT) -> None:
+        """Make those who ask for this content wait, for at most this long."""
         event, timer = self._coming.get(digest) or (asyncio.Event(), None)
         if timer is not None:
             timer.cancel()
         self._coming[digest] = event, asyncio.get_running_loop().call_later(seconds, self.stop_expecting, digest)
 
     def stop_expecting(self, digest: str) -> None:
+        """Wake those who wait for this content, whether or not it has come."""
         if coming := self._coming.pop(digest, None):
             coming[1].cancel()
             coming[0].set()
 
     def add(self, digest: str, draft: str, size: int) -> None:
+        """Move a finished file into the cache, and drop the least recently used if that is over its limit."""
         os.rename(draft, self._folder / digest)
         self._total += size - self._sizes.pop(digest, 0)
         self._sizes[digest] = size

@@ -11,61 +11,69 @@ from typing import IO
 from aiohttp import web
 from blake3 import blake3
 
-from envfleet.errors import LimitExceeded, RolloutLost, WorkspaceError
+from envfleet.errors import FleetError, LimitExceeded, WorkspaceError, copy_of
 from envfleet.node.blobs import Blobs
 from envfleet.node.rollout import Rollout
+from envfleet.node.rollout_state import closed
 from envfleet.system.tasks import background
-from envfleet.wire.protocol import DIGEST_HEADER, PIECE, Body, field
+from envfleet.wire import messages
+from envfleet.wire.protocol import DIGEST_HEADER, MAX_STALL, PIECE
 
-STALL = 300
 CACHED_AT_ONCE = 32 * 2**20  # The sender of a larger file does not wait for the cache's copy.
 _CHUNK = 2**20
 
 
 class Files:
+    """A node's file transfers. Each is written as a draft, outside every workspace, and then moved into one."""
+
     def __init__(self, directory: Path) -> None:
         for name in ("blobs", "drafts"):
             (directory / name).mkdir()
         self._blobs = Blobs(directory / "blobs")
-        self._drafts = map(f"{directory}/drafts/".__add__, map(str, itertools.count()))
+        self._drafts = (f"{directory}/drafts/{number}" for number in itertools.count())
 
-    async def write(self, rollout: Rollout, body: Body) -> Body:
-        path = field(body, "path", str)
-        if body.get("folder"):
-            with self._transfer(rollout, path, 0):
-                rollout.workspace.make_folder(path)
-            return {}
-        data = field(body, "data", bytes)
+    async def write(self, rollout: Rollout, request: messages.Write) -> messages.Done:
+        """Put a small file in a workspace."""
+        path, data = request.path, request.data
         with self._transfer(rollout, path, len(data)), self._draft() as draft:
-            _verify(path, body.get("digest"), blake3(data).hexdigest())
+            _verify(path, request.digest, blake3(data).hexdigest())
             if len(data) > PIECE:
                 await asyncio.to_thread(Path(draft).write_bytes, data)
             else:
                 Path(draft).write_bytes(data)
-            rollout.workspace.put(path, draft, bool(body.get("executable")))
-        return {}
+            rollout.workspace.put(path, draft, request.executable)
+        return messages.Done()
 
-    async def place(self, rollout: Rollout, body: Body) -> Body:
-        path, size = field(body, "path", str), field(body, "size", int)
-        with self._transfer(rollout, path, size), self._draft() as draft:
-            if placed := await self._blobs.copy(field(body, "digest", str), size, draft):
-                rollout.workspace.put(path, draft, bool(body.get("executable")))
-        return {"placed": placed}
+    async def make_folder(self, rollout: Rollout, request: messages.MakeFolder) -> messages.Done:
+        """Put an empty folder in a workspace."""
+        with self._transfer(rollout, request.path, 0):
+            rollout.workspace.make_folder(request.path)
+        return messages.Done()
 
-    async def read(self, rollout: Rollout, body: Body) -> Body:
-        with self._transfer(rollout, path := field(body, "path", str), 0), rollout.workspace.open(path) as file:
+    async def place(self, rollout: Rollout, request: messages.Place) -> bool:
+        """Put a file in a workspace from the cache, and say whether the cache had it."""
+        with self._transfer(rollout, request.path, request.size), self._draft() as draft:
+            if placed := await self._blobs.copy(request.digest, request.size, draft):
+                rollout.workspace.put(request.path, draft, request.executable)
+        return placed
+
+    async def read(self, rollout: Rollout, request: messages.Read) -> messages.FileRead:
+        """A workspace's file, with its content if it is small."""
+        with self._transfer(rollout, request.path, 0), rollout.workspace.open(request.path) as file:
             details = os.fstat(file.fileno())
-            reply: Body = {"size": details.st_size, "executable": bool(details.st_mode & 0o100)}
+            executable = bool(details.st_mode & 0o100)
             if details.st_size > PIECE:
-                return reply
+                return messages.FileRead(executable)
             data = file.read(details.st_size)
-            return reply | {"data": data, "digest": blake3(data).hexdigest()}
+            return messages.FileRead(executable, data, blake3(data).hexdigest())
 
-    async def list(self, rollout: Rollout, body: Body) -> Body:
-        with self._transfer(rollout, path := field(body, "path", str, ""), 0):
-            return await asyncio.to_thread(rollout.workspace.listing, path)
+    async def list(self, rollout: Rollout, request: messages.ListFiles) -> messages.Listing:
+        """All that a workspace's folder holds."""
+        with self._transfer(rollout, request.path, 0):
+            return await asyncio.to_thread(rollout.workspace.listing, request.path)
 
     async def receive(self, rollout: Rollout, request: web.Request) -> web.Response:
+        """Put a file in a workspace from an HTTP request's body, and in the cache if its digest came with it."""
         path, claimed = request.query.get("path", ""), request.headers.get(DIGEST_HEADER, "").lower()
         size = request.content_length or 0
         with self._transfer(rollout, path, size), self._draft() as draft, self._draft() as spare:
@@ -93,6 +101,7 @@ class Files:
                 self._blobs.add(digest, spare, size)
 
     async def send(self, rollout: Rollout, request: web.Request) -> web.StreamResponse:
+        """Stream a workspace's file as an HTTP response."""
         with self._transfer(rollout, path := request.query.get("path", ""), 0), rollout.workspace.open(path) as file:
             left, digest = await asyncio.to_thread(_measure, file, rollout.pool.spec.limits.workspace)
             response = web.StreamResponse(headers={DIGEST_HEADER: digest, "Content-Type": "application/octet-stream"})
@@ -101,7 +110,7 @@ class Files:
                 await response.prepare(request)
                 while left and (chunk := await asyncio.to_thread(file.read, min(left, _CHUNK))):
                     left -= len(chunk)
-                    await asyncio.wait_for(response.write(chunk), STALL)
+                    await asyncio.wait_for(response.write(chunk), MAX_STALL)
             if left and request.transport is not None:
                 request.transport.abort()
         return response
@@ -114,7 +123,9 @@ class Files:
         try:
             yield
         except (OSError, WorkspaceError) as error:
-            if rollout.over:  # Its workspace is gone, which must not pass for a file that the model did not write.
+            if (
+                not rollout.state.live
+            ):  # Its workspace is gone, which must not pass for a file that the model did not write.
                 raise _ended(rollout) from None
             if isinstance(error, WorkspaceError):
                 raise
@@ -146,7 +157,7 @@ async def _store(request: web.Request, rollout: Rollout, drafts: list[str]) -> t
 
         while not request.content.at_eof():
             chunks, goal = [], size + _CHUNK
-            async with asyncio.timeout(STALL):
+            async with asyncio.timeout(MAX_STALL):
                 while size < goal and not request.content.at_eof():
                     chunks.append((await request.content.readchunk())[0])
                     size += len(chunks[-1])
@@ -173,12 +184,12 @@ def _verify(path: str, claimed: str | None, digest: str) -> None:
 
 
 def _check_size(rollout: Rollout, size: int) -> None:
-    if rollout.over:
+    if not rollout.state.live:
         raise _ended(rollout)
     if size > (limit := rollout.pool.spec.limits.workspace):
         message = f"The file is over the workspace limit of {limit:,} bytes."
         raise LimitExceeded(message, hint="Raise `limits.workspace` in the spec.", reason="size")
 
 
-def _ended(rollout: Rollout) -> RolloutLost:
-    return RolloutLost(f"Rollout {rollout.id} ended during the copy. {rollout.record.error or ''}", reason="gone")
+def _ended(rollout: Rollout) -> FleetError:
+    return copy_of(rollout.history.ended_by or closed(rollout.id))

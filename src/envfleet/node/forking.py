@@ -1,46 +1,37 @@
 """Forks a rollout by copying its server. Where that cannot be done the client is told why, and replays instead."""
 
+import asyncio
 import sys
-from typing import TYPE_CHECKING
 
-from envfleet.errors import FleetError, SpecError
-from envfleet.node.pool import Host
+from envfleet.errors import FleetError
+from envfleet.node.pool import START_TIMEOUT
 from envfleet.node.rollout import Rollout
 from envfleet.runtimes.server import GuestServer
-from envfleet.wire.protocol import ROLLOUT_ID, Body
-
-if TYPE_CHECKING:
-    from envfleet.node.agent import Agent
 
 
-async def fork(agent: "Agent", origin: Rollout, name: str) -> Body:
-    if not ROLLOUT_ID.fullmatch(name) or name in agent.records.by_id:
-        raise SpecError(f"{name[:64]!r} cannot be a new rollout's id.")
-    pool, server = origin.pool, origin.host.server
-    if pool.shared or not isinstance(server, GuestServer) or not server.copies or sys.platform != "linux":
-        return _declined(agent, "only a class environment with a process of its own is copied, on Linux")
-    if agent.free <= 0:
-        return _declined(agent, "its node has no free slot")
-    host = pool.adopt(Host(pool, origin.host))
-    host.server.on_death = None
-    twin = agent.admit(name, lambda: Rollout(agent, pool, name, False, host))
-    twin.transfers += 1  # Nobody renews its lease yet.
+def obstacle(origin: Rollout, free_slots: int) -> str | None:
+    """Why a rollout cannot be copied, as far as that can be told without trying."""
+    if origin.pool.shared or not origin.pooled.server.copies or sys.platform != "linux":
+        return "only a class environment with a process of its own is copied, on Linux"
+    return None if free_slots else "its node has no free slot"
+
+
+async def copy(origin: Rollout, twin: Rollout) -> str | None:
+    """Make `twin` a copy of `origin`. Returns None, or why that failed, and then the twin has been ended."""
+    source, target = origin.pooled.server, twin.pooled.server
+    assert isinstance(source, GuestServer) and isinstance(target, GuestServer)
     try:
-        assert isinstance(host.server, GuestServer)
-        why = await server.copy_into(host.server, origin.id, name)
-        if not why:
-            await host.server.start()
-    except FleetError as error:
-        why = error.message
-    twin.transfers -= 1
-    if why or twin.over or origin.over:
-        twin.end(None)
-        return _declined(agent, why or "it ended meanwhile")
-    pool.adopt(host)
-    twin.inherit(origin)
-    agent.records.forked += 1
-    return twin.opened(None) | {"forked": True}
-
-
-def _declined(agent: "Agent", why: str) -> Body:
-    return {"node": agent.id, "forked": False, "why": why}
+        async with asyncio.timeout(START_TIMEOUT):
+            if (why_not := await source.copy_into(target, origin.id, twin.id)) is not None:
+                return why_not
+            await target.start()
+        if not (origin.state.live and twin.state.live):
+            return "it ended meanwhile"
+        twin.pool.watch(twin.pooled)
+        twin.inherit(origin)
+        return None
+    except (FleetError, OSError) as error:
+        return str(error) or f"the copy did not start in {START_TIMEOUT}s"
+    finally:
+        if twin.state.phase == "opening":
+            twin.end(None)

@@ -4,44 +4,49 @@ from typing import Generic, Protocol, TypeVar
 
 
 class Ordered(Protocol):
-    order: str
+    """Whatever has a tool's order."""
+
+    @property
+    def order(self) -> str:
+        """Plain, concurrent, exclusive or terminal."""
 
 
-Job = TypeVar("Job", bound=Ordered)
+Item = TypeVar("Item", bound=Ordered)
 _ALONE = ("exclusive", "terminal")
 
 
-class Gate(Generic[Job]):
-    """One plain job at a time, beside any concurrent ones. Nothing overtakes or overlaps an exclusive one."""
+class Gate(Generic[Item]):
+    """One plain item at a time, beside any concurrent ones. Nothing overtakes or overlaps an exclusive one."""
 
     __slots__ = ("running", "waiting")
 
     def __init__(self) -> None:
-        self.running: list[Job] = []
-        self.waiting: list[Job] = []
+        self.running: list[Item] = []
+        self.waiting: list[Item] = []
 
-    def arrive(self, job: Job) -> list[Job]:
-        """The jobs that may now start."""
+    def arrive(self, item: Item) -> list[Item]:
+        """Add an item, and give those that may now run."""
         if not self.running:
-            self.running.append(job)
-            return [job]
-        self.waiting.append(job)
+            self.running.append(item)
+            return [item]
+        self.waiting.append(item)
         return self._admit()
 
-    def finish(self, job: Job) -> list[Job]:
-        self.running.remove(job)
+    def finish(self, item: Item) -> list[Item]:
+        """Take a running item away, and give those that may now run."""
+        self.running.remove(item)
         return self._admit() if self.waiting else []
 
-    def _admit(self) -> list[Job]:
+    def _admit(self) -> list[Item]:
         started = []
-        orders = {job.order for job in self.running}
-        for job in self.waiting:
-            if not orders.isdisjoint(_ALONE) or (job.order in _ALONE and orders):
+        orders = {item.order for item in self.running}
+        for item in self.waiting:
+            if not orders.isdisjoint(_ALONE) or (item.order in _ALONE and orders):
                 break
-            if job.order != "plain" or "plain" not in orders:
-                started.append(job)
-                orders.add(job.order)
-        for job in started:
-            self.waiting.remove(job)
+            if item.order != "plain" or "plain" not in orders:
+                started.append(item)
+                orders.add(item.order)
+        for item in started:
+            self.waiting.remove(item)
         self.running += started
         return started

@@ -1,14 +1,20 @@
-"""What a node remembers: each recent rollout's story, and counts of everything."""
+"""What a node remembers: each recent rollout's calls and outcome, and counts of everything."""
 
+import itertools
 import json
 import time
-from collections import Counter, deque
-from typing import Any
+from collections import deque
+from typing import Any, NamedTuple
+
+import msgspec
 
 from envfleet.errors import FleetError, printable
+from envfleet.guest import contract
 from envfleet.runtimes.stdio import Tail
-from envfleet.wire.histogram import Histogram
-from envfleet.wire.protocol import Body, unpack
+from envfleet.wire import ids
+from envfleet.wire.messages import Alias, Call
+from envfleet.wire.protocol import unpack
+from envfleet.wire.status import Counts, RecordedCall, RolloutRecord, RolloutSummary, Scores, ToolCounts
 
 KEPT = 1000  # Of those that ended well, and as many again of the others.
 MAX_CALLS = 100
@@ -17,102 +23,131 @@ CLIP = 1000
 _MAX_LOG_BYTES = 256 * 2**10
 
 
-class Record:
-    __slots__ = ("calls", "ended", "error", "id", "log_bytes", "logs", "recovered", "rewards", "started", "tail")
+class _KeptCall(NamedTuple):
+    """A `RecordedCall` whose `args`, if they are short, are still packed: few records are ever read."""
 
-    def __init__(self, rollout: str, tail: Tail, recovered: bool) -> None:
-        self.id, self.tail, self.recovered = rollout, tail, recovered
+    tool: str
+    args: bytes | str
+    text: str
+    is_error: bool
+    queued: float
+    running: float
+
+
+class RolloutHistory:
+    """What has happened to one rollout. Its public record is made from this."""
+
+    def __init__(self, rollout: str, name: str, tail: Tail, recovered: bool, alias: Alias | None) -> None:
+        self.id, self.name, self.recovered, self.alias = rollout, name, recovered, alias
         self.started, self.ended = time.time(), 0.0
-        self.calls: list[tuple[str, bytes | str, str, bool, float, float]] = []
+        self.calls: list[_KeptCall] = []
         self.logs: list[str] = []
-        self.log_bytes = 0
-        self.rewards: dict[str, float] | None = None
+        self.rewards: Scores | None = None
         self.error: FleetError | None = None  # What ended it, or else the last fault that it met.
+        self.ended_by: FleetError | None = None
+        self._tail = tail
+        self._log_bytes = 0
 
     @property
     def outcome(self) -> str:
-        return "open" if not self.ended else self.error.reason if self.error else "ok"
+        """`open`, `ok`, or the reason of its error."""
+        if not self.ended:
+            return "open"
+        return self.error.reason if self.error else "ok"
 
-    def add_call(self, request: bytes, params: Body, text: str, is_error: bool, queued: float, running: float) -> None:
-        args = request if len(request) <= CLIP else json.dumps(_clipped(params["args"]), default=repr)[:CLIP]
-        self.calls.append((params["tool"][:100], args, text[:CLIP], is_error, queued, running))
+    def add_call(
+        self, call: contract.Call, packed: bytes, text: str, is_error: bool, queued: float, running: float
+    ) -> None:
+        """Keep a call, clipped. Only the latest `MAX_CALLS` stay."""
+        args = packed if len(packed) <= CLIP else json.dumps(_clipped(call["args"]))[:CLIP]
+        self.calls.append(_KeptCall(call["tool"][:100], args, text[:CLIP], is_error, queued, running))
         if len(self.calls) > MAX_CALLS:
             del self.calls[0]
 
     def add_logs(self, lines: list[str]) -> None:
+        """Keep the environment's log lines, until there are too many."""
         for line in lines:
-            if len(self.logs) < MAX_LOGS and self.log_bytes < _MAX_LOG_BYTES:
+            if len(self.logs) < MAX_LOGS and self._log_bytes < _MAX_LOG_BYTES:
                 self.logs.append(line)
-                self.log_bytes += len(line)
+                self._log_bytes += len(line)
 
-    def to_wire(self, node: str, brief: bool = False) -> Body:
-        summary = {"id": self.id, "node": node, "started": self.started, "ended": self.ended or None}
-        summary |= {"outcome": self.outcome, "error": printable(str(self.error or "")), "recovered": self.recovered}
-        if brief:
-            return summary | {"calls": len(self.calls), "rewards": self.rewards}
-        calls = [
-            {"tool": tool, "args": args if isinstance(args, str) else _arguments(args), "text": text}
-            | {"is_error": is_error, "queued": queued, "running": running}
-            for tool, args, text, is_error, queued, running in self.calls
-        ]
-        return summary | {"calls": calls, "rewards": self.rewards, "logs": self.logs, "stderr": self.tail.text()}
+    def end(self, fault: FleetError | None) -> None:
+        """The rollout has ended, by this fault or at its owner's wish."""
+        self.ended, self.ended_by, self.error = time.time(), fault, fault or self.error
 
-
-class ToolCounts:
-    def __init__(self) -> None:
-        self.calls = self.errors = self.timeouts = 0
-        self.queued, self.running = Histogram(), Histogram()
-
-    def to_wire(self) -> Body:
-        return vars(self) | {"queued": self.queued.to_wire(), "running": self.running.to_wire()}
-
-
-class Records:
-    def __init__(self) -> None:
-        self.by_id: dict[str, Record] = {}
-        self.opened = self.recovered = self.forked = 0
-        self.outcomes: Counter[str] = Counter()
-        self.rewards: Counter[str] = Counter()
-        self.tools: dict[str, ToolCounts] = {}
-        self._good: deque[Record] = deque()
-        self._bad: deque[Record] = deque()
-
-    def open(self, record: Record) -> None:
-        self.by_id[record.id] = record
-        self.opened += 1
-        self.recovered += record.recovered
-
-    def end(self, record: Record) -> None:
-        record.ended = time.time()
-        self.outcomes[record.outcome] += 1
-        kept = self._bad if record.error else self._good
-        kept.append(record)
-        if len(kept) > KEPT and self.by_id.get((oldest := kept.popleft()).id) is oldest:
-            del self.by_id[oldest.id]
-
-    def tool(self, name: str) -> ToolCounts:
-        return self.tools.get(name) or self.tools.setdefault(name, ToolCounts())
-
-    def find(self, rollout: str) -> Record | None:
-        """The latest life of a rollout."""
-        return next(
-            (record for name, record in reversed(self.by_id.items()) if rollout in (name, name.rpartition(".")[0])),
-            None,
+    def summary(self, node: str) -> RolloutSummary:
+        """Its record without the calls and logs."""
+        return RolloutSummary(
+            id=self.id,
+            node=node,
+            started=self.started,
+            ended=self.ended or None,
+            outcome=self.outcome,
+            error=str(self.error or ""),
+            recovered=self.recovered,
+            rewards=self.rewards,
+            call_count=len(self.calls),
         )
 
-    def recent(self, limit: int) -> list[Record]:
-        failures = list(self._bad)[::-1][: max(limit // 2, limit - len(self.by_id) + len(self._bad))]
-        others = (record for record in reversed(self.by_id.values()) if not (record.ended and record.error))
-        return failures + [record for _, record in zip(range(limit - len(failures)), others, strict=False)]
+    def record(self, node: str) -> RolloutRecord:
+        """Its whole record."""
+        calls = [
+            RecordedCall(printable(call.tool), _as_text(call.args), call.text, call.is_error, call.queued, call.running)
+            for call in self.calls
+        ]
+        summary = msgspec.structs.asdict(self.summary(node))
+        return RolloutRecord(**summary, calls=calls, logs=self.logs, stderr=self._tail.text())
 
-    def counts(self) -> Body:
-        totals = {"opened": self.opened, "recovered": self.recovered, "forked": self.forked}
-        tools = {name: counts.to_wire() for name, counts in self.tools.items()}
-        return totals | {"outcomes": dict(self.outcomes), "rewards": dict(self.rewards), "tools": tools}
+
+class Histories:
+    """The histories of a node's open and recent rollouts, by id, and its counts of all that it has had."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, RolloutHistory] = {}
+        self.counts = Counts()
+        self._ended_well: deque[RolloutHistory] = deque()
+        self._failed: deque[RolloutHistory] = deque()
+
+    def open(self, history: RolloutHistory) -> None:
+        """Count a rollout that has been given a slot."""
+        self.by_id[history.id] = history
+        self.counts.opened += 1
+        self.counts.recovered += history.recovered
+
+    def end(self, history: RolloutHistory) -> None:
+        """Count a rollout that has ended, and forget the oldest of its sort."""
+        outcomes = self.counts.outcomes
+        outcomes[history.outcome] = outcomes.get(history.outcome, 0) + 1
+        kept = self._failed if history.error else self._ended_well
+        kept.append(history)
+        if len(kept) > KEPT:
+            del self.by_id[kept.popleft().id]
+
+    def count_reward(self, ok: bool) -> None:
+        """Count a reward that was asked for."""
+        outcome = "ok" if ok else "error"
+        self.counts.rewards[outcome] = self.counts.rewards.get(outcome, 0) + 1
+
+    def tool(self, name: str) -> ToolCounts:
+        """A tool's counts, to add to."""
+        if name not in self.counts.tools:
+            self.counts.tools[name] = ToolCounts()
+        return self.counts.tools[name]
+
+    def latest_attempt(self, rollout: str) -> RolloutHistory | None:
+        """The history of this rollout, or of the latest attempt here to rebuild it."""
+        return next((each for each in reversed(self.by_id.values()) if ids.is_attempt_of(each.id, rollout)), None)
+
+    def recent(self, limit: int) -> list[RolloutHistory]:
+        """The newest failures, then the newest of the rest. Failures get half of the room, or all that is left over."""
+        others = len(self.by_id) - len(self._failed)
+        failures = list(itertools.islice(reversed(self._failed), max(limit // 2, limit - others)))
+        rest = (each for each in reversed(self.by_id.values()) if not (each.ended and each.error))
+        return failures + list(itertools.islice(rest, limit - len(failures)))
 
 
-def _arguments(request: bytes) -> str:
-    return json.dumps(unpack(request).get("args"), default=repr, ensure_ascii=False)
+def _as_text(args: bytes | str) -> str:
+    return args if isinstance(args, str) else printable(json.dumps(unpack(args, Call).args, ensure_ascii=False))
 
 
 def _clipped(args: Any) -> Any:

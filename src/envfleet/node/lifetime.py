@@ -12,15 +12,17 @@ from envfleet.node.agent import Agent
 from envfleet.node.pool import Pool
 from envfleet.spec import Spec
 from envfleet.system.tasks import background
-from envfleet.wire.protocol import Body, field
-from envfleet.wire.serving import as_fleet_error
+from envfleet.wire.access import as_fleet_error
+from envfleet.wire.messages import Done
 
 DRAIN_TIMEOUT = 600
 _MAX_SLEEP = 30
 _log = logging.getLogger(__name__)
 
 
-class Life:
+class Lifetime:
+    """Gives the agent its servers, and decides when the node ends. `failure` is why its first build failed."""
+
     def __init__(self, agent: Agent, read_spec: Callable[[], Spec], directory: Path, deadline: float | None) -> None:
         self.spec = read_spec()
         self.failure: FleetError | None = None
@@ -30,16 +32,16 @@ class Life:
         self._building = asyncio.Lock()
         self._wake = asyncio.Event()
         self._over = False
-        agent.commands |= {"drain": self._drain, "stop": self._stop, "extend": self._extend, "reload": self._reload}
 
     async def run(self) -> None:
+        """Build the environment, and return when the node has ended."""
         starting = background(self._start())
         try:
             while not self._over:
                 self._wake.clear()
                 left, why = min(self._time_limits(), key=lambda limit: limit[0], default=(_MAX_SLEEP, None))
                 if left <= 0 and why is not None:
-                    self.stop(why)
+                    self._stop(why)
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._wake.wait(), min(left, _MAX_SLEEP))
         finally:
@@ -48,44 +50,58 @@ class Life:
             await asyncio.gather(*(pool.close() for pool in self._pools))
 
     def drain(self, why: str) -> None:
-        agent = self._agent
-        if agent.state in ("starting", "ready"):
-            _log.info("Draining: %s.", why)
-            agent.state = "draining"
-            agent.announce()
-            farewell = RolloutLost(f"Node {agent.id} left the fleet: {why}.", reason="node_lost")
-            agent.on_empty = lambda: self.stop(farewell)
-            asyncio.get_running_loop().call_later(DRAIN_TIMEOUT if agent.leases.busy else 0, agent.on_empty)
+        """Take no more rollouts, and end when the open ones have, or after `DRAIN_TIMEOUT`."""
 
-    def stop(self, why: FleetError) -> None:
+        async def stop_when_empty() -> None:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._agent.empty.wait(), DRAIN_TIMEOUT)
+            self._stop(RolloutLost(f"Node {self._agent.id} left the fleet: {why}.", reason="node_lost"))
+
+        if self._agent.state in ("starting", "ready"):
+            _log.info("Draining: %s.", why)
+            self._agent.drain()
+            background(stop_when_empty())
+
+    def stop(self, why: str) -> None:
+        """End now. The open rollouts are lost."""
+        self._stop(self._node_lost(why))
+
+    def extend(self, deadline: float | None) -> None:
+        """Set the Unix time at which the node ends itself."""
+        self._deadline = deadline
+        self._wake.set()
+
+    async def reload(self) -> Done:
+        """Read the spec and the environment again. If they do not build, the node goes on as it was."""
+        try:
+            await self._serve(self._read_spec())
+        except FleetError as error:
+            raise LaunchError(error.message, hint=error.hint, reason="build") from None
+        return Done()
+
+    def _stop(self, why: FleetError) -> None:
         if self._over:
             return
         self._over = True
-        agent = self._agent
-        agent.state, agent.farewell = "failed" if self.failure else "draining", why
-        if not self.failure:
+        if self.failure is None:
             _log.info("%s", why.message)
-        agent.announce()
-        for rollout in list(agent.rollouts.values()):
-            rollout.end(why)
+        self._agent.stop(why, failed=self.failure is not None)
         self._wake.set()
 
-    def stop_because(self, why: str) -> None:
-        self.stop(self._leaving(why))
-
-    def _leaving(self, why: str) -> RolloutLost:
+    def _node_lost(self, why: str) -> RolloutLost:
         return RolloutLost(f"Node {self._agent.id} ended: {why}.", reason="node_lost")
 
     def _time_limits(self) -> list[tuple[float, FleetError]]:
+        """The seconds left under each limit, with what the node's rollouts are told when it strikes."""
         spec, now = self.spec, time.monotonic()
         limits: list[tuple[float, FleetError]] = []
         if spec.idle_timeout:
-            since = now if self._agent.leases.busy else self._agent.used
-            limits.append((since + spec.idle_timeout - now, self._leaving("it was unused for its idle_timeout")))
+            since = now if self._agent.leases.busy else self._agent.last_used
+            limits.append((since + spec.idle_timeout - now, self._node_lost("it was unused for its idle_timeout")))
         if spec.max_lifetime:
-            limits.append((self._born + spec.max_lifetime - now, self._leaving("it reached its max_lifetime")))
+            limits.append((self._born + spec.max_lifetime - now, self._node_lost("it reached its max_lifetime")))
         if self._deadline is not None and spec.budget.total is None:
-            limits.append((self._deadline - time.time(), self._leaving("it reached its deadline")))
+            limits.append((self._deadline - time.time(), self._node_lost("it reached its deadline")))
         elif self._deadline is not None:
             message = f"The budget ran out: node {self._agent.id} reached the deadline that its share had paid for."
             spent = LimitExceeded(message, hint="Raise `budget.total`, and start the fleet again.", reason="budget")
@@ -97,45 +113,19 @@ class Life:
             await self._serve(self.spec)
         except Exception as error:
             self.failure = as_fleet_error(error)
-            self.stop(self.failure)
+            self._stop(self.failure)
 
-    async def _serve(self, spec: Spec) -> Pool:
+    async def _serve(self, spec: Spec) -> None:
         agent = self._agent
         async with self._building:
-            pool = Pool(spec, self._directory, agent.changed)
-            self._pools = [*(old for old in self._pools if old.hosts or old is agent.pool), pool]
+            pool = Pool(spec, self._directory, agent.reporter.load_changed)
+            self._pools = [*(old for old in self._pools if old.servers or old is agent.pool), pool]
             await pool.start()
-            old, agent.pool, self.spec = agent.pool, pool, spec
-        if old is not None:
-            old.retire()
-        if agent.state == "starting":
-            agent.state = "ready"
-        if not agent.leases.busy:
-            agent.used = time.monotonic()
+            self.spec = spec
+            agent.serve(pool)
         sandbox = pool.runtime.sandbox
-        boxed = "in a sandbox" if sandbox["namespaces"] else f"with no sandbox ({sandbox['reason']})"
+        boxed = "in a sandbox" if sandbox.namespaces else f"with no sandbox ({sandbox.reason})"
         _log.info("Serving %s on %d slots, %s.", pool.runtime.fingerprint, spec.slots_per_node, boxed)
         for note in pool.runtime.notes:
             _log.info("%s", note)
-        agent.announce()
         self._wake.set()
-        return pool
-
-    async def _reload(self, body: Body) -> Body:
-        try:
-            return {"fingerprint": (await self._serve(self._read_spec())).runtime.fingerprint}
-        except FleetError as error:
-            raise LaunchError(error.message, hint=error.hint, reason="build") from None
-
-    async def _drain(self, body: Body) -> Body:
-        self.drain("it was asked to")
-        return {}
-
-    async def _stop(self, body: Body) -> Body:
-        asyncio.get_running_loop().call_soon(self.stop_because, "it was asked to")
-        return {}
-
-    async def _extend(self, body: Body) -> Body:
-        self._deadline = None if body.get("deadline") is None else field(body, "deadline", (int, float))
-        self._wake.set()
-        return {}

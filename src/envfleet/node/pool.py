@@ -8,45 +8,46 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
-from envfleet.errors import FleetError, LaunchError, RolloutLost
-from envfleet.guest.sandbox import NOBODY
+from envfleet.errors import FleetError, LaunchError, RolloutLost, SpecError
+from envfleet.guest.contract import NOBODY, Order
 from envfleet.node import workspace
 from envfleet.runtimes.runtime import Runtime
 from envfleet.spec import Spec
 from envfleet.system import tree
 from envfleet.system.tasks import background
-from envfleet.wire.protocol import Body
+from envfleet.wire.messages import Description
 
 START_TIMEOUT = 300
 MAX_BACKOFF = 30.0
 _log = logging.getLogger(__name__)
-_names = itertools.count(1)
+_folder_numbers = itertools.count(1)
 
 
-class Tenant(Protocol):
-    def end(self, error: FleetError | None) -> None: ...
+class PooledServer:
+    """A server with its folder and its rollouts. A twin's has an `origin`, whose folder must outlast it."""
 
-
-class Host:
-    """A server with its folder and its rollouts."""
-
-    def __init__(self, pool: "Pool", origin: "Host | None" = None) -> None:
-        name = str(next(_names))
+    def __init__(self, pool: "Pool", origin: "PooledServer | None" = None) -> None:
+        name = str(next(_folder_numbers))
         self.folder = f"{pool.runtime.site.boxes}/{name}"
         os.mkdir(self.folder)
         for inner in ("workspace", "tmp"):
             workspace.make_folder(f"{self.folder}/{inner}", pool.owner)
         self.server = pool.runtime.server(name)
-        self.tenants: set[Tenant] = set()
+        self.rollouts: dict[str, Callable[[FleetError], None]] = {}  # What ends each of them, by id.
         self.starting: asyncio.Task[None] | None = None
         self.removal: asyncio.Task[None] | None = None
-        self._origin, self._users = origin, 1
+        self._origin, self._folder_users = origin, 1
         if origin is not None:
-            origin._users += 1
+            origin._folder_users += 1
+
+    @property
+    def alive(self) -> bool:
+        """Whether it can still take a request."""
+        return self.removal is None and self.server.on_death is not None
 
     def remove(self) -> asyncio.Task[None]:
+        """Start to stop the server and remove its folder. Safe to repeat."""
         self.removal = self.removal or background(self._remove())
         return self.removal
 
@@ -54,30 +55,32 @@ class Host:
         if self.starting is not None:
             self.starting.cancel()
         await self.server.stop()
-        if self._users > 1:
+        if self._folder_users > 1:
             # A twin's folders are mounted over these, and would be unmounted if these were removed.
             await asyncio.to_thread(tree.empty, f"{self.folder}/tmp", f"{self.folder}/workspace")
-        host: Host | None = self
-        while host is not None:
-            host._users -= 1
-            if host._users:
+        pooled: PooledServer | None = self
+        while pooled is not None:
+            pooled._folder_users -= 1
+            if pooled._folder_users:
                 break
-            if not tree.remove_if_empty(f"{host.folder}/tmp", f"{host.folder}/workspace", host.folder):
-                await asyncio.to_thread(tree.remove, host.folder)
-            host = host._origin
+            if not tree.remove_if_empty(f"{pooled.folder}/tmp", f"{pooled.folder}/workspace", pooled.folder):
+                await asyncio.to_thread(tree.remove, pooled.folder)
+            pooled = pooled._origin
 
 
 class Pool:
+    """The servers of one version of the environment. `changed` is called when `room` may have changed."""
+
     def __init__(self, spec: Spec, directory: Path, changed: Callable[[], None]) -> None:
         self.spec, self.runtime = spec, Runtime(spec, directory)
         self.shared = spec.rollouts_per_server > 1
-        self.description: Body = {}
-        self.orders: dict[str, str] = {}
-        self.overlaps = False
+        self.orders: dict[str, Order] = {}
+        self.overlaps = False  # Whether any tool's calls may run beside others.
+        self.hosted = False  # Whether the environment is one of another framework's, with a protocol of its own.
         self.owner: int | None = None
-        self.hosts: set[Host] = set()
+        self.servers: set[PooledServer] = set()
         self._changed = changed
-        self._open: deque[Host] = deque()  # Those that can take a rollout, oldest first.
+        self._available: deque[PooledServer] = deque()  # Those that can take a rollout, oldest first.
         self._starts = asyncio.Semaphore(max(4, 2 * (os.cpu_count() or 1)))
         self._failures, self._failed = 0, 0.0
         self._backoff: asyncio.TimerHandle | None = None
@@ -87,15 +90,16 @@ class Pool:
         """Build the environment and try one server. Raises with the cause if that fails."""
         try:
             await self.runtime.prepare()
-            self.owner = NOBODY if self.runtime.sandbox["namespaces"] and os.geteuid() == 0 else None
-            self.description = await self._describe()
+            self.owner = NOBODY if self.runtime.sandbox.namespaces and os.geteuid() == 0 else None
+            self.description: Description = await self._describe()
             await asyncio.gather(*(zygote.ready() for zygote in self.runtime.zygotes))
         except BaseException as error:
             await self.runtime.close()
-            if isinstance(error, RolloutLost):
+            if isinstance(error, FleetError) and not isinstance(error, LaunchError | SpecError):
                 raise LaunchError(f"The environment did not start. {error.message}", reason="build") from None
             raise
-        self.orders = {tool["name"]: tool.get("order") or "plain" for tool in self.description["tools"]}
+        self.orders = {tool.name: tool.order for tool in self.description.tools}
+        self.hosted = self.description.protocol is not None
         self.overlaps = "concurrent" in self.orders.values()
         self._fill()
 
@@ -103,79 +107,94 @@ class Pool:
         """While dead servers wait to be replaced, how many more rollouts the others can take."""
         if self._backoff is None:
             return None
-        return sum(self.spec.rollouts_per_server - len(host.tenants) for host in self._open)
+        return sum(self.spec.rollouts_per_server - len(pooled.rollouts) for pooled in self._available)
 
-    def take(self, tenant: Tenant) -> Host:
+    def tool_label(self, tool: str) -> str:
+        """The name under which a tool's calls are counted. The model may make up any number of unknown ones."""
+        return tool if tool in self.orders else "other"
+
+    def take(self) -> PooledServer:
+        """The server for a new rollout. It may still be starting."""
         if self.shared:
-            host = min(self._open, key=lambda host: len(host.tenants))
-        else:
-            host = self._open.popleft() if self._open else self._launch()
-        host.tenants.add(tenant)
-        return host
+            return min(self._available, key=lambda pooled: len(pooled.rollouts))
+        return self._available.popleft() if self._available else self._launch()
 
-    def adopt(self, host: Host) -> Host:
-        self.hosts.add(host)
-        host.server.on_death = lambda error: self.discard(host, error)
-        return host
+    def make_twin(self, origin: PooledServer) -> PooledServer:
+        """A server with no process, for `origin` to be copied into."""
+        twin = PooledServer(self, origin)
+        self.servers.add(twin)
+        return twin
 
-    def leave(self, host: Host, tenant: Tenant, stuck: bool) -> asyncio.Task[None] | None:
-        """Gives the removal of the server, if it is done with. One with a stuck call takes no more rollouts."""
-        host.tenants.discard(tenant)
-        if self._failures and host.removal is None:  # It lasted a whole rollout, so servers work again.
+    def watch(self, pooled: PooledServer) -> None:
+        """From now on, end a server's rollouts if it dies."""
+        pooled.server.on_death = lambda error: self.discard(pooled, error)
+
+    def leave(self, pooled: PooledServer, rollout: str, stuck: bool) -> asyncio.Task[None] | None:
+        """Take an ended rollout off its server. If the server is to go with it, give the task that removes it.
+
+        A shared server that is `stuck` in one of the rollout's calls takes no more rollouts.
+        """
+        del pooled.rollouts[rollout]
+        if self._failures and pooled.removal is None:  # It lasted a whole rollout, so servers work again.
             self._failures = 0
             self._resume()
-        if stuck and host in self._open:
-            self._open.remove(host)
+        if stuck and pooled in self._available:
+            self._available.remove(pooled)
             self._fill()
-        if self.shared and (host.tenants or host in self._open):
+        if self.shared and (pooled.rollouts or pooled in self._available):
             return None
-        removal = host.remove()
-        removal.add_done_callback(lambda _: self._forget(host))
-        return removal
+        return self._remove(pooled)
 
-    def discard(self, host: Host, error: FleetError) -> None:
-        """The server has died, or must."""
-        if was_open := host in self._open:
-            self._open.remove(host)
-        if (was_open or host.starting is not None) and not self._retired:
+    def discard(self, pooled: PooledServer, error: FleetError) -> None:
+        """End the rollouts of a server that has died, or must, and remove it. Deaths at rest slow the refill."""
+        if was_available := pooled in self._available:
+            self._available.remove(pooled)
+        if (was_available or pooled.starting is not None) and not self._retired:
             _log.warning("A server was lost. %s", error)
             if self._backoff is None:
                 now = time.monotonic()
                 self._failures = self._failures + 1 if now - self._failed < 2 * MAX_BACKOFF else 1
-                self._failed, pause = now, min(0.05 * 2 ** min(self._failures, 20), MAX_BACKOFF)
+                self._failed = now
+                pause = min(0.05 * 2 ** min(self._failures, 20), MAX_BACKOFF)
                 self._backoff = asyncio.get_running_loop().call_later(pause, self._resume)
-        for tenant in list(host.tenants):
-            tenant.end(error)
-        host.remove().add_done_callback(lambda _: self._forget(host))
+        self._remove(pooled)
+        for end in list(pooled.rollouts.values()):
+            end(error)
         self._changed()
 
     def retire(self) -> None:
         """Start no more servers, and close once the open rollouts have ended."""
         self._retired = True
-        idle, self._open = [host for host in self._open if not host.tenants], deque()
-        for host in idle:
-            host.remove().add_done_callback(lambda _, host=host: self._forget(host))  # type: ignore[misc]
-        if not self.hosts:
+        idle, self._available = [pooled for pooled in self._available if not pooled.rollouts], deque()
+        for pooled in idle:
+            self._remove(pooled)
+        if not self.servers:
             background(self.runtime.close())
 
     async def close(self) -> None:
+        """End every server now."""
         self._retired = True
         await self.runtime.close()
 
-    async def _describe(self) -> Body:
-        host = Host(self)
+    async def _describe(self) -> Description:
+        pooled = PooledServer(self)
         try:
             async with asyncio.timeout(START_TIMEOUT):
-                await host.server.start()
-                return await self.runtime.describe(host.server)
+                await pooled.server.start()
+                return await self.runtime.describe(pooled.server)
         except TimeoutError:
-            raise _too_slow(host) from None
+            raise _too_slow(pooled) from None
         finally:
-            await asyncio.shield(host.remove())
+            await asyncio.shield(pooled.remove())
 
-    def _forget(self, host: Host) -> None:
-        self.hosts.discard(host)
-        if self._retired and not self.hosts:
+    def _remove(self, pooled: PooledServer) -> asyncio.Task[None]:
+        if pooled.removal is None:
+            pooled.remove().add_done_callback(lambda _: self._forget(pooled))
+        return pooled.remove()
+
+    def _forget(self, pooled: PooledServer) -> None:
+        self.servers.discard(pooled)
+        if self._retired and not self.servers:
             background(self.runtime.close())
         self._fill()
 
@@ -188,32 +207,34 @@ class Pool:
 
     def _fill(self) -> None:
         while self._backoff is None and not self._retired:
-            if len(self._open if self.shared else self.hosts) >= self.spec.servers_per_node:
+            if len(self._available if self.shared else self.servers) >= self.spec.servers_per_node:
                 return
             try:
-                self._open.append(self._launch())
+                self._available.append(self._launch())
             except OSError as error:
                 _log.warning("A server's folder could not be made: %s", error)
                 self._backoff = asyncio.get_running_loop().call_later(5, self._resume)
 
-    def _launch(self) -> Host:
-        host = self.adopt(Host(self))
-        host.starting = background(self._start(host))
-        return host
+    def _launch(self) -> PooledServer:
+        pooled = PooledServer(self)
+        self.servers.add(pooled)
+        self.watch(pooled)
+        pooled.starting = background(self._start(pooled))
+        return pooled
 
-    async def _start(self, host: Host) -> None:
+    async def _start(self, pooled: PooledServer) -> None:
         try:
             async with self._starts, asyncio.timeout(START_TIMEOUT):
-                await host.server.start()
+                await pooled.server.start()
         except TimeoutError:
-            self.discard(host, _too_slow(host))
+            self.discard(pooled, _too_slow(pooled))
         except Exception as error:
-            if host.removal is None:
-                self.discard(host, RolloutLost(f"A server did not start. {error}", reason="server_died"))
+            if pooled.removal is None:
+                self.discard(pooled, RolloutLost(f"A server did not start. {error}", reason="server_died"))
         else:
-            host.starting = None
+            pooled.starting = None
 
 
-def _too_slow(host: Host) -> RolloutLost:
-    message = f"The server did not answer in {START_TIMEOUT}s. The end of its log:\n{host.server.tail.text(4000)}"
+def _too_slow(pooled: PooledServer) -> RolloutLost:
+    message = f"The server did not answer in {START_TIMEOUT}s. The end of its log:\n{pooled.server.tail.text(4000)}"
     return RolloutLost(message, reason="server_died")

@@ -4,15 +4,15 @@ from collections import OrderedDict
 from functools import partial
 
 from envfleet.errors import LimitExceeded, RolloutLost
-from envfleet.wire.protocol import Reply
+from envfleet.wire.protocol import Respond
 
 MAX_REQUESTS = 100_000
 MAX_KEPT_BYTES = 256 * 2**20
 _SMALL = 2048
 
 
-class Shelf:
-    """The large replies of a whole node, oldest first."""
+class LargeReplies:
+    """The sizes of a whole node's large replies, oldest first. Past a total, the oldest are dropped."""
 
     def __init__(self) -> None:
         self.sizes: OrderedDict[tuple[Replies, str], int] = OrderedDict()
@@ -20,51 +20,51 @@ class Shelf:
 
 
 class Replies:
-    __slots__ = ("_known", "_large", "_shelf")
+    """One rollout's requests by key. Each holds those who wait for it, or its reply, or None if that was dropped."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._known: dict[str, list[Reply] | tuple[bool, bytes] | None] = {}
-        self._shelf = shelf
+    __slots__ = ("_known", "_large", "_node")
+
+    def __init__(self, large_replies: LargeReplies) -> None:
+        self._known: dict[str, list[Respond] | tuple[bool, bytes] | None] = {}
+        self._node = large_replies
         self._large: list[str] = []
 
-    def knows(self, key: str) -> bool:
-        return key in self._known
-
-    def first(self, key: str, reply: Reply) -> Reply | None:
-        """The reply for a new request. A repeat gets None, and is answered from here."""
+    def first(self, key: str, respond: Respond) -> Respond | None:
+        """For a new request, give what to answer it with. A repeat gets None, and is answered from here."""
         if key not in self._known:
             if len(self._known) >= MAX_REQUESTS:
                 raise LimitExceeded(f"A rollout takes at most {MAX_REQUESTS:,} requests.", reason="requests")
-            waiting = self._known[key] = [reply]
+            waiting = self._known[key] = [respond]
             return partial(self._settle, key, waiting)
         known = self._known[key]
         if known is None:
             raise RolloutLost("The request ran, but its reply is no longer kept.", reason="reply_dropped")
         if isinstance(known, list):
-            known.append(reply)
+            known.append(respond)
         else:
-            reply(*known)
+            respond(*known)
         return None
 
     def clear(self) -> None:
+        """Drop all replies, since the rollout is gone."""
         for key in self._large:
-            self._shelf.total -= self._shelf.sizes.pop((self, key), 0)
+            self._node.total -= self._node.sizes.pop((self, key), 0)
         self._known.clear()
 
-    def _settle(self, key: str, waiting: list[Reply], ok: bool, body: bytes) -> None:
+    def _settle(self, key: str, waiting: list[Respond], ok: bool, body: bytes) -> None:
         if key in self._known:
             self._known[key] = ok, body
             if len(body) > _SMALL:
-                self._shelve(key, len(body))
-        for reply in waiting:
-            reply(ok, body)
+                self._keep_large(key, len(body))
+        for respond in waiting:
+            respond(ok, body)
 
-    def _shelve(self, key: str, size: int) -> None:
-        shelf = self._shelf
+    def _keep_large(self, key: str, size: int) -> None:
+        large_replies = self._node
         self._large.append(key)
-        shelf.sizes[self, key] = size
-        shelf.total += size
-        while shelf.total > MAX_KEPT_BYTES:
-            (owner, oldest), freed = shelf.sizes.popitem(last=False)
+        large_replies.sizes[self, key] = size
+        large_replies.total += size
+        while large_replies.total > MAX_KEPT_BYTES:
+            (owner, oldest), freed = large_replies.sizes.popitem(last=False)
             owner._known[oldest] = None
-            shelf.total -= freed
+            large_replies.total -= freed

@@ -1,286 +1,315 @@
-"""A rollout on its node: runs its requests in order and in time, and ends it cleanly."""
+"""A rollout on its node: carries out what `RolloutState` decides, with timers, its server and its workspace."""
 
 import asyncio
 import itertools
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
+from envfleet import faults
 from envfleet.errors import CallTimeout, FleetError, LimitExceeded, RolloutLost
-from envfleet.guest.values import tool_error
-from envfleet.node import workspace
-from envfleet.node.gate import Gate
-from envfleet.node.history import Record, Records
-from envfleet.node.pool import Host, Pool
-from envfleet.node.replies import Replies, Shelf
-from envfleet.runtimes.rpc import Message, failure
+from envfleet.guest import contract
+from envfleet.node import outcomes, workspace
+from envfleet.node import rollout_state as state
+from envfleet.node.history import Histories, RolloutHistory
+from envfleet.node.pool import Pool, PooledServer
+from envfleet.node.replies import LargeReplies, Replies
+from envfleet.runtimes.server import Outcome, Work
 from envfleet.system import tree
 from envfleet.system.tasks import background
-from envfleet.wire.protocol import EMPTY, Body, Reply, duration, field, pack, refuse
-from envfleet.wire.serving import as_fleet_error
+from envfleet.wire import messages
+from envfleet.wire.access import as_fleet_error
+from envfleet.wire.protocol import DONE, Respond, pack, refuse, timer_seconds
 
-MAX_QUEUED = 4096
-GRACE = 5.0
+MAX_OPERATIONS = 4096
 CLOSE_TIMEOUT = 10.0
-_folders = itertools.count(1)
-_ENDED = tool_error("The episode has ended, and takes no more calls.") | {"done": True}
+_folder_numbers = itertools.count(1)
+
+ForkWork = Callable[[], Awaitable[messages.Forked]]
 
 
 class Node(Protocol):
+    """What a rollout needs of the agent that holds it."""
+
     id: str
-    records: Records
-    shelf: Shelf
+    histories: Histories
+    large_replies: LargeReplies
 
-    def ended(self, rollout: "Rollout") -> None: ...
-    def cleaned(self, rollout: "Rollout") -> None: ...
+    def release(self, rollout: "Rollout") -> None:
+        """The rollout has ended."""
+
+    def free_slot(self, rollout: "Rollout") -> None:
+        """Its processes and files are gone."""
 
 
-class Job:
-    __slots__ = ("arrived", "method", "order", "params", "reply", "request", "started", "ticket", "timeout", "timer")
+class _Operation(state.Operation):
+    """An operation, with what it takes to run it and to answer it."""
 
-    def __init__(self, method: str, order: str, params: Body, timeout: float, reply: Reply) -> None:
-        self.method, self.order, self.params, self.timeout = method, order, params, timeout
-        self.reply: Reply | None = reply  # None once it has been answered.
+    __slots__ = ("arrived", "packed", "reply", "request", "respond", "started", "timer", "work")
+
+    def __init__(
+        self, request: contract.EpisodeRequest | ForkWork, order: contract.Order, timeout: float, respond: Respond
+    ) -> None:
+        kind: Literal["setup", "fork", "play"]
+        if callable(request):
+            kind, label = "fork", "The fork"
+        elif request["method"] == "call":
+            kind, label = "play", f"The tool {request['tool'][:100]!r}"
+        else:
+            kind, label = "setup" if request["method"] == "setup" else "play", f"The {request['method']}"
+        super().__init__(kind, order, timeout, label)
+        self.request, self.respond = request, respond
+        self.packed = b""  # A call as it arrived, for the record.
         self.arrived = self.started = time.monotonic()
-        self.request = b""
-        self.ticket: Any = None
         self.timer: asyncio.TimerHandle | None = None
+        self.work: Work | None = None
+        self.reply: outcomes.Reply | None = None
 
 
 class Rollout:
-    def __init__(self, node: Node, pool: Pool, rollout: str, recovered: bool, host: Host | None = None) -> None:
-        self.id, self.pool, self._node = rollout, pool, node
-        self.host = host = host or pool.take(self)
-        host.tenants.add(self)
-        inner = f"/{next(_folders)}" if pool.shared else ""
+    """One slot's rollout. Its methods turn requests into events, and its private ones carry out the actions."""
+
+    def __init__(self, node: Node, pool: Pool, server: PooledServer, history: RolloutHistory) -> None:
+        self.id, self.pool, self.pooled, self.history = history.id, pool, server, history
+        self.state: state.RolloutState[_Operation] = state.RolloutState(self.id, pool.shared)
+        inner = f"/{next(_folder_numbers)}" if pool.shared else ""
         self.workspace = workspace.Workspace(
-            f"{host.folder}/workspace{inner}", host.server.workspace + inner, pool.owner
+            f"{server.folder}/workspace{inner}", server.server.workspace + inner, pool.owner
         )
-        self.record = Record(rollout, host.server.tail, recovered)
-        self.replies = Replies(node.shelf)
-        self.gate: Gate[Job] = Gate()
+        self.replies = Replies(node.large_replies)
         self.transfers = 0
-        self.done = self.over = False
-        self.after_cleaning: list[Reply] = []
+        self._node = node
         self._loop = asyncio.get_running_loop()
-        self._set_up = False
+        self._events: deque[state.Event[_Operation]] = deque()
+        self._closers: list[Respond] = []
+        server.rollouts[self.id] = self.end
 
-    def opened(self, observation: Any) -> Body:
+    def opened(self, observation: Any = None, logs: list[str] | None = None) -> messages.Opened:
+        """What its owner is told when it has opened."""
         spec = self.pool.spec
-        settings = {"lease": spec.lease_timeout, "replay": spec.recovery == "replay"}
-        return {"node": self._node.id, "observation": observation, **settings}
+        replays = spec.recovery == "replay"
+        return messages.Opened(self.id, self._node.id, spec.lease_timeout, replays, observation, logs or [])
 
-    def set_up(self, task: Any, reply: Reply) -> None:
-        params = {"rollout": self.id, "workspace": self.workspace.inside, "task": {} if task is None else task}
-        job = Job("setup", "exclusive", params, self.pool.spec.call_timeout, reply)
-        self.gate.arrive(job)
-        if self.pool.shared:
-            try:
+    def set_up(self, task: Any, respond: Respond) -> None:
+        """Run the environment's `setup` as soon as the server has started."""
+        task = {} if task is None else task
+        setup = contract.Setup(method="setup", rollout=self.id, workspace=self.workspace.inside, task=task)
+        self._handle(state.Arrived(self._operation(setup, "exclusive", None, respond)))
+        try:
+            if self.pool.shared:
                 workspace.make_folder(self.workspace.root, self.pool.owner)
-            except OSError as error:
-                self.end(RolloutLost(f"The workspace could not be made: {error.strerror}.", reason="server_died"))
-                return
-        if (starting := self.host.starting) is None:
-            self._start(job)
+        except OSError as error:
+            self.end(RolloutLost(f"The workspace could not be made: {error.strerror}.", reason="no_workspace"))
+        if self.pooled.starting is None:
+            self._handle(state.ServerReady())
         else:
-            starting.add_done_callback(lambda _: self._start(job))
+            self.pooled.starting.add_done_callback(lambda _: self._handle(state.ServerReady()))
 
     def inherit(self, origin: "Rollout") -> None:
-        """In place of `set_up`, for a copy."""
-        self._set_up, self.done, self.record.calls = True, origin.done, list(origin.record.calls)
+        """In place of `set_up`, for a twin whose server now holds a copy of the origin's."""
+        self.history.calls = origin.history.calls.copy()
+        self._handle(state.Copied(origin.state.episode_over))
 
-    def call(self, body: Body, request: bytes, reply: Reply) -> None:
-        tool = field(body, "tool", str)
-        order = self.pool.orders.get(tool, "plain")
-        params = {"rollout": self.id, "tool": tool, "args": {} if body.get("args") is None else body["args"]}
-        if self.pool.overlaps:
-            params["order"] = order
-        self._enqueue("call", order, params, body, reply).request = request
-
-    def run_alone(self, method: str, params: Body, body: Body, reply: Reply) -> None:
-        self._enqueue(method, "exclusive", params | {"rollout": self.id}, body, reply)
-
-    def hold_for(self, work: Callable[[], Awaitable[Body]], reply: Reply) -> None:
-        """Do the agent's own work on this rollout, while none of its requests runs."""
-        self._enqueue("", "exclusive", {"work": work}, {}, reply)
-
-    def end(self, error: FleetError | None) -> None:
-        """With no error, the owner has closed it."""
-        if self.over:
-            return
-        self.over = True
-        self.record.error = error or self.record.error
-        self._node.ended(self)
-        running, jobs = list(self.gate.running), self.gate.running + self.gate.waiting
-        self.gate.running, self.gate.waiting = [], []
-        for job in jobs:
-            if job.timer is not None:
-                job.timer.cancel()
-            if job.reply is not None:
-                refuse(job.reply, error or RolloutLost(f"Rollout {self.id} was closed.", reason="closed"))
-        self.replies.clear()
-        server, stuck = self.host.server, any(job.reply is None for job in running)
-        if self.host.removal is not None or server.on_death is None or not self._set_up:
-            self._leave(stuck)
-        elif self.pool.shared or (server.closes and not running):
-            for job in running:
-                if job.ticket is not None:
-                    server.cancel(job.ticket, None)
-            self._close(stuck)
-        else:
-            self._leave(False)
-
-    def _close(self, stuck: bool) -> None:
-        def closed(late: bool, _: Message | None = None) -> None:
-            if self._set_up:
-                self._set_up = False
-                timer.cancel()
-                self._leave(stuck or late)
-
-        timer = self._loop.call_later(CLOSE_TIMEOUT, closed, True)
-        self.host.server.request("close", {"rollout": self.id, "stuck": stuck}, partial(closed, False))
-
-    def _leave(self, stuck: bool) -> None:
-        work: asyncio.Future[Any] | None = self.pool.leave(self.host, self, stuck)
-        if work is None and not tree.remove_if_empty(self.workspace.root):
-            work = background(asyncio.to_thread(tree.remove, self.workspace.root))
-        if work is None:
-            self._cleaned()
-        else:
-            work.add_done_callback(self._cleaned)
-
-    def _cleaned(self, _: object = None) -> None:
-        self._node.cleaned(self)
-        for reply in self.after_cleaning:
-            reply(True, EMPTY)
-
-    def _enqueue(self, method: str, order: str, params: Body, body: Body, reply: Reply) -> Job:
-        if len(self.gate.waiting) + len(self.gate.running) >= MAX_QUEUED:
-            raise LimitExceeded(f"A rollout has at most {MAX_QUEUED:,} requests at once.", reason="requests")
-        timeout = self.pool.spec.call_timeout
-        job = Job(
-            method, order, params, timeout if body.get("timeout") is None else duration(body, "timeout", 0), reply
+    def call(self, request: messages.Call, packed: bytes, respond: Respond) -> None:
+        """Call a tool when its order allows."""
+        order = self.pool.orders.get(request.tool, "plain")
+        call = contract.Call(
+            method="call",
+            rollout=self.id,
+            tool=request.tool,
+            args={} if request.args is None else request.args,
+            order=order if self.pool.overlaps else None,
         )
-        for ready in self.gate.arrive(job):
-            self._start(ready)
-        return job
+        operation = self._operation(call, order, request.timeout, respond)
+        operation.packed = packed
+        self._handle(state.Arrived(operation))
 
-    def _start(self, job: Job) -> None:
-        if self.over:
+    def run_alone(self, request: contract.EpisodeRequest | ForkWork, timeout: float | None, respond: Respond) -> None:
+        """Run a request, or the agent's own work, after those before it and beside none."""
+        self._handle(state.Arrived(self._operation(request, "exclusive", timeout, respond)))
+
+    def close(self, fault: FleetError | None, respond: Respond) -> None:
+        """As `end`, with a reply when the slot is free."""
+        self._closers.append(respond)
+        self.end(fault)
+
+    def end(self, fault: FleetError | None) -> None:
+        """End the rollout, by a fault or else at its owner's wish. Safe to repeat."""
+        self._handle(state.Ended(fault, self.pooled.alive, self.pooled.server.closes))
+
+    def _operation(
+        self,
+        request: contract.EpisodeRequest | ForkWork,
+        order: contract.Order,
+        timeout: float | None,
+        respond: Respond,
+    ) -> _Operation:
+        if self.state.operations >= MAX_OPERATIONS:
+            raise LimitExceeded(f"A rollout has at most {MAX_OPERATIONS:,} requests at once.", reason="requests")
+        seconds = self.pool.spec.call_timeout if timeout is None else timer_seconds(timeout)
+        return _Operation(request, order, seconds, respond)
+
+    def _handle(self, event: state.Event[_Operation]) -> None:
+        """An event that an action causes waits until the actions before it are all carried out."""
+        self._events.append(event)
+        if len(self._events) > 1:
             return
-        job.started = time.monotonic()
-        job.timer = self._loop.call_later(job.timeout, self._expire, job)
-        if job.method == "call" and (self.done or type(job.params["args"]) is not dict):
-            refusal = _ENDED if self.done else tool_error("A tool's arguments must be a JSON object.")
-            self._loop.call_soon(self._finished, job, {"result": refusal})
-        elif not job.method:
-            background(self._work(job))
-        else:
-            self._set_up = True
+        while self._events:
             try:
-                job.ticket = self.host.server.request(job.method, job.params, partial(self._finished, job))
-            except (TypeError, RecursionError) as error:
-                self._loop.call_soon(self._settle, job, FleetError(f"A value is not JSON: {error}.", reason="spec"))
+                for action in self.state.handle(self._events[0], time.monotonic()):
+                    self._perform(action)
+            except Exception as error:  # A bug must cost this rollout, and not hang it.
+                self.end(as_fleet_error(error))
+            self._events.popleft()
 
-    async def _work(self, job: Job) -> None:
+    def _perform(self, action: state.Action[_Operation]) -> None:
+        match action:
+            case state.Start():
+                self._start(action.operation)
+            case state.Answer():
+                self._answer(action.operation, action.fault)
+            case state.Release():
+                self.history.end(action.fault)
+                self._node.release(self)
+            case state.RunClose():
+                self._run_close(action.stuck)
+            case state.Clean():
+                self._clean(action.stuck)
+            case state.FreeSlot():
+                self.replies.clear()
+                self._node.free_slot(self)
+                for respond in self._closers:
+                    respond(True, DONE)
+            case state.Cancel(operation) if operation.work is not None:
+                operation.work.cancel()
+            case state.Interrupt(operation, since):
+                assert operation.work is not None
+                operation.work.interrupt(since, partial(self._handle, state.Interrupted(operation)))
+            case state.Wait(operation):
+                self._loop.call_later(state.STOP_CHECK_SECONDS, self._handle, state.TimerFired(operation))
+
+    def _start(self, operation: _Operation) -> None:
+        request, on_outcome = operation.request, partial(self._take_outcome, operation)
+        operation.started = time.monotonic()
+        operation.timer = self._loop.call_later(operation.timeout, self._handle, state.TimerFired(operation))
+        if callable(request):
+            background(self._fork(request, operation))
+        elif request["method"] == "call" and self.state.episode_over:
+            on_outcome(Outcome(contract.tool_error("The episode has ended, and takes no more calls.")))
+        elif request["method"] == "call" and not isinstance(request["args"], dict):
+            on_outcome(Outcome(contract.tool_error("A tool's arguments must be a JSON object.")))
+        else:
+            operation.work = self.pooled.server.request(request, on_outcome)
+
+    async def _fork(self, work: ForkWork, operation: _Operation) -> None:
         try:
-            self._settle(job, await job.params["work"]())
+            operation.reply = await work()
         except Exception as error:
-            self._settle(job, as_fleet_error(error))
+            self._handle(state.Replied(operation, as_fleet_error(error)))
+        else:
+            self._handle(state.Replied(operation))
 
-    def _finished(self, job: Job, reply: Message) -> None:
-        if self.over:
-            return
-        try:
-            result: Body | FleetError = self._read(job, reply) if job.reply is not None else {}
-        except FleetError as error:
-            result = error
-        except (KeyError, TypeError, AttributeError) as error:
-            result = RolloutLost(f"The server's reply is malformed: {error!r}.", reason="server_died")
-        self._settle(job, result)
-
-    def _read(self, job: Job, reply: Message) -> Body:
-        logs = reply.get("logs") or {}
-        if own := logs.get(self.id):
-            self.record.add_logs(own)
-        if "result" not in reply:
-            raise failure(reply) or RolloutLost("The server's reply has no result.", reason="server_died")
-        result: Body = reply["result"]
-        if job.method == "call":
-            result = self._call_result(job, result)
-        elif job.method == "setup":
-            result = self.opened(result["observation"])
-        elif job.method == "reward":
-            self.record.rewards = result["scores"]
-            self._node.records.rewards["ok"] += 1
-        elif job.method == "group_reward":
-            return result | {"logs": logs}
-        return result | {"logs": own or []} if own or job.method == "reward" else result
-
-    def _call_result(self, job: Job, given: Body) -> Body:
-        content, is_error = given["content"], bool(given.get("is_error"))
-        texts = [block["text"] + "" for block in content if block.get("type") == "text"]
-        self.done = self.done or bool(given.get("done")) or (job.order == "terminal" and not is_error)
-        queued, running = self._count(job, texts[0] if texts else "", is_error)
-        result = {"content": content, "is_error": is_error, "done": self.done, "queued": queued, "running": running}
-        if given.get("structured") is not None:
-            result["structured"] = given["structured"]
-        return result
-
-    def _count(self, job: Job, text: str, is_error: bool, timed_out: bool = False) -> tuple[float, float]:
-        queued, running, tool = job.started - job.arrived, time.monotonic() - job.started, job.params["tool"]
-        self.record.add_call(job.request, job.params, text, is_error, queued, running)
-        counts = self._node.records.tool(tool if tool in self.pool.orders else "other")
-        counts.calls += 1
-        counts.errors += is_error and not timed_out
-        counts.timeouts += timed_out
-        counts.queued.add(queued)
-        counts.running.add(running)
-        return queued, running
-
-    def _settle(self, job: Job, result: Body | FleetError) -> None:
-        if self.over:
-            return
-        if isinstance(result, RolloutLost) or (job.method == "setup" and isinstance(result, FleetError)):
-            self.end(result)
-            return
-        if job.timer is not None:
-            job.timer.cancel()
-        self._answer(job, result)
-        job.timer = job.ticket = None
-        for ready in self.gate.finish(job):
-            self._start(ready)
-
-    def _answer(self, job: Job, result: Body | FleetError) -> None:
-        reply, job.reply = job.reply, None
-        if reply is None:
-            return
-        if not isinstance(result, FleetError):
+    def _take_outcome(self, operation: _Operation, outcome: Outcome) -> None:
+        request, fault = operation.request, outcome.fault
+        assert not callable(request)
+        logs = outcomes.logs_in(outcome)
+        if self.id in logs:
+            self.history.add_logs(logs[self.id])
+        if fault is None:
             try:
-                packed = pack(result)
+                operation.reply, ends_episode = self._read(operation, request, outcome.result, logs)
             except FleetError as error:
-                result = error
+                fault = error
             else:
-                reply(True, packed)
+                self._handle(state.Replied(operation, ends_episode=ends_episode))
                 return
-        self.record.error = result.with_traceback(None)
-        self._node.records.rewards["error"] += job.method == "reward"
-        refuse(reply, result)
+        # An episode in which the environment itself failed must not be scored, by whatever way its owner comes in.
+        reported = outcome.reported and request["method"] in ("setup", "call")
+        fault = faults.reported_by_environment(fault) if reported else fault
+        self._handle(state.Replied(operation, fault, ends_rollout=reported or faults.of(fault).ends_rollout))
 
-    def _expire(self, job: Job) -> None:
-        what = f"The tool {job.params['tool'][:100]!r}" if job.method == "call" else f"The {job.method or 'fork'}"
-        error = CallTimeout(
-            f"{what} ran past {job.timeout:g}s.", hint="Raise `timeout`, or `call_timeout` in the spec."
-        )
-        if job.method == "call":
-            self._count(job, error.message, True, timed_out=True)
-        self._answer(job, error)
-        if job.method == "setup" or job.ticket is None:
-            self.end(RolloutLost(error.message, reason="timeout"))
+    def _read(
+        self, operation: _Operation, request: contract.EpisodeRequest, result: Any, logs: dict[str, list[str]]
+    ) -> tuple[outcomes.Reply, bool]:
+        """The reply that a server's result makes, and whether it ends the episode."""
+        own_logs = logs.get(self.id, [])
+        if request["method"] == "call":
+            queued, running = operation.started - operation.arrived, time.monotonic() - operation.started
+            reply = outcomes.call_result(result, queued, running, self.pool.hosted, own_logs)
+            if result.get("internal_error"):
+                self._node.histories.tool(self.pool.tool_label(request["tool"])).internal_errors += 1
+            return reply, reply.done or (operation.order == "terminal" and not reply.is_error)
+        if request["method"] == "setup":
+            return self.opened(outcomes.observation(result), own_logs), False
+        if request["method"] == "reward":
+            return messages.Scored(outcomes.scores(result), own_logs), False
+        if request["method"] == "group_reward":
+            return messages.GroupScored(outcomes.group_scores(result), logs), False
+        return messages.Answer(result), False
+
+    def _answer(self, operation: _Operation, fault: FleetError | None) -> None:
+        if operation.timer is not None:
+            operation.timer.cancel()
+            operation.timer = None
+        reply, operation.reply = operation.reply, None
+        if isinstance(reply, messages.CallResult):
+            reply.done = self.state.episode_over
+        if fault is None:
+            try:
+                packed = pack(reply)
+            except FleetError as error:
+                reason = "size" if isinstance(error, LimitExceeded) else "bad_reply"
+                kind = LimitExceeded if isinstance(error, LimitExceeded) else FleetError
+                fault = kind(f"The result cannot be sent. {error.message}", hint=error.hint, reason=reason)
+            else:
+                self._note(operation, reply)
+                operation.respond(True, packed)
+                return
+        self._note(operation, fault)
+        refuse(operation.respond, fault)
+        if operation.kind == "setup":  # Nobody has its id.
+            self.end(fault)
+
+    def _note(self, operation: _Operation, answer: outcomes.Reply | FleetError | None) -> None:
+        """Put an operation in the rollout's record and the node's counts."""
+        request, histories = operation.request, self._node.histories
+        if callable(request) or self.history.ended:
             return
-        # Children are told apart by age alone, so they are ended only where no other call can have started them.
-        alone = not self.pool.shared and len(self.gate.running) == 1
-        self.host.server.cancel(job.ticket, time.monotonic() - job.started if alone else None)
-        stuck = RolloutLost(f"{error.message} It could not be stopped, so the rollout was ended.", reason="timeout")
-        job.timer = self._loop.call_later(GRACE, self.end, stuck)
+        if isinstance(answer, FleetError):
+            self.history.error = answer.with_traceback(None)
+        if request["method"] == "reward":
+            if isinstance(answer, messages.Scored):
+                self.history.rewards = answer.scores
+            histories.count_reward(ok=isinstance(answer, messages.Scored))
+        elif request["method"] == "call" and isinstance(answer, messages.CallResult | CallTimeout):
+            queued, running = operation.started - operation.arrived, time.monotonic() - operation.started
+            counts = histories.tool(self.pool.tool_label(request["tool"]))
+            counts.calls += 1
+            counts.queued.add(queued)
+            counts.running.add(running)
+            if isinstance(answer, CallTimeout):
+                counts.timeouts += 1
+                text, is_error = answer.message, True
+            else:
+                counts.errors += answer.is_error
+                text, is_error = outcomes.first_text(answer.content), answer.is_error
+            self.history.add_call(request, operation.packed, text, is_error, queued, running)
+
+    def _run_close(self, stuck: bool) -> None:
+        def closed(_: Outcome) -> None:
+            timer.cancel()
+            self._handle(state.Closed(late=False))
+
+        timer = self._loop.call_later(CLOSE_TIMEOUT, self._handle, state.Closed(late=True))
+        self.pooled.server.request({"method": "close", "rollout": self.id, "stuck": stuck}, closed)
+
+    def _clean(self, stuck: bool) -> None:
+        removal = self.pool.leave(self.pooled, self.id, stuck)
+        if removal is None and not tree.remove_if_empty(self.workspace.root):
+            removal = background(asyncio.to_thread(tree.remove, self.workspace.root))
+        if removal is None:
+            self._handle(state.Cleaned())
+        else:
+            removal.add_done_callback(lambda _: self._handle(state.Cleaned()))

@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from typing import IO
 
 from envfleet.errors import LimitExceeded, WorkspaceError
-from envfleet.wire.protocol import Body
+from envfleet.wire.messages import ListedEntry, Listing
+from envfleet.wire.protocol import MAX_ENTRIES
 
-MAX_ENTRIES = 200_000
 MAX_DEPTH = 128
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Workspace:
-    """`owner` is the user that its files are given to, if that is not the agent's own."""
+    """One rollout's folder: `root` on the node, and `inside` to its server.
+
+    `owner` is the user that its files are given to, if that is not the agent's own.
+    """
 
     __slots__ = ("inside", "owner", "root")
 
@@ -24,6 +27,7 @@ class Workspace:
         self.root, self.inside, self.owner = root, inside, owner
 
     def check(self, path: str) -> list[str]:
+        """The parts of a path, if it is one that stays inside."""
         parts = [part for part in path.split("/") if part not in ("", ".")]
         if path.startswith("/") or ".." in parts or "\0" in path or len(parts) > MAX_DEPTH:
             raise WorkspaceError(
@@ -34,6 +38,7 @@ class Workspace:
         return parts
 
     def make_folder(self, path: str) -> None:
+        """Make a folder, and those above it."""
         with self._folder(path, self._resolve(path), create=True):
             pass
 
@@ -50,6 +55,7 @@ class Workspace:
             os.rename(draft, parts[-1], dst_dir_fd=folder)
 
     def open(self, path: str) -> IO[bytes]:
+        """Open a regular file for reading."""
         parts = self._resolve(path) or ["."]
         with self._folder(path, parts[:-1]) as folder:
             descriptor = os.open(parts[-1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
@@ -58,10 +64,10 @@ class Workspace:
             raise WorkspaceError(f"{path!r} is not a file.", hint="`download` copies a folder.")
         return open(descriptor, "rb", buffering=0)
 
-    def listing(self, path: str) -> Body:
+    def listing(self, path: str) -> Listing:
         """Files, links to files in the workspace, and folders, all the way down."""
         parts = self._resolve(path) or ["."]
-        entries: list[Body] = []
+        entries: list[ListedEntry] = []
 
         def visit(folder: int, name: str, prefix: str) -> None:
             if prefix.count("/") > MAX_DEPTH or len(entries) > MAX_ENTRIES:
@@ -71,17 +77,17 @@ class Workspace:
             try:
                 for entry in sorted(os.scandir(inner), key=lambda entry: entry.name):
                     if entry.is_dir(follow_symlinks=False):
-                        entries.append({"path": prefix + entry.name, "folder": True, "size": 0})
+                        entries.append(ListedEntry(prefix + entry.name, folder=True, size=0))
                         visit(inner, entry.name, f"{prefix}{entry.name}/")
                     elif (size := self._size_of("/".join([*parts, prefix + entry.name]), entry)) is not None:
-                        entries.append({"path": prefix + entry.name, "folder": False, "size": size})
+                        entries.append(ListedEntry(prefix + entry.name, folder=False, size=size))
             finally:
                 os.close(inner)
 
         with self._folder(path, parts[:-1]) as parent:
             if is_folder := stat.S_ISDIR(os.stat(parts[-1], dir_fd=parent, follow_symlinks=False).st_mode):
                 visit(parent, parts[-1], "")
-        return {"folder": is_folder, "entries": entries}
+        return Listing(is_folder, entries)
 
     def _size_of(self, path: str, entry: os.DirEntry[str]) -> int | None:
         if entry.is_file(follow_symlinks=False):
@@ -132,6 +138,7 @@ class Workspace:
 
 
 def make_folder(path: str, owner: int | None, parent: int | None = None) -> None:
+    """Make a folder that belongs to `owner`."""
     os.mkdir(path, dir_fd=parent)
     if owner is not None:
         os.chown(path, owner, owner, dir_fd=parent, follow_symlinks=False)

@@ -46,24 +46,27 @@ class Needs:
 
 @dataclass(frozen=True)
 class Build:
+    """A built environment: the hash of its source, its own copy of the folder, and its virtualenv."""
+
     fingerprint: str
     folder: Path
     venv: Path
 
 
 async def build(source: Path, needs: Needs, variables: dict[str, str]) -> Build:
+    """Copy an environment's folder, install its packages and run its setup.sh, unless the cache has all that."""
     fingerprint = await asyncio.to_thread(folders.fingerprint, source)
     script, listed = source / "setup.sh", source / "requirements.txt"
     requirements = read_text(listed) if listed.is_file() else "\n".join(needs.requirements)
     scripted = script.is_file() and bool(re.search(r"(?m)^\s*[^#\s]", read_text(script)))
     project = not listed.is_file() and "project" in _pyproject(source)
     # Where only a list of packages matters, an edit to the code needs no new virtualenv.
-    entangled = scripted or project or bool(_LOCAL_REFERENCE.search(requirements))
+    needs_own_venv = scripted or project or bool(_LOCAL_REFERENCE.search(requirements))
 
     async def make(place: Path) -> None:
         copy = place / "env"
         await asyncio.to_thread(folders.copy_shipped, source, copy)
-        if entangled:
+        if needs_own_venv:
             await _make_venv(place / "venv", needs, seed=scripted)
             await _install(place / "venv", copy, None if project else requirements)
         if scripted:
@@ -71,12 +74,14 @@ async def build(source: Path, needs: Needs, variables: dict[str, str]) -> Build:
             await run("setup.sh", ["bash", "setup.sh"], copy, activated(place / "venv") | variables)
 
     place = await cached("env", [fingerprint, needs, BASE_PYTHON], make)
-    venv = place / "venv" if entangled else await virtualenv(requirements, needs)
+    venv = place / "venv" if needs_own_venv else await virtualenv(requirements, needs)
     await _compile(venv, place / "env")
     return Build(fingerprint, place / "env", venv)
 
 
 async def virtualenv(requirements: str, needs: Needs) -> Path:
+    """A cached virtualenv that holds these requirements."""
+
     async def make(place: Path) -> None:
         await _make_venv(place / "venv", needs, seed=False)
         await _install(place / "venv", place, requirements)
@@ -102,7 +107,7 @@ async def guest_package(venv: Path | None) -> Path:
 
 
 async def cached(kind: str, key: list[object], make: Callable[[Path], Awaitable[None]]) -> Path:
-    """Several agents may want the same thing at once: one makes it, and the others wait."""
+    """The cache's folder for this key, filled by `make` if need be. Of several agents one makes it, and the rest wait."""
     place = cache() / f"{kind}-{hashlib.sha256(repr(key).encode(errors='replace')).hexdigest()[:20]}"
     done = place.with_suffix(".done")
     if not (done.exists() and place.is_dir()):
@@ -122,6 +127,7 @@ async def cached(kind: str, key: list[object], make: Callable[[Path], Awaitable[
 
 
 async def run(what: str, command: Sequence[str | Path], cwd: Path, env: dict[str, str], hint: str = "") -> None:
+    """Run one step of a build. If it fails, raise `LaunchError` with the end of its output."""
     tail, log = Tail(), cache() / f"step-{os.urandom(8).hex()}.log"
     # A file, not a pipe: a service that the step leaves running may keep its output open.
     with open(log, "w+b") as output:
@@ -150,6 +156,7 @@ async def run(what: str, command: Sequence[str | Path], cwd: Path, env: dict[str
 
 
 def activated(venv: Path) -> dict[str, str]:
+    """The variables with which a command runs in this virtualenv."""
     path = f"{venv}/bin:{os.environ.get('PATH', os.defpath)}"
     return {"VIRTUAL_ENV": str(venv), "PATH": path, "UV_COMPILE_BYTECODE": "1", "UV_NO_PROGRESS": "1"}
 
@@ -166,7 +173,7 @@ async def _make_venv(venv: Path, needs: Needs, seed: bool) -> None:
     python = BASE_PYTHON if needs.python in (None, running) else needs.python
     command: list[str | Path] = [uv.find_uv_bin(), "venv", "-q", "--no-project", f"--python={python}", venv]
     hint = f"{needs.why_python} Install Python {needs.python} on this machine.".strip() if needs.python else ""
-    await run("Making the virtualenv", command + ["--seed"] * seed, venv.parent, {}, hint)
+    await run("Making the virtualenv", [*command, "--seed"] if seed else command, venv.parent, {}, hint)
     if seed:  # Scripts written for benchmax call uv, and sudo even where they are root.
         (venv / "bin" / "uv").symlink_to(uv.find_uv_bin())
         if os.geteuid() == 0 and not shutil.which("sudo"):

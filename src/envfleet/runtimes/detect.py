@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from envfleet import bundling, hosted_layout
+from envfleet.guest import contract
 from envfleet.textfile import read_text
 
 # Later releases under this name have another BaseEnv.
@@ -13,7 +14,10 @@ _BENCHMAX = "benchmax==0.1.2.dev22"
 
 @dataclass(frozen=True)
 class Hosted:
-    """`requirements` are installed if the folder declares none. `python` is a request as uv takes it."""
+    """A kind of environment that another framework defines, or a bundle.
+
+    `requirements` are installed if the folder declares none. `python` is a request as uv takes it.
+    """
 
     kind: str
     requirements: list[str] = field(default_factory=list)
@@ -22,10 +26,12 @@ class Hosted:
 
     @property
     def module(self) -> str:
-        return f"envfleet.guest.kinds.{self.kind}"
+        """The guest module that loads it."""
+        return f"{contract.KINDS_PACKAGE}.{self.kind}"
 
 
 def detect(folder: Path) -> Hosted | None:
+    """The hosted kind of the environment in a folder, or None if it is not one."""
     if (folder / bundling.MANIFEST).is_file() and not hosted_layout.has_own_class(folder):
         return _pickled("bundle", ["cloudpickle"], bundling.read_manifest(folder)["python"])
     if hosted_layout.has_own_class(folder):

@@ -1,36 +1,38 @@
-"""One process of a server, as JSON-RPC over its pipes."""
+"""A process that takes numbered requests as JSON lines on its standard streams."""
 
 import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from envfleet.errors import FleetError, LimitExceeded, RolloutLost, from_wire, to_wire
+from envfleet.errors import FleetError, LimitExceeded, RolloutLost, copy_of
+from envfleet.pending import Pending
 from envfleet.runtimes import stdio
+from envfleet.wire import mcp
 from envfleet.wire.protocol import MAX_MESSAGE
 
-if TYPE_CHECKING:
-    from envfleet.runtimes.zygote import Zygote
-
-Message = dict[str, Any]
-Done = Callable[[Message], None]
-_LAST_WORDS = 4000
+# A line from the process, unchecked. `guest.contract` and MCP say what it may hold.
+JsonLine = dict[str, Any]
+# Takes a request's reply, or the fault that kept it from getting one. It is called once, and never from `request`.
+OnReply = Callable[[JsonLine | FleetError], None]
+_LOG_IN_ERROR = 4000
 _READ = 65536
 
 
-class Process:
-    """A reply holds `result`, or `error` from the process, or `fault` from us."""
+class RpcProcess(ABC):
+    """The agent's end of a process's pipes. A subclass says how the process is run, and so how it is stopped."""
 
-    def __init__(self, zygote: "Zygote", number: int, tail: stdio.Tail) -> None:
-        self.zygote, self.number, self.tail = zygote, number, tail
-        self.on_death: Callable[[RolloutLost], None] = _nothing
-        self.on_request: Callable[[Message], object] = _nothing
+    def __init__(self, tail: stdio.Tail) -> None:
+        self.tail = tail
+        self.on_death: Callable[[RolloutLost], None] = _ignore
+        self.on_request: Callable[[JsonLine], object] = _ignore
         self.death: RolloutLost | None = None
         self.code: int | None = None
         self._loop = asyncio.get_running_loop()
-        self.gone: asyncio.Future[None] = self._loop.create_future()
+        self.gone: asyncio.Future[None] = self._loop.create_future()  # Done when nothing that it started is left.
         ends: list[int] = []
         try:
             for _ in range(3):
@@ -39,48 +41,56 @@ class Process:
             for end in ends:
                 os.close(end)
             raise
-        self.theirs, (self._in, self._out, self._err) = [ends[0], ends[3], ends[5]], (ends[1], ends[2], ends[4])
+        self.their_ends = [ends[0], ends[3], ends[5]]
+        self._in, self._out, self._err = ends[1], ends[2], ends[4]
         for end in (self._in, self._out, self._err):
             os.set_blocking(end, False)
         self._loop.add_reader(self._out, self._read_output)
         self._loop.add_reader(self._err, self._read_errors)
         self._lines = stdio.Lines(tail)
-        self._pending: dict[int, Done] = {}
+        self._pending: Pending[OnReply] = Pending()
         self._outbox = bytearray()
-        self._count = 0
         self._blocked = False
 
-    def request(self, method: str, params: Message, done: Done) -> int:
-        self._count = number = self._count + 1
+    @abstractmethod
+    def kill(self) -> None:
+        """End the process and all that it started."""
+
+    @abstractmethod
+    def interrupt(self, since: float, *, signal_it: bool, done: Callable[[], None]) -> None:
+        """Kill what it started after the monotonic time `since`, and perhaps signal it. Then call `done`."""
+
+    def request(self, message: Mapping[str, Any], on_reply: OnReply) -> int:
+        """Send a message under a new id, and give that id."""
+        number = self._pending.add(on_reply)
         if self.death is not None:
-            self._loop.call_soon(done, {"fault": to_wire(self.death)})
+            self._loop.call_soon(self._settle, number, copy_of(self.death))
         else:
-            self.send({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
-            self._pending[number] = done
+            self.send({"id": number, **message})
         return number
 
-    async def ask(self, method: str, params: Message) -> Message:
-        answer: asyncio.Future[Message] = self._loop.create_future()
-        self.request(method, params, lambda reply: None if answer.done() else answer.set_result(reply))
-        if "fault" in (reply := await answer):
-            raise from_wire(reply["fault"])
+    async def ask(self, message: Mapping[str, Any]) -> JsonLine:
+        """As `request`, giving the reply or raising the fault."""
+        answer: asyncio.Future[JsonLine | FleetError] = self._loop.create_future()
+        self.request(message, lambda reply: None if answer.done() else answer.set_result(reply))
+        if isinstance(reply := await answer, FleetError):
+            raise reply
         return reply
 
-    def forget(self, number: int) -> Done | None:
+    def forget(self, number: int) -> OnReply | None:
+        """Stop waiting for a reply, and give what was waiting."""
         return self._pending.pop(number, None)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Mapping[str, Any]) -> None:
+        """Send a message that gets no reply."""
         if self.death is None:
             line = stdio.encode(message)
             if not self._outbox:
                 self._loop.call_soon(self._write)
             self._outbox += line
 
-    def kill(self) -> None:
-        if not self.gone.done():
-            self.zygote.send({"do": "kill", "box": self.number})
-
     def exited(self, code: int | None) -> None:
+        """The process has ended: read what it left in its pipes, and fail the requests that have no reply."""
         if self.death is not None:
             return
         for read in (self._read_errors, self._read_output):
@@ -93,15 +103,14 @@ class Process:
             self._loop.remove_writer(self._in)
         for end in (self._in, self._out, self._err):
             os.close(end)
-        how = "ended" if code is None else f"exited with code {code}" if code >= 0 else f"was killed by {_name(-code)}"
-        words = self.tail.text(_LAST_WORDS).strip()
-        message = f"The server {how}." + (f" The end of its log:\n{words}" if words else "")
+        message = f"The server {_ending(code)}."
+        if log := self.tail.text(_LOG_IN_ERROR).strip():
+            message += f" The end of its log:\n{log}"
         self.code, self.death = code, RolloutLost(message, reason="server_died")
         self.on_death(self.death)
-        pending, self._pending = self._pending, {}
-        self.on_death = self.on_request = _nothing
-        for done in pending.values():
-            done({"fault": to_wire(self.death)})
+        self.on_death = self.on_request = _ignore
+        for on_reply in self._pending.take_all():
+            on_reply(copy_of(self.death))
 
     def _write(self) -> None:
         if self.death is not None:
@@ -137,34 +146,44 @@ class Process:
     def _read_output(self) -> bool:
         for message in self._lines.feed(data := self._read(self._out)):
             if isinstance(message, stdio.Overlong):
-                self._overlong(message.id)
+                limit = f"The result is over the limit of {MAX_MESSAGE >> 20} MiB."
+                self._settle(message.id, LimitExceeded(limit, hint="Have the tool write a file.", reason="size"))
+            elif isinstance(message, stdio.Unreadable):
+                self._settle(message.id, bad_reply(f"it is not JSON, or is nested too deeply: {message.start}"))
             elif "method" in message:
                 self.on_request(message)
             elif type(number := message.get("id")) is int:
-                message.pop("fault", None)
-                if (done := self._pending.pop(number, None)) is not None:
-                    done(message)
+                self._settle(number, message)
+            elif isinstance(number, str) and number.isascii() and number.isdigit() and len(number) < 20:
+                self._settle(int(number), bad_reply("its id is text, and was sent as a number"))
+            elif isinstance(error := message.get("error"), dict) and error.get("code") == mcp.NOT_JSON:
+                self._settle(None, bad_reply(f"it says that it could not parse a request: {error!s:.500}"))
         return bool(data)
 
-    def _overlong(self, number: int | None) -> None:
-        if number is None and len(self._pending) == 1:
-            number = next(iter(self._pending))
-        if done := self._pending.pop(number or 0, None):
-            limit = f"The result is over the limit of {MAX_MESSAGE >> 20} MiB."
-            done({"fault": to_wire(LimitExceeded(limit, hint="Have the tool write a file.", reason="size"))})
+    def _settle(self, number: int | None, reply: JsonLine | FleetError) -> None:
+        """A fault whose request is not known fails every request that it could belong to."""
+        if number is None:
+            for on_reply in self._pending.take_all():
+                on_reply(reply)
+        elif (waiting := self._pending.pop(number, None)) is not None:
+            waiting(reply)
 
 
-def failure(reply: Message) -> FleetError | None:
-    """The error in a reply from one of our own guests."""
-    error = reply.get("fault") or reply.get("error")
-    return from_wire(error) if isinstance(error, dict) else None
+def bad_reply(why: str) -> FleetError:
+    """The fault of a request whose reply makes no sense."""
+    hint = "`envfleet logs NAME --rollout ID` has the server's output."
+    return FleetError(f"The server's reply could not be read: {why.rstrip('.')}.", hint=hint, reason="bad_reply")
 
 
-def _nothing(_: object) -> None:
+def _ignore(_: object) -> None:
     """Replaces a dead process's callbacks, so that it does not keep its server alive."""
 
 
-def _name(number: int) -> str:
+def _ending(code: int | None) -> str:
+    if code is None:
+        return "ended"
+    if code >= 0:
+        return f"exited with code {code}"
     with contextlib.suppress(ValueError):
-        return signal.Signals(number).name
-    return f"signal {number}"
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"

@@ -6,42 +6,47 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
 
 from envfleet.errors import LaunchError, RolloutLost, SpecError
+from envfleet.guest import contract
 from envfleet.runtimes import build, detect
 from envfleet.runtimes.mcp import commands, config
-from envfleet.runtimes.mcp.server import WorkdirServer
-from envfleet.runtimes.rpc import Message
-from envfleet.runtimes.server import GuestServer, Server
+from envfleet.runtimes.mcp.server import McpFolderServer
+from envfleet.runtimes.server import GuestServer, Server, checked
 from envfleet.runtimes.stdio import Tail
 from envfleet.runtimes.zygote import Program, Site, Zygote
 from envfleet.spec import Spec
 from envfleet.system.home import home
+from envfleet.wire.messages import Description
+from envfleet.wire.status import SandboxStatus
+from envfleet.wire.values import printable_all
 
 # What benchmax installs before setup.sh. Its fastmcp does not import beside a later pydantic.
 BENCHMAX_PACKAGES = ("fastmcp~=2.12.0", "pydantic<2.14", "pyyaml", "psutil", "expt-logger")
 _INHERITED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "SHELL", "TERM", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _TRIALS = 3
-_GUESTS = "envfleet.guest.kinds"
 
 
 class Runtime:
+    """One version of an environment on one node: its build, its sandbox and the zygotes that make its servers."""
+
     def __init__(self, spec: Spec, directory: Path) -> None:
         """`directory` is the node's own, and holds `boxes`."""
         self.spec, self._directory = spec, directory
-        self.kind = self.fingerprint = ""
-        self.sandbox: dict[str, Any] = {"namespaces": False, "network": True, "reason": "the spec says `sandbox: none`"}
+        self.fingerprint = ""
+        self.sandbox = SandboxStatus(namespaces=False, network=True, reason="the spec says `sandbox: none`")
         self.notes: list[str] = []
         self._tools: dict[str, Zygote] = {}
         self._guest: Zygote | None = None
 
     @property
     def zygotes(self) -> list[Zygote]:
+        """One for each MCP server, and one for the environment's Python code."""
         return [*self._tools.values(), *([self._guest] if self._guest else [])]
 
     async def prepare(self) -> None:
+        """Recognise and build the environment, and start its zygotes. Raises with the cause if that fails."""
         spec, variables = self.spec, _variables(self.spec)
         entries, guest, needs = self._recognise(spec.env)
         await self._try_sandbox()
@@ -54,30 +59,33 @@ class Runtime:
             entry.name: await commands.program_for(entry.placed(built.folder, variables), built, env, shown)
             for entry in entries
         }
-        sandbox = self._sandbox_config(shown) if self.sandbox["namespaces"] else None
+        sandbox = self._sandbox_config(shown) if self.sandbox.namespaces else None
         self.site = Site(package, built.folder, self._directory / "boxes", sandbox, self.notes)
         self._tools = {name: self._zygote(program) for name, program in programs.items()}
         if guest:
-            how = {"guest": guest, "shared": spec.rollouts_per_server > 1, "cwd": str(built.folder) if entries else ""}
+            cwd = str(built.folder) if entries else ""
+            entrypoint = contract.GuestProgram(kind="guest", module=guest, shared=spec.rollouts_per_server > 1, cwd=cwd)
             name = "reward_fn.py" if entries else "The environment"
-            self._guest = self._zygote(Program(name, [f"{built.venv}/bin/python"], env, how))
+            self._guest = self._zygote(Program(name, [f"{built.venv}/bin/python"], env, entrypoint))
         await asyncio.gather(*(zygote.ready() for zygote in self.zygotes))
 
-    def server(self, box: str) -> Server:
+    def server(self, folder_name: str) -> Server:
+        """A new server, not yet started, in this folder under `boxes`."""
         if self._tools or self._guest is None:
-            return WorkdirServer(self.site, box, self._tools, self._guest)
-        return GuestServer(self.site, box, self._guest)
+            return McpFolderServer(self.site, folder_name, self._tools, self._guest)
+        return GuestServer(self.site, folder_name, self._guest)
 
-    async def describe(self, first: Server) -> Message:
-        """From a first server, which also shows the zygotes what to preload."""
-        described = await first.describe()
-        schemas = described.pop("schemas", [])
+    async def describe(self, first: Server) -> Description:
+        """Ask a first server for the environment's tools. It also shows the zygotes what to preload."""
+        described = printable_all(await first.describe())
         for zygote in self.zygotes:
-            await zygote.learn(schemas)
-        settings = self.spec.model_dump(include={"name", "lease_timeout", "call_timeout", "recovery"})
-        return described | settings | {"kind": self.kind, "system_prompt": described.get("system_prompt") or ""}
+            await zygote.learn(described.get("schemas", []))
+        tools = [tool | {"description": str(tool.get("description") or "")} for tool in described["tools"]]
+        ours = {"name": self.spec.name, "lease_timeout": self.spec.lease_timeout, "tools": tools}
+        return checked(described | ours | {"system_prompt": str(described.get("system_prompt") or "")}, Description)
 
     async def close(self) -> None:
+        """End the zygotes, and so every server."""
         await asyncio.gather(*(zygote.close() for zygote in self.zygotes))
 
     def _recognise(self, folder: Path) -> tuple[list[config.Entry], str, build.Needs]:
@@ -85,38 +93,35 @@ class Runtime:
         if not folder.is_dir():
             raise SpecError(f"The environment folder {folder} does not exist.", hint="Check `env` in the spec.")
         if config_file := config.find(folder):
-            self.kind = "mcp"
-            guest = f"{_GUESTS}.reward_functions" if (folder / "reward_fn.py").is_file() else ""
+            guest = f"{contract.KINDS_PACKAGE}.reward_functions" if (folder / "reward_fn.py").is_file() else ""
             return (
                 config.read(config_file),
                 guest,
                 build.Needs(BENCHMAX_PACKAGES if (folder / "setup.sh").exists() else ()),
             )
         if found := detect.detect(folder):
-            self.kind = found.kind
             return [], found.module, build.Needs(tuple(found.requirements), found.python, found.why_python)
         if not (folder / "environment.py").is_file():
             raise SpecError(
                 f"{folder} holds no environment.",
                 hint="It needs environment.py, or mcp_config.yaml and reward_fn.py. `envfleet init` writes one.",
             )
-        self.kind = "class"
-        return [], f"{_GUESTS}.classes", build.Needs()
+        return [], f"{contract.KINDS_PACKAGE}.classes", build.Needs()
 
     def _environment(self, venv: Path) -> dict[str, str]:
         """Only what programs need: the launcher's own variables may hold credentials."""
         env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {"VIRTUAL_ENV": str(venv)}
-        if self.sandbox["namespaces"]:
+        if self.sandbox.namespaces:
             return env | {"PATH": f"{venv}/bin:{_SYSTEM_PATH}", "HOME": "/tmp"}
         return env | {"PATH": build.activated(venv)["PATH"], "HOME": str(Path.home())}
 
     def _zygote(self, program: Program) -> Zygote:
-        if "exec" not in program.how:
-            key = repr((program.python, program.how, self.spec.envs, self.site.package)).encode(errors="replace")
-            program.imports = self.site.folder.parent / f"imports-{hashlib.sha256(key).hexdigest()[:16]}.json"
+        if program.entrypoint["kind"] != "exec":
+            key = repr((program.python, program.entrypoint, self.spec.envs, self.site.package)).encode(errors="replace")
+            program.imports_file = self.site.folder.parent / f"imports-{hashlib.sha256(key).hexdigest()[:16]}.json"
         return Zygote(program, self.site)
 
-    def _sandbox_config(self, shown: set[Path]) -> dict[str, Any]:
+    def _sandbox_config(self, shown: set[Path]) -> contract.SandboxConfig:
         if missing := [path for path in self.spec.readable if not path.exists()]:
             raise SpecError(f"`readable` names {missing[0]}, which is not on this machine.")
         hidden = {Path.home(), home(), self._directory} - {Path("/")}
@@ -133,24 +138,28 @@ class Runtime:
     async def _try_sandbox(self) -> None:
         if self.spec.sandbox != "none":
             reason = await self._sandbox_trouble() if sys.platform == "linux" else "namespaces need Linux"
-            self.sandbox = {"namespaces": not reason, "network": self.spec.network or bool(reason), "reason": reason}
+            self.sandbox = SandboxStatus(
+                namespaces=not reason, network=self.spec.network or bool(reason), reason=reason
+            )
             if reason and self.spec.sandbox == "required":
                 raise LaunchError(
                     f"The spec requires a sandbox, and this machine allows none: {reason}.",
                     hint="Run as root, allow user namespaces, or set `sandbox: auto`.",
                     reason="sandbox",
                 )
-        if not self.spec.network and self.sandbox["network"]:
+        if not self.spec.network and self.sandbox.network:
             self.notes.append("`network: false` is not in force, since there is no sandbox.")
 
     async def _sandbox_trouble(self) -> str:
+        """Why this machine allows no sandbox, or "" if it does. It is found out by making one."""
         package, boxes = await build.guest_package(None), self._directory / "boxes"
         for name in ("workspace", "tmp"):
             (boxes / "trial" / name).mkdir(parents=True, exist_ok=True)
         site = Site(package, package, boxes, self._sandbox_config({package, Path(build.BASE_PYTHON).parent.parent}))
         try:
             for _ in range(_TRIALS):
-                zygote = Zygote(Program("a trial", [build.BASE_PYTHON, "-S"], {}, {"exec": ["true"], "env": {}}), site)
+                entrypoint = contract.ExecProgram(kind="exec", argv=["true"], env={})
+                zygote = Zygote(Program("a trial", [build.BASE_PYTHON, "-S"], {}, entrypoint), site)
                 try:
                     process = await zygote.spawn("trial", Tail())
                     await asyncio.wait([process.gone])
@@ -163,8 +172,10 @@ class Runtime:
                 finally:
                     await zygote.close()
                 # A trial that was merely killed says nothing of what the machine allows.
-                if process.code is not None and process.code >= 0:
-                    return process.tail.text().strip().rpartition("\n")[2] or str(process.death) if process.code else ""
+                if process.code == 0:
+                    return ""
+                if process.code is not None and process.code > 0:
+                    return process.tail.text().strip().rpartition("\n")[2] or str(process.death)
         finally:
             shutil.rmtree(boxes / "trial", ignore_errors=True)
         raise LaunchError(f"A trial of the sandbox was killed {_TRIALS} times.", hint="Is the machine out of memory?")

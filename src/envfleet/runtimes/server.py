@@ -3,44 +3,79 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from envfleet.errors import RolloutLost
-from envfleet.guest.sandbox import WORKSPACE
-from envfleet.runtimes.rpc import Done, Message, Process, failure
+import msgspec
+
+from envfleet.errors import FleetError, RolloutLost, from_wire
+from envfleet.guest import contract
+from envfleet.runtimes.rpc import JsonLine, RpcProcess, bad_reply
 from envfleet.runtimes.stdio import Tail
-from envfleet.runtimes.zygote import Site, Zygote
+from envfleet.runtimes.zygote import ForkedProcess, Site, Zygote
+
+_T = TypeVar("_T")
+
+
+class Outcome(msgspec.Struct):
+    """How a request went: its result, or else a fault. `reported` says that the environment itself raised that."""
+
+    result: Any = None
+    fault: FleetError | None = None
+    reported: bool = False
+    logs: dict[str, list[str]] | None = None
+
+
+OnOutcome = Callable[[Outcome], None]
+
+
+class Work(ABC):
+    """A request that a server is working on."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Ask the server to stop it. Its outcome still comes, once the server is free again. Safe to repeat."""
+
+    @abstractmethod
+    def interrupt(self, since: float, done: Callable[[], None]) -> None:
+        """Stop it by force, with the processes begun after the monotonic time `since`. Then call `done`.
+
+        This strikes whatever the server is doing, so no other request may run on it until `done` is called.
+        """
 
 
 class Server(ABC):
-    """Its methods are those of `guest.kind.Episode`, and its replies those of `Process`."""
+    """One environment's processes in one folder of the node.
+
+    `closes` says that a lone rollout must be closed before the server is stopped, and `copies` that it can be forked.
+    """
 
     closes = copies = False
 
-    def __init__(self, site: Site, box: str) -> None:
-        self.box, self.site = box, site
+    def __init__(self, site: Site, folder_name: str) -> None:
+        self.folder_name = folder_name
         # Its workspace as its own processes name it.
-        self.workspace = WORKSPACE if site.sandbox else f"{site.boxes}/{box}/workspace"
+        self.workspace = contract.WORKSPACE if site.sandbox else f"{site.boxes}/{folder_name}/workspace"
         self.tail = Tail()
-        self.processes: list[Process] = []
+        self.processes: list[ForkedProcess] = []
         self.on_death: Callable[[RolloutLost], None] | None = None
         self._stopped = False
 
     @abstractmethod
-    async def start(self) -> None: ...
+    async def start(self) -> None:
+        """Start its processes, and return when they take requests."""
 
     @abstractmethod
-    async def describe(self) -> Message: ...
+    async def describe(self) -> dict[str, Any]:
+        """What `Kind.describe` gives, and `schemas` for the fork server to check ahead of need."""
 
     @abstractmethod
-    def request(self, method: str, params: Message, done: Done) -> Any:
-        """Gives a ticket for `cancel`."""
-
-    @abstractmethod
-    def cancel(self, ticket: Any, age: float | None) -> None:
-        """The request's `done` is still called if the server comes back from it. With `age`, its children are ended."""
+    def request(self, request: contract.EpisodeRequest, on_outcome: OnOutcome) -> Work:
+        """Start a request. `on_outcome` is called once, and may be called before this returns."""
 
     async def stop(self) -> None:
+        """Kill its processes, and return when they are gone."""
         self._stopped, self.on_death = True, None
         for process in self.processes:
             process.kill()
@@ -48,13 +83,13 @@ class Server(ABC):
             if not process.gone.done():
                 await asyncio.wait([process.gone])
 
-    async def spawn(self, zygote: Zygote) -> Process:
+    async def _spawn(self, zygote: Zygote) -> ForkedProcess:
         await zygote.ready()
         if self._stopped:
             raise RolloutLost("The server was stopped.", reason="server_died")
-        return self.own(await zygote.spawn(self.box, self.tail))
+        return self._own(await zygote.spawn(self.folder_name, self.tail))
 
-    def own(self, process: Process) -> Process:
+    def _own(self, process: ForkedProcess) -> ForkedProcess:
         self.processes.append(process)
         process.on_death = self._died
         return process
@@ -65,43 +100,76 @@ class Server(ABC):
             notify(error)
 
 
+class GuestWork(Work):
+    """A request to one of our own processes."""
+
+    __slots__ = ("_number", "_process")
+
+    def __init__(self, process: RpcProcess, request: contract.ServerRequest, on_outcome: OnOutcome) -> None:
+        self._process = process
+        self._number = process.request({"request": request}, lambda reply: on_outcome(_outcome(reply)))
+
+    def cancel(self) -> None:
+        self._process.send(contract.Cancel(cancel=self._number))
+
+    def interrupt(self, since: float, done: Callable[[], None]) -> None:
+        self._process.interrupt(since, signal_it=True, done=done)
+
+
 class GuestServer(Server):
     """One Python process that runs a `Kind`."""
 
-    def __init__(self, site: Site, box: str, zygote: Zygote) -> None:
-        super().__init__(site, box)
+    def __init__(self, site: Site, folder_name: str, zygote: Zygote) -> None:
+        super().__init__(site, folder_name)
         self._zygote = zygote
 
     async def start(self) -> None:
         if not self.processes:
-            await self.spawn(self._zygote)
-        hello = await result_of(self.processes[0], "hello", {})
-        self.closes, self.copies = hello["closes"], hello["copies"]
+            await self._spawn(self._zygote)
+        abilities = checked(await ask_guest(self.processes[0], {"method": "hello"}), contract.Abilities)
+        self.closes, self.copies = abilities["closes"], abilities["copies"]
 
-    async def describe(self) -> Message:
-        return await result_of(self.processes[0], "describe", {})
+    async def describe(self) -> dict[str, Any]:
+        return checked(await ask_guest(self.processes[0], {"method": "describe"}), dict[str, Any])
 
-    def request(self, method: str, params: Message, done: Done) -> int:
-        return self.processes[0].request(method, params, done)
+    def request(self, request: contract.EpisodeRequest, on_outcome: OnOutcome) -> Work:
+        return GuestWork(self.processes[0], request, on_outcome)
 
-    def cancel(self, ticket: int, age: float | None) -> None:
-        self.processes[0].send({"method": "cancel", "params": {"id": ticket}})
-        if age is not None:
-            self._zygote.send({"do": "interrupt", "box": self.processes[0].number, "age": age, "nudge": True})
-
-    async def copy_into(self, twin: "GuestServer", rollout: str, twin_rollout: str) -> str:
-        """Why that was not possible, or nothing."""
-        twin.own(await self._zygote.prepare_twin(self.processes[0], twin.box, twin.tail))
-        if twin.processes[0].death is not None:
-            return twin.tail.text().strip()
-        params = {"rollout": rollout, "workspace": self.workspace, "twin": twin_rollout}
-        reply = await result_of(self.processes[0], "fork", params | {"twin_workspace": twin.workspace})
-        return str(reply["why"])
+    async def copy_into(self, twin: "GuestServer", rollout: str, twin_rollout: str) -> str | None:
+        """Copy this server's process into `twin`. Returns None, or the reason why it cannot be copied."""
+        process = twin._own(await self._zygote.prepare_twin(self.processes[0], twin.folder_name, twin.tail))
+        if process.death is not None:
+            return process.death.message
+        request = contract.Copy(
+            method="copy", rollout=rollout, workspace=self.workspace, twin=twin_rollout, twin_workspace=twin.workspace
+        )
+        why_not = await ask_guest(self.processes[0], request)
+        return None if why_not is None else str(why_not)
 
 
-async def result_of(process: Process, method: str, params: Message) -> Message:
-    reply = await process.ask(method, params)
-    if (error := failure(reply)) is not None:
-        raise error
-    result: Message = reply["result"]
-    return result
+async def ask_guest(process: RpcProcess, request: contract.ServerRequest) -> Any:
+    """The result of a request to one of our own processes, or its fault raised."""
+    outcome = _outcome(await process.ask({"request": request}))
+    if outcome.fault is not None:
+        raise outcome.fault
+    return outcome.result
+
+
+def checked(value: Any, kind: type[_T]) -> _T:
+    """A server's value as the type that it should have. Raises the fault of a bad reply if it has another."""
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
+        raise bad_reply(str(error)) from None
+
+
+def _outcome(line: JsonLine | FleetError) -> Outcome:
+    if isinstance(line, FleetError):
+        return Outcome(fault=line)
+    try:
+        reply = checked(line, contract.ServerReply)
+    except FleetError as error:
+        return Outcome(fault=error)
+    if "error" in reply:
+        return Outcome(fault=from_wire(reply["error"]), reported=True, logs=reply.get("logs"))
+    return Outcome(reply.get("result"), logs=reply.get("logs"))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ TAIL = 16 * 2**10
 _EDGE = 200
 _ID_AT_START = re.compile(rb'^\s*\{(?:\s*"jsonrpc"\s*:\s*"2.0"\s*,)?\s*"id"\s*:\s*(\d+)')
 _ID_AT_END = re.compile(rb'"id"\s*:\s*(\d+)\s*(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*$')
+_REPLY = re.compile(rb'\s*\{.{0,200}?"(?:result|error)"\s*:')
 _decode = msgspec.json.Decoder().decode
-_encode = msgspec.json.Encoder().encode
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Tail:
@@ -27,36 +28,52 @@ class Tail:
         self._data = b""
 
     def add(self, data: bytes) -> None:
+        """Append output, and drop the oldest."""
         self._data = (self._data + data[-TAIL:])[-TAIL:]
 
     def text(self, limit: int = TAIL) -> str:
+        """The last `limit` bytes, as text."""
         return self._data[-limit:].decode(errors="replace")
 
 
 @dataclass(frozen=True)
 class Overlong:
+    """A line over the limit, with the id of the request that it answers, if that can be told."""
+
     id: int | None
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    """A line that looks like the reply to this request, and does not parse."""
+
+    id: int
+    start: str
+
+
 class Lines:
+    """Splits a stream into messages. Whatever is not one goes to `junk`."""
+
     def __init__(self, junk: Tail, limit: int = MAX_MESSAGE) -> None:
         self._junk, self._limit = junk, limit
         self._parts: list[bytes] = []
         self._size = 0
 
-    def feed(self, data: bytes) -> Iterator[dict[str, Any] | Overlong]:
+    def feed(self, data: bytes) -> Iterator[dict[str, Any] | Overlong | Unreadable]:
+        """Take the next bytes, and give the messages that they complete."""
         *lines, rest = data.split(b"\n")
         for line in lines:
             size = self._size + len(line)
             if self._parts:
                 line, self._parts, self._size = b"".join([*self._parts, line]), [], 0
             if size > self._limit:
-                found = _ID_AT_START.search(line[:_EDGE]) or _ID_AT_END.search(line[-_EDGE:])
-                yield Overlong(int(found[1]) if found else None)
+                yield Overlong(_id_in(line))
             elif type(value := _parse(line)) is dict and ("id" in value or "method" in value):
                 yield value
-            else:
-                yield from self._salvage(line, value)
+            elif messages := self._salvage(line, value):
+                yield from messages
+            elif value is None and _REPLY.match(line) and (number := _id_in(line)) is not None:
+                yield Unreadable(number, line[:_EDGE].decode(errors="replace"))
         if rest:
             self._parts.append(rest)
             self._size += len(rest)
@@ -78,11 +95,15 @@ class Lines:
         return messages
 
 
-def encode(message: dict[str, Any]) -> bytes:
-    try:
-        return _encode(message) + b"\n"
-    except UnicodeError:
-        return json.dumps(message).encode() + b"\n"
+def encode(message: Mapping[str, Any]) -> bytes:
+    """A message as one line. Lone surrogates are escaped, and infinity is written as Python's `json` reads it."""
+    return _encode(message).encode() + b"\n"
+
+
+def _id_in(line: bytes) -> int | None:
+    """The id of a message that cannot be parsed, if it is the first or the last field."""
+    found = _ID_AT_START.search(line[:_EDGE]) or _ID_AT_END.search(line[-_EDGE:])
+    return int(found[1]) if found else None
 
 
 def _parse(line: bytes) -> Any:

@@ -9,31 +9,38 @@ import socket
 import subprocess
 import sys
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from envfleet.errors import LaunchError, RolloutLost
-from envfleet.runtimes.rpc import Message, Process
-from envfleet.runtimes.stdio import Tail
+from envfleet.guest import contract
+from envfleet.pending import Pending
+from envfleet.runtimes.rpc import RpcProcess
+from envfleet.runtimes.stdio import Tail, encode
 from envfleet.system.home import write_atomically
 
+RECORDER_TIMEOUT = 30
+PRELOAD_TIMEOUT = 300
 _BOOT = (
     "import sys; sys.path[:1] = [sys.argv.pop()] + [p for p in sys.path[:1] if p]\n"
-    "from envfleet.guest.fork_server import main; main()"
+    f"from {contract.FORK_SERVER_MODULE} import main; main()"
 )
-_numbers = itertools.count(1)
+_box_numbers = itertools.count(1)
 
 
 @dataclass
 class Program:
-    """`how` is one of `{exec, env}`, `{argv, module, own}` for Python, or `{guest, shared}`; each may have `cwd`."""
+    """What a zygote's servers run, and the Python and variables that the zygote itself starts with."""
 
     name: str
     python: list[str]
     env: dict[str, str]
-    how: dict[str, Any]
-    imports: Path | None = None  # Where what it imports is remembered.
+    entrypoint: contract.Entrypoint
+    imports_file: Path | None = None  # Where what it imports is remembered.
 
 
 @dataclass
@@ -43,31 +50,53 @@ class Site:
     package: Path
     folder: Path
     boxes: Path
-    sandbox: dict[str, Any] | None
+    sandbox: contract.SandboxConfig | None
     notes: list[str] = field(default_factory=list)
 
 
+class ForkedProcess(RpcProcess):
+    """The main process of a box that a zygote made."""
+
+    def __init__(self, zygote: "Zygote", tail: Tail) -> None:
+        super().__init__(tail)
+        self.zygote, self.box = zygote, next(_box_numbers)
+
+    def kill(self) -> None:
+        if not self.gone.done():
+            self.zygote.send({"do": "kill", "box": self.box})
+
+    def interrupt(self, since: float, *, signal_it: bool, done: Callable[[], None]) -> None:
+        def finished(answer: asyncio.Future[Any]) -> None:
+            answer.exception()  # A zygote that has ended can touch nothing any more, which serves as well.
+            done()
+
+        instruction = contract.Interrupt(do="interrupt", box=self.box, since=since, signal=signal_it)
+        self.zygote.ask(instruction).add_done_callback(finished)
+
+
 class Zygote:
+    """One program's fork server, which is started again whenever it is needed and has died."""
+
     def __init__(self, program: Program, site: Site) -> None:
         self.program, self._site = program, site
-        self.processes: dict[int, Process] = {}
+        self._processes: dict[int, ForkedProcess] = {}
         self._loop = asyncio.get_running_loop()
         self._starting: asyncio.Task[None] | None = None
         self._control: socket.socket | None = None
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
-        self._answers: deque[asyncio.Future[Message]] = deque()
+        self._answers: Pending[asyncio.Future[Any]] = Pending()
         self._inbox = b""
         self._tail = Tail()
         self._recorder: socket.socket | None = None
-        self._imports: Message | None = None
-        if program.imports is None or sys.platform != "linux":
-            self._imports = {}
-        else:
+        self._imports: contract.Imports | None = None
+        self._must_record = program.imports_file is not None and sys.platform == "linux"
+        if self._must_record and program.imports_file is not None:
             with contextlib.suppress(OSError, ValueError):
-                self._imports = json.loads(program.imports.read_bytes())
+                self._imports = _read_imports(program.imports_file.read_bytes())
+                self._must_record = False
 
     async def ready(self) -> None:
-        """Starts it, or starts it again if it has died."""
+        """Return once it runs, with its libraries loaded."""
         starting = self._starting
         if starting is None or (starting.done() and self._control is None):
             starting = self._starting = asyncio.create_task(self._start())
@@ -75,58 +104,66 @@ class Zygote:
             await asyncio.wait([starting])
         starting.result()
 
-    async def spawn(self, box: str, tail: Tail) -> Process:
+    async def spawn(self, folder_name: str, tail: Tail) -> ForkedProcess:
+        """Start the program in a new box, with this folder of the node's. The first one records its imports."""
         await self.ready()
-        process, extra = self._new_process(tail), []
-        if record := self._imports is None and self._recorder is None:
+        process, record, self._must_record = self._new_process(tail), self._must_record, False
+        descriptors = list(process.their_ends)
+        if record:
             self._recorder, theirs = socket.socketpair()
-            extra = [theirs.detach()]
-        copyable = "guest" in self.program.how and sys.platform == "linux"
-        order = {"do": "spawn", "box": process.number, "name": box, "record": record, "copyable": copyable}
-        self.send(order, process.theirs + extra)
+            descriptors.append(theirs.detach())
+        copyable = self.program.entrypoint["kind"] == "guest" and sys.platform == "linux"
+        spawn = contract.Spawn(do="spawn", box=process.box, folder=folder_name, record=record, copyable=copyable)
+        self.send(spawn, descriptors)
         return process
 
-    async def prepare_twin(self, origin: Process, box: str, tail: Tail) -> Process:
+    async def prepare_twin(self, origin: ForkedProcess, folder_name: str, tail: Tail) -> ForkedProcess:
         """The process that `origin` is about to be copied into."""
         process = self._new_process(tail)
-        await self.ask({"do": "twin", "box": process.number, "origin": origin.number, "name": box}, process.theirs)
+        await self.ask(
+            {"do": "twin", "box": process.box, "origin": origin.box, "folder": folder_name}, process.their_ends
+        )
         return process
 
-    async def learn(self, schemas: list[Message]) -> None:
-        """Ask the first server what it has imported, and load that for all later ones."""
-        if (recorder := self._recorder) is None or self.program.imports is None:
+    async def measure(self, processes: list[ForkedProcess], exact_above: int) -> list[tuple[int, int]]:
+        """The bytes of memory and the number of processes in the box of each."""
+        usage = await self.ask({"do": "measure", "boxes": [each.box for each in processes], "exact_above": exact_above})
+        return [(memory, count) for memory, count in usage]
+
+    async def learn(self, schemas: list[Any]) -> None:
+        """Ask the first server what it has imported, and load that for all later ones. A failure only costs speed."""
+        recorder, self._recorder = self._recorder, None
+        if recorder is None or self.program.imports_file is None:
             return
-        text = b""
-        with recorder, contextlib.suppress(OSError, TimeoutError):
+        with recorder, contextlib.suppress(OSError, TimeoutError, ValueError):
             recorder.setblocking(False)
             recorder.send(b"?")
-            while not text.endswith(b"\n") and (
-                data := await asyncio.wait_for(self._loop.sock_recv(recorder, 65536), 30)
-            ):
-                text += data
-        self._recorder, self._imports = None, json.loads(text) if text.endswith(b"\n") else {}
-        if self._imports:
+            text = b""
+            async with asyncio.timeout(RECORDER_TIMEOUT):
+                while not text.endswith(b"\n") and (data := await self._loop.sock_recv(recorder, 65536)):
+                    text += data
+            self._imports = _read_imports(text)
             self._imports["schemas"] = schemas
-            write_atomically(self.program.imports, json.dumps(self._imports).encode())
             self._starting = asyncio.create_task(self._preload())
+            write_atomically(self.program.imports_file, json.dumps(self._imports).encode())
 
-    def send(self, order: Message, descriptors: list[int] | None = None) -> None:
-        """The descriptors are closed once they are sent."""
-        self._outbox.append(
-            (json.dumps(order | {"descriptors": len(descriptors or ())}).encode() + b"\n", descriptors or [])
-        )
+    def send(self, instruction: contract.Instruction, descriptors: list[int] | None = None, number: int = 0) -> None:
+        """Send an instruction. The descriptors are closed once they are sent."""
+        message = contract.ToForkServer(id=number, descriptors=len(descriptors or ()), instruction=instruction)
+        self._outbox.append((encode(message), descriptors or []))
         if self._control is None:
             self._ended()
         elif len(self._outbox) == 1:
             self._write()
 
-    async def ask(self, order: Message, descriptors: list[int] | None = None) -> Message:
-        answer: asyncio.Future[Message] = self._loop.create_future()
-        self._answers.append(answer)
-        self.send(order, descriptors)
-        return await answer
+    def ask(self, instruction: contract.Instruction, descriptors: list[int] | None = None) -> asyncio.Future[Any]:
+        """As `send`, giving the instruction's answer."""
+        answer: asyncio.Future[Any] = self._loop.create_future()
+        self.send(instruction, descriptors, self._answers.add(answer))
+        return answer
 
     async def close(self) -> None:
+        """End the zygote and all of its boxes."""
         if self._starting is not None and self._starting is not asyncio.current_task():
             self._starting.cancel()
         if (control := self._control) is not None:
@@ -139,9 +176,9 @@ class Zygote:
                 await asyncio.sleep(0.01)
             self._ended()
 
-    def _new_process(self, tail: Tail) -> Process:
-        process = Process(self, next(_numbers), tail)
-        self.processes[process.number] = process
+    def _new_process(self, tail: Tail) -> ForkedProcess:
+        process = ForkedProcess(self, tail)
+        self._processes[process.box] = process
         return process
 
     async def _start(self) -> None:
@@ -163,22 +200,29 @@ class Zygote:
         self._control, self._output, self._inbox = ours, reader, b""
         self._loop.add_reader(ours.fileno(), self._read)
         self._loop.add_reader(reader, self._read_output)
-        config = {"program": self.program.how, "folder": str(site.folder), "boxes": str(site.boxes)}
-        if trouble := (await self.ask({"do": "configure", "sandbox": site.sandbox, **config}))["trouble"]:
+        configure = contract.Configure(
+            do="configure",
+            entrypoint=self.program.entrypoint,
+            folder=str(site.folder),
+            boxes=str(site.boxes),
+            sandbox=site.sandbox,
+        )
+        if trouble := await self.ask(configure):
             self._ended()
             raise LaunchError(trouble, reason="sandbox")
         await self._preload()
 
     async def _preload(self) -> None:
-        if not self._imports:
+        if self._imports is None:
             return
         try:
-            trouble = (await self.ask({"do": "preload", **self._imports}))["trouble"]
-        except RolloutLost:
+            async with asyncio.timeout(PRELOAD_TIMEOUT):
+                trouble = await self.ask({"do": "preload", "imports": self._imports})
+        except (RolloutLost, TimeoutError):
             trouble = "loading its libraries ahead of it failed"
         if trouble:
             self._site.notes.append(f"{self.program.name} starts plainly, without the fork server: {trouble}.")
-            self._imports = {}
+            self._imports = None
             await self.close()
             await self._start()
 
@@ -223,14 +267,15 @@ class Zygote:
             self._ended()
             return
         *lines, self._inbox = (self._inbox + data).split(b"\n")
-        for event in map(json.loads, lines):
-            if event["event"] == "answer":
-                if not (answer := self._answers.popleft()).done():
-                    answer.set_result(event)
+        for line in lines:
+            event: contract.FromForkServer = json.loads(line)
+            if event["event"] == "answered":
+                if not (answer := self._answers.pop(event["id"])).done():
+                    answer.set_result(event["answer"])
             elif event["event"] == "exited":
-                self.processes[event["box"]].exited(event["code"])
+                self._processes[event["box"]].exited(event["code"])
             else:
-                self.processes.pop(event["box"]).gone.set_result(None)
+                self._processes.pop(event["box"]).gone.set_result(None)
 
     def _ended(self) -> None:
         if (control := self._control) is not None:
@@ -246,11 +291,15 @@ class Zygote:
         while self._outbox:
             for descriptor in self._outbox.popleft()[1]:
                 os.close(descriptor)
-        while self._answers:
-            if not (answer := self._answers.popleft()).done():
+        for answer in self._answers.take_all():
+            if not answer.done():
                 message = f"The fork server of {self.program.name} ended. {self._tail.text(2000)}".strip()
                 answer.set_exception(RolloutLost(message, reason="server_died"))
-        while self.processes:
-            process = self.processes.popitem()[1]
+        while self._processes:
+            process = self._processes.popitem()[1]
             process.exited(None)
             process.gone.set_result(None)
+
+
+def _read_imports(text: bytes) -> contract.Imports:
+    return msgspec.convert(json.loads(text), contract.Imports)

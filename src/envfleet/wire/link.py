@@ -3,60 +3,138 @@
 import asyncio
 import contextlib
 import logging
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable
 
 from aiohttp import ClientError, ClientWebSocketResponse, WSMsgType, web
 
-from envfleet.wire.protocol import FAILED, LAST_PART, MAX_MESSAGE, OK, PART, PIECE, Message, decode_frame, encode
+from envfleet.wire.protocol import FAILED, LAST_PART, MAX_MESSAGE, OK, PART, PIECE, PUSH, Envelope, decode_frame, encode
 
 MAX_FRAME = 4 * PIECE
 MAX_BACKLOG = 2 * 2**30
+_ENVELOPE_BYTES = 200  # About the most that one takes besides its body.
 _log = logging.getLogger(__name__)
 
-Receiver = Callable[[int, str, str, str, bytes], None]
+Receiver = Callable[[Envelope], None]
+
+
+class Outbox:
+    """The messages that wait to be sent, and the frames that they go in. Pure.
+
+    A large message goes in pieces, and small ones pass it, unless they have the same target: a rollout's messages
+    always arrive in the order in which they were sent.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._quick: deque[Envelope] = deque()
+        self._quick_added = 0
+        # Each with the number of quick messages before it, which it must not pass.
+        self._slow: deque[tuple[Envelope, int]] = deque()
+        self._slow_targets: Counter[str] = Counter()
+        self._sent = 0  # Bytes of the first slow message.
+
+    def add(self, envelope: Envelope) -> None:
+        """Queue a message."""
+        self.size += len(envelope.body) + _ENVELOPE_BYTES
+        if len(envelope.body) > PIECE or envelope.target in self._slow_targets:
+            self._slow.append((envelope, self._quick_added))
+            if envelope.target:
+                self._slow_targets[envelope.target] += 1
+        else:
+            self._quick.append(envelope)
+            self._quick_added += 1
+
+    def next_frame(self) -> list[Envelope]:
+        """Take about a piece's worth of each kind of message."""
+        frame: list[Envelope] = []
+        goal = self.size - PIECE
+        while self._quick and self.size > goal:
+            frame.append(envelope := self._quick.popleft())
+            self.size -= len(envelope.body) + _ENVELOPE_BYTES
+        goal = self.size - PIECE
+        quick_sent = self._quick_added - len(self._quick)
+        while self._slow and self.size > goal and self._slow[0][1] <= quick_sent:
+            frame.append(self._next_piece())
+        return frame
+
+    def _next_piece(self) -> Envelope:
+        envelope = self._slow[0][0]
+        piece = envelope.body[self._sent : self._sent + PIECE]
+        self._sent += len(piece)
+        self.size -= len(piece)
+        if self._sent < len(envelope.body):
+            return Envelope(0, PART, "", "", piece)
+        self._slow.popleft()
+        self._sent = 0
+        self.size -= _ENVELOPE_BYTES
+        self._slow_targets[envelope.target] -= 1
+        if self._slow_targets[envelope.target] <= 0:
+            del self._slow_targets[envelope.target]
+        return Envelope(envelope.number, LAST_PART + envelope.op, envelope.target, envelope.key, piece)
+
+
+class Inbox:
+    """Puts the frames that an `Outbox` made back together. Pure."""
+
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+
+    def feed(self, frame: bytes) -> list[Envelope]:
+        """The messages that this frame completes. Raises ValueError if it is not of this protocol."""
+        whole = []
+        for envelope in decode_frame(frame):
+            if envelope.op == PART:
+                self._parts.append(envelope.body)
+                if len(envelope.body) > PIECE or len(self._parts) > MAX_MESSAGE // PIECE:
+                    raise ValueError("A message is over the limit.")
+                continue
+            if envelope.op.startswith(LAST_PART):
+                envelope.op = envelope.op.removeprefix(LAST_PART)
+                envelope.body = b"".join([*self._parts, envelope.body])
+                self._parts = []
+            whole.append(envelope)
+        return whole
 
 
 class Link:
-    """What is sent in one turn of the loop shares a frame. Large messages go in pieces, between the small ones."""
+    """An open WebSocket that speaks the protocol. What is sent in one turn of the event loop shares a frame."""
 
     def __init__(self, socket: "ClientWebSocketResponse[bool] | web.WebSocketResponse") -> None:
-        self.frames = 0
+        self.frames_received = 0
         self._socket = socket
         self._loop = asyncio.get_running_loop()
-        self._small: deque[Message] = deque()
-        self._large: deque[Iterator[Message]] = deque()
-        self._backlog = 0
+        self._outbox = Outbox()
         self._wake: asyncio.Future[None] | None = None
         self._closed: asyncio.Future[None] = self._loop.create_future()
 
-    def send(self, number: int, op: str, rollout: str, key: str, body: bytes) -> None:
+    def send(self, envelope: Envelope) -> None:
+        """Queue a message. On a closed link it is dropped, and a peer that reads too slowly is cut off."""
         if self._closed.done():
             return
-        if len(body) <= PIECE:
-            self._small.append((number, op, rollout, key, body))
-        else:
-            self._large.append(_pieces(number, op, rollout, key, body))
-        self._backlog += len(body) + 64
-        if self._backlog > MAX_BACKLOG:
+        self._outbox.add(envelope)
+        if self._outbox.size > MAX_BACKLOG:
             self.close()
         if (wake := self._wake) is not None:
             self._wake = None
             if not wake.done():
                 wake.set_result(None)
 
-    def reply(self, number: int, ok: bool, body: bytes) -> None:
-        self.send(number, OK if ok else FAILED, "", "", body)
+    def respond(self, number: int, target: str, ok: bool, body: bytes) -> None:
+        """Send the reply to a request. It names the target, so that a rollout's replies keep their order too."""
+        self.send(Envelope(number, OK if ok else FAILED, target, "", body))
 
-    def push(self, op: str, body: bytes) -> None:
-        self.send(0, op, "", "", body)
+    def push(self, body: bytes) -> None:
+        """Send a message that answers no request."""
+        self.send(Envelope(0, PUSH, "", "", body))
 
     def close(self) -> None:
+        """Make `run` return."""
         if not self._closed.done():
             self._closed.set_result(None)
 
     async def run(self, receive: Receiver) -> None:
-        """Returns when either side closes, or the peer sends something that is not this protocol."""
+        """Carry messages until either side closes, or the peer sends something that is not this protocol."""
         tasks = [self._loop.create_task(work) for work in (self._read(receive), self._write())]
         for task in tasks:
             task.add_done_callback(self._finished)
@@ -73,49 +151,22 @@ class Link:
             _log.error("A link failed.", exc_info=error)
 
     async def _read(self, receive: Receiver) -> None:
-        parts: list[bytes] = []
+        inbox = Inbox()
         while (frame := await self._socket.receive()).type is WSMsgType.BINARY:
-            self.frames += 1
+            self.frames_received += 1
             try:
-                messages = decode_frame(frame.data)
+                envelopes = inbox.feed(frame.data)
             except (ValueError, RecursionError):
                 return
-            for number, op, rollout, key, body in messages:
-                if op == PART:
-                    parts.append(body)
-                    if len(body) > PIECE or len(parts) > MAX_MESSAGE // PIECE:
-                        return
-                elif op[:1] == LAST_PART:
-                    whole, parts = b"".join([*parts, body]), []
-                    receive(number, op[1:], rollout, key, whole)
-                else:
-                    receive(number, op, rollout, key, body)
+            for envelope in envelopes:
+                receive(envelope)
 
     async def _write(self) -> None:
-        small, large = self._small, self._large
         with contextlib.suppress(OSError, ClientError):
             while True:
-                if not small and not large:
+                if not self._outbox.size:
                     self._wake = self._loop.create_future()
                     await self._wake
-                batch, size = [], 0
-                while small and size < PIECE:
-                    batch.append(message := small.popleft())
-                    size += len(message[4]) + 64
-                if large:
-                    batch.append(piece := next(large[0]))
-                    size += len(piece[4])
-                    if piece[1] != PART:
-                        size += 64
-                        large.popleft()
-                self._backlog -= size
-                await self._socket.send_bytes(encode(batch))
-                if large:
-                    await asyncio.sleep(0)
-
-
-def _pieces(number: int, op: str, rollout: str, key: str, body: bytes) -> Iterator[Message]:
-    *starts, last = range(0, len(body), PIECE)
-    for start in starts:
-        yield 0, PART, "", "", body[start : start + PIECE]
-    yield number, LAST_PART + op, rollout, key, body[last:]
+                await self._socket.send_bytes(encode(self._outbox.next_frame()))
+                if self._outbox.size:
+                    await asyncio.sleep(0)  # A long message must not keep the event loop to itself.

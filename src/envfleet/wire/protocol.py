@@ -1,47 +1,60 @@
-"""The multiplexed protocol: WebSocket frames, each a msgpack list of messages.
-
-A message is `(number, op, rollout, key, body)`. A reply repeats its request's number, and a push has number 0.
-The body stays packed on its way through a balancer. Requests with equal keys run once.
-"""
+"""How the messages of `wire.messages` are packed: WebSocket frames, each a msgpack list of envelopes."""
 
 import json
-import os
-import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
-from envfleet.errors import FleetError, LimitExceeded, SpecError, from_wire, to_wire
+from envfleet.errors import FleetError, LimitExceeded, SpecError, WireError, from_wire, to_wire
+from envfleet.wire.messages import Done, Push
 
-SUBPROTOCOL = "envfleet.1"
+VERSION = 2
+SUBPROTOCOL = f"envfleet.{VERSION}"
 MAX_MESSAGE = 64 * 2**20
 PIECE = 256 * 2**10
+RENEWALS_PER_LEASE = 4
+# What files keep to, over HTTP.
 DIGEST_HEADER = "X-Content-Blake3"
-OK, FAILED, PART, LAST_PART = "=", "!", "+", "$"
-ROLLOUT_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+MAX_ENTRIES = 200_000
+MAX_STALL = 300
 
-Message = tuple[int, str, str, str, bytes]
-Body = dict[str, Any]
-Reply = Callable[[bool, bytes], None]
+# The `op` of an envelope that holds no request.
+OK, FAILED, PUSH, PART, LAST_PART = "=", "!", "*", "+", "$"
+
+_T = TypeVar("_T")
+
+
+class Envelope(msgspec.Struct, array_like=True, gc=False):
+    """One message. Its body stays packed on its way through a balancer.
+
+    A reply repeats its request's number and target, and a push has neither. Requests with equal keys run once.
+    """
+
+    number: int
+    op: str
+    target: str
+    key: str
+    body: bytes
+
+
+# Takes whether a request succeeded, and its packed reply or error. It is called once.
+Respond = Callable[[bool, bytes], None]
 
 encode = msgspec.msgpack.Encoder().encode
-decode_frame = msgspec.msgpack.Decoder(list[Message]).decode
-_decode_body = msgspec.msgpack.Decoder(dict[str, Any]).decode
-EMPTY = encode({})
+decode_frame = msgspec.msgpack.Decoder(list[Envelope]).decode
+DONE = encode(Done())
+# msgpack has no big integers and no lone surrogates, so a body with those is JSON, behind a byte that msgpack never uses.
+_JSON = b"\xc1"
 
 
-def new_id() -> str:
-    return os.urandom(10).hex()
-
-
-def pack(body: Body) -> bytes:
+def pack(message: object) -> bytes:
+    """The body for a request, a reply or a push."""
     try:
         try:
-            packed = encode(body)
+            packed = encode(message)
         except (OverflowError, UnicodeError):
-            # msgpack has no big integers and no lone surrogates. JSON has both, and no msgpack map starts with "{".
-            packed = json.dumps(body).encode()
+            packed = _JSON + json.dumps(msgspec.to_builtins(message)).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise SpecError(f"A value is not JSON: {error}.", hint="Send dicts, lists, text, numbers or None.") from None
     if len(packed) > MAX_MESSAGE:
@@ -53,42 +66,47 @@ def pack(body: Body) -> bytes:
     return packed
 
 
-def unpack(packed: bytes) -> Body:
+def unpack(packed: bytes, kind: type[_T]) -> _T:
+    """The message in a body, checked against its type."""
     try:
-        body: Body = json.loads(packed) if packed[:1] == b"{" else _decode_body(packed)
+        if packed.startswith(_JSON):
+            return msgspec.convert(json.loads(packed[1:]), kind)
+        return msgspec.msgpack.decode(packed, type=kind)
     except (ValueError, TypeError, RecursionError) as error:
         raise SpecError(f"A message is malformed: {error}.") from None
-    return body
 
 
-def refuse(reply: Reply, error: FleetError) -> None:
-    reply(False, pack(to_wire(error)))
+def unpack_push(packed: bytes) -> Push:
+    """The push in a body."""
+    kinds: Any = Push  # To mypy a union is no `type`.
+    push: Push = unpack(packed, kinds)
+    return push
 
 
-def outcome(ok: bool, packed: bytes) -> Body:
-    """A reply's body, or its error raised."""
+def read_reply(ok: bool, packed: bytes, kind: type[_T]) -> _T:
+    """What was passed to a `Respond`: the reply, or else its error, raised."""
     if not ok:
-        raise from_wire(unpack(packed))
-    return unpack(packed)
+        raise read_error(packed)
+    try:
+        return unpack(packed, kind)
+    except SpecError as error:
+        raise FleetError(f"A reply could not be read. {error.message}", reason="bad_reply") from None
+
+
+def read_error(packed: bytes) -> FleetError:
+    """The error of a request that failed."""
+    return from_wire(unpack(packed, WireError))
+
+
+def refuse(respond: Respond, error: FleetError) -> None:
+    """Fail a request."""
+    respond(False, pack(to_wire(error)))
 
 
 def ignore(ok: bool, packed: bytes) -> None:
-    """The reply of a request that nobody waits for."""
+    """The `Respond` of a request that nobody waits for."""
 
 
-def field(body: Body, name: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
-    """A checked field. Without a default it is required."""
-    value = body.get(name)
-    if value is None:
-        value = default
-    if not isinstance(value, kind):
-        raise SpecError(f"The request's {name!r} is missing or of the wrong type ({type(value).__name__}).")
-    return value
-
-
-def duration(body: Body, name: str, default: float) -> float:
-    """Seconds, capped at a year so that infinity can be timed."""
-    value: float = field(body, name, (int, float), default)
-    if not value >= 0:
-        raise SpecError(f"The request's {name!r} must be a number of seconds, not {value}.")
-    return min(value, 365 * 86400)
+def timer_seconds(seconds: float) -> float:
+    """A wait that the user chose, capped at a year so that infinity can be timed."""
+    return min(seconds, 365 * 86400)

@@ -6,6 +6,7 @@ from envfleet.balancer.frontends import exchange, http, mcp, openenv, openreward
 
 
 def mount(app: web.Application) -> None:
-    app[exchange.DESCRIPTION] = exchange.Description()
+    """Add every frontend's routes."""
+    app[exchange.DESCRIPTION] = exchange.KeptDescription()
     for frontend in (http, mcp, openenv, openreward):
         frontend.mount(app)

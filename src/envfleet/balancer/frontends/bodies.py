@@ -1,40 +1,47 @@
 """The bodies of the plain HTTP API. Requests are checked against these, and the OpenAPI document is made of them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from envfleet.balancer.router import DEFAULT_WAIT
-from envfleet.wire.protocol import ROLLOUT_ID
+from envfleet.defaults import SLOT_WAIT
+from envfleet.wire import ids
+from envfleet.wire.status import RolloutRecord, Scores
 
-ID_PATTERN = f"^{ROLLOUT_ID.pattern}$"
+ID_PATTERN = f"^{ids.ROLLOUT_ID.pattern}$"
 _WEEK = 7 * 86400
 
 Id = Annotated[str, Meta(pattern=ID_PATTERN)]
+Name = Annotated[str, Meta(pattern=f"^{ids.NAME.pattern}$")]
 Timeout = Annotated[float, Meta(gt=0, le=_WEEK, description="Seconds. The default is the fleet's call_timeout.")]
-Scores = dict[str, float]
 
 
 class _Request(Struct, forbid_unknown_fields=True):
-    pass
+    """A body that a caller sends. An unknown field is refused."""
 
 
 class Nothing(_Request):
-    pass
+    """An empty object."""
 
 
 class Open(_Request):
+    """Open a rollout."""
+
     task: Annotated[Any, Meta(description="Given to the environment's setup.")] = None
-    wait: Annotated[float, Meta(ge=0, le=_WEEK, description="Seconds to wait for a free slot.")] = DEFAULT_WAIT
+    wait: Annotated[float, Meta(ge=0, le=_WEEK, description="Seconds to wait for a free slot.")] = SLOT_WAIT
 
 
 class Call(_Request):
+    """Call a tool."""
+
     tool: str
     args: dict[str, Any] = {}
     timeout: Timeout | None = None
 
 
 class Reward(_Request):
+    """Score a rollout."""
+
     completion: Any = None
     ground_truth: Any = None
     extra: dict[str, Any] = {}
@@ -42,6 +49,8 @@ class Reward(_Request):
 
 
 class GroupReward(_Request):
+    """Score rollouts jointly."""
+
     rollouts: Annotated[list[Id], Meta(min_length=1)]
     completions: list[Any]
     ground_truths: list[Any]
@@ -53,6 +62,8 @@ class GroupReward(_Request):
 
 
 class Opened(Struct):
+    """A rollout that has its slot."""
+
     id: Id
     node: str
     token: Annotated[str, Meta(description="Opens this rollout and nothing else.")]
@@ -62,6 +73,8 @@ class Opened(Struct):
 
 
 class Result(Struct):
+    """A tool's result."""
+
     text: Annotated[str, Meta(description="The text blocks of `content`, a line apart.")]
     content: Annotated[list[dict[str, Any]], Meta(description="MCP content blocks.")]
     is_error: Annotated[bool, Meta(description="The tool failed, is unknown, or was given bad arguments.")]
@@ -71,78 +84,37 @@ class Result(Struct):
     running: float
 
 
-class Scored(Struct):
-    scores: Scores
-    logs: list[str]
-
-
-class GroupScored(Struct):
-    scores: list[Scores]
-    logs: dict[str, list[str]]
-
-
 class Tool(Struct):
+    """A tool as the model is told of it."""
+
     name: str
     description: str
     input_schema: dict[str, Any]
 
 
 class Tools(Struct):
+    """The environment's tools and system prompt."""
+
     tools: list[Tool]
     system_prompt: str
 
 
-class Node(Struct):
-    id: str
-    state: Literal["connecting", "starting", "ready", "draining", "unreachable", "failed"]
-    slots: int
-    busy: int
-
-
-class Status(Struct):
-    """Other fields may be present."""
-
-    name: str
-    url: str
-    slots: int
-    busy: int
-    waiting: int
-    nodes: list[Node]
-
-
-class RecordedCall(Struct):
-    tool: str
-    text: str
-    is_error: bool
-
-
-class Record(Struct):
-    """Long texts are clipped. Other fields may be present."""
-
-    id: Id
-    node: str
-    outcome: Annotated[str, Meta(description="`open`, `ok`, or the reason that it failed.")]
-    calls: list[RecordedCall]
-    rewards: Scores | None
-    logs: list[str]
-    stderr: str
-
-
 class Records(Struct):
-    records: list[Record]
+    """Recent rollouts."""
 
-
-class Listing(Struct):
-    folder: bool
-    entries: list[Any]
+    records: list[RolloutRecord]
 
 
 class Stored(Struct):
+    """A file that is now in the workspace."""
+
     size: int
     blake3: str
 
 
 class Error(Struct):
+    """A fault."""
+
     type: Annotated[str, Meta(description="The name of the Python client's exception.")]
     reason: str
     message: str
@@ -152,4 +124,6 @@ class Error(Struct):
 
 
 class Failure(Struct):
+    """The body of every reply that is not a success."""
+
     error: Error

@@ -13,16 +13,19 @@ T = TypeVar("T")
 
 
 class Events(web.StreamResponse):
+    """A response that is a stream of events."""
+
     def __init__(self) -> None:
         super().__init__(
             headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         )
 
     async def send(self, event: str, line: bytes) -> None:
+        """Send one event, whose data is one line."""
         await self.write(b"event: %s\ndata: %s\n\n" % (event.encode(), line))
 
     async def during(self, work: Awaitable[T]) -> T:
-        """The work's result. Comments go out until it has one."""
+        """Await some work, and send comments until it is done."""
         task = asyncio.ensure_future(work)
         try:
             while not (await asyncio.wait([task], timeout=BEAT))[0]:

@@ -13,9 +13,11 @@ import msgspec
 from aiohttp import web
 
 from envfleet import auth
-from envfleet.balancer.router import HUB, Hub
+from envfleet.balancer.router import ROUTER, Router
 from envfleet.errors import FleetError, LimitExceeded, SpecError
-from envfleet.wire.protocol import MAX_MESSAGE, new_id
+from envfleet.wire import ids, messages
+from envfleet.wire.access import admit, bearer_token
+from envfleet.wire.protocol import MAX_MESSAGE, MAX_STALL
 
 MAX_DEPTH = 200
 _FRESH = 1.0
@@ -24,15 +26,18 @@ T = TypeVar("T")
 
 
 @dataclass
-class Description:
-    value: dict[str, Any] | None = None
+class KeptDescription:
+    """The environment's description as a node last gave it."""
+
+    value: messages.Description | None = None
     stale_at: float = 0.0
 
 
-DESCRIPTION = web.AppKey("description", Description)
+DESCRIPTION = web.AppKey("description", KeptDescription)
 
 
 def parse(data: bytes | str) -> Any:
+    """The value of some JSON, which must be finite and not too deep."""
     try:
         value = json.loads(data, parse_constant=_finite, parse_float=_finite)
     except ValueError as error:
@@ -48,15 +53,21 @@ def parse(data: bytes | str) -> Any:
 
 
 async def read_json(request: web.Request) -> Any:
-    """An empty body stands for `{}`. The content type is not looked at, so `curl -d` is enough."""
+    """A request's JSON. An empty body stands for `{}`. The content type is not looked at, so `curl -d` is enough."""
     try:
-        data = await request.read()
+        async with asyncio.timeout(MAX_STALL):
+            data = await request.read()
+    except TimeoutError:
+        raise SpecError(f"The body did not arrive within {MAX_STALL}s.") from None
+    except web.RequestPayloadError as error:
+        raise SpecError(f"The body cannot be read: {error}") from None
     except web.HTTPRequestEntityTooLarge:
         raise LimitExceeded(f"The body is over {MAX_MESSAGE >> 20} MiB.", hint="Send large data as a file.") from None
     return parse(data) if data.strip() else {}
 
 
-def shaped(value: Any, shape: type[T]) -> T:
+def checked_body(value: Any, shape: type[T]) -> T:
+    """A JSON value as the type that it should have."""
     try:
         return msgspec.convert(value, shape)
     except (msgspec.ValidationError, UnicodeError) as error:
@@ -65,6 +76,7 @@ def shaped(value: Any, shape: type[T]) -> T:
 
 
 def encode(value: Any) -> bytes:
+    """A value as JSON. A number that is not finite becomes null, since JSON has no other way to write it."""
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:  # A lone surrogate has an escape in JSON, but no UTF-8 form.
@@ -72,60 +84,61 @@ def encode(value: Any) -> bytes:
 
 
 def respond(value: Any, status: int = 200) -> web.Response:
+    """A JSON response."""
     return web.Response(body=encode(value), status=status, content_type="application/json")
 
 
-def text_of(content: list[dict[str, Any]]) -> str:
-    return "\n".join(block["text"] for block in content if block.get("type") == "text")
-
-
 def grant_of(request: web.Request) -> auth.Grant:
-    """For other projects' clients: the token is in the path, in `X-API-Key`, or a bearer token."""
-    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    """What the token of another project's client allows. It is in the path, in `X-API-Key`, or a bearer token."""
     token = request.match_info.get("token") or request.headers.get("X-API-Key")
-    return auth.verify(request.app[HUB].secret, (token or (bearer if scheme.lower() == "bearer" else "")).strip())
+    return admit(request, request.app[ROUTER].secret, token or bearer_token(request))
 
 
-async def describe(request: web.Request, grant: auth.Grant) -> dict[str, Any]:
+async def describe(request: web.Request, grant: auth.Grant) -> messages.Description:
     """The environment's description, at most a moment old.
 
     With no node ready the last one stands, so that a request for a lost rollout is told so, and does not wait here.
     """
-    hub, kept = request.app[HUB], request.app[DESCRIPTION]
+    router, kept = request.app[ROUTER], request.app[DESCRIPTION]
     if kept.value is None:
-        kept.value = await hub.request(grant, "describe")
+        kept.value = await router.request(grant, messages.Describe())
     elif time.monotonic() > kept.stale_at:
         kept.stale_at = time.monotonic() + _FRESH
-        if any(node["state"] == "ready" for node in hub.status()["nodes"]):
+        if any(node.health.state == "ready" for node in router.nodes.all):
             with contextlib.suppress(FleetError, TimeoutError):
-                kept.value = await asyncio.wait_for(hub.request(grant, "describe"), _FRESH)
+                kept.value = await asyncio.wait_for(router.request(grant, messages.Describe()), _FRESH)
     return kept.value
 
 
-async def ask(hub: Hub, grant: auth.Grant, rollout: str, verb: str, body: Any = None, key: str = "") -> Any:
+async def ask(router: Router, grant: auth.Grant, rollout: str, verb: str, body: Any = None, key: str = "") -> Any:
     """The answer to a request in the hosted framework's own protocol."""
-    return (await hub.request(grant, "ask", rollout, {"verb": verb, "body": body}, key))["answer"]
+    return (await router.request(grant, messages.Ask(verb, body), rollout, key)).answer
 
 
-def keeper(rollout: str) -> auth.Grant:
-    """For the balancer's own upkeep of a rollout, which must not stop when the caller's token expires."""
+def upkeep_grant(rollout: str) -> auth.Grant:
+    """A grant for the balancer's own upkeep of a rollout, which must not stop when the caller's token expires."""
     return auth.Grant("rollout", math.inf, rollout)
 
 
-async def release(hub: Hub, rollout: str) -> None:
+async def open_rollout(router: Router, grant: auth.Grant, task: Any) -> str:
+    """Open a rollout under a new name, and give its id."""
+    return (await router.request(grant, messages.Open(task), ids.new_name())).id
+
+
+async def release(router: Router, rollout: str) -> None:
+    """Close a rollout that the balancer opened for a caller, even if that caller has gone."""
     with contextlib.suppress(FleetError):  # Its lease then frees the slot.
-        await asyncio.shield(hub.request(keeper(rollout), "close", rollout))
+        await asyncio.shield(router.request(upkeep_grant(rollout), messages.Close(), rollout))
 
 
 @contextlib.asynccontextmanager
-async def borrowed(hub: Hub, grant: auth.Grant, task: Any) -> AsyncIterator[str]:
+async def borrowed(router: Router, grant: auth.Grant, task: Any) -> AsyncIterator[str]:
     """A rollout for the length of the block."""
-    rollout = new_id()
-    await hub.request(grant, "open", rollout, {"task": task})
+    rollout = await open_rollout(router, grant, task)
     try:
         yield rollout
     finally:
-        await release(hub, rollout)
+        await release(router, rollout)
 
 
 def _finite(text: str) -> float:

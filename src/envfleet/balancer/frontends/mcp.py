@@ -5,32 +5,28 @@ from typing import Any
 
 from aiohttp import web
 
-import envfleet
 from envfleet.auth import Grant
 from envfleet.balancer.frontends import exchange
 from envfleet.balancer.frontends.events import BEAT, Events
-from envfleet.balancer.router import HUB
+from envfleet.balancer.router import ROUTER
 from envfleet.errors import FleetError, SpecError, Unauthorized, to_wire
+from envfleet.wire import mcp, messages
 from envfleet.wire.access import own_auth
 
-HANDSHAKE_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
-STATELESS_REVISIONS = ("2026-07-28",)
 MAX_BATCH = 1000
-_META = "io.modelcontextprotocol/"
-_SERVER = {"name": "envfleet", "version": envfleet.__version__}
 _CAPABILITIES: dict[str, Any] = {"tools": {}}
 _UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
 
-_NOT_JSON, _BAD_REQUEST, _NO_METHOD, _BAD_PARAMS, _FAULT = -32700, -32600, -32601, -32602, -32603
-_HEADER_MISMATCH, _BAD_REVISION = -32020, -32022
 
+class _RpcError(Exception):
+    """A JSON-RPC error to answer with."""
 
-class _Refusal(Exception):
     def __init__(self, code: int, message: str, data: Any = None) -> None:
         self.error = {"code": code, "message": message} | ({} if data is None else {"data": data})
 
 
 def mount(app: web.Application) -> None:
+    """Add this frontend's routes."""
     app.router.add_route("*", "/mcp/{token}", _serve)
 
 
@@ -44,7 +40,7 @@ async def _serve(request: web.Request) -> web.StreamResponse:
     try:
         message = await exchange.read_json(request)
     except SpecError as error:
-        return exchange.respond(_failed(None, _Refusal(_NOT_JSON, str(error))), 400)
+        return exchange.respond(_failed(None, _RpcError(mcp.NOT_JSON, str(error))), 400)
     if isinstance(message, list) and 0 < len(message) <= MAX_BATCH:  # Only revision 2025-03-26 has batches.
         replies = [reply for reply, _ in await asyncio.gather(*(_answer(request, grant, m) for m in message)) if reply]
         return exchange.respond(replies) if replies else web.Response(status=202)
@@ -67,40 +63,46 @@ async def _serve(request: web.Request) -> web.StreamResponse:
 async def _answer(request: web.Request, grant: Grant, message: Any) -> tuple[dict[str, Any] | None, int]:
     """The reply, if the message calls for one, and the HTTP status."""
     if not isinstance(message, dict) or message.get("jsonrpc") != "2.0":
-        return _failed(None, _Refusal(_BAD_REQUEST, f"Send a JSON-RPC 2.0 message, or 1 to {MAX_BATCH} of them.")), 400
+        return _failed(
+            None, _RpcError(mcp.BAD_REQUEST, f"Send a JSON-RPC 2.0 message, or 1 to {MAX_BATCH} of them.")
+        ), 400
     if "id" not in message or "method" not in message:
         return None, 202
     number, method, params = message["id"], message["method"], message.get("params") or {}
     if not isinstance(params, dict):
-        return _failed(number, _Refusal(_BAD_PARAMS, "`params` must be an object.")), 400
+        return _failed(number, _RpcError(mcp.BAD_PARAMS, "`params` must be an object.")), 400
     try:
         stateless = method != "initialize" and _is_stateless(request, method, params)
-    except _Refusal as refusal:
+    except _RpcError as refusal:
         return _failed(number, refusal), 400
     try:
         result = await _run(request, grant, method, params, stateless)
-    except _Refusal as refusal:
+    except _RpcError as refusal:
         # To a client of the older revisions, 404 means that its session is over.
-        status = (404 if refusal.error["code"] == _NO_METHOD else 400) if stateless else 200
-        return _failed(number, refusal), status
+        if not stateless:
+            return _failed(number, refusal), 200
+        return _failed(number, refusal), 404 if refusal.error["code"] == mcp.NO_SUCH_METHOD else 400
     except FleetError as error:
         # Never a result with isError, which clients hand to the model.
-        return _failed(number, _Refusal(_FAULT, str(error), to_wire(error))), 200
+        return _failed(number, _RpcError(mcp.INTERNAL_ERROR, str(error), to_wire(error))), 200
     if stateless:
-        result |= {"resultType": "complete", "_meta": {f"{_META}serverInfo": _SERVER, **result.get("_meta", {})}}
+        result |= {
+            "resultType": "complete",
+            "_meta": {f"{mcp.META_PREFIX}serverInfo": mcp.IMPLEMENTATION, **result.get("_meta", {})},
+        }
     return {"jsonrpc": "2.0", "id": number, "result": result}, 200
 
 
 def _is_stateless(request: web.Request, method: Any, params: dict[str, Any]) -> bool:
     meta, header = params.get("_meta"), request.headers.get("MCP-Protocol-Version")
-    revision = (meta.get(f"{_META}protocolVersion") if isinstance(meta, dict) else None) or header
-    if revision is None or revision in HANDSHAKE_REVISIONS:
+    revision = (meta.get(f"{mcp.META_PREFIX}protocolVersion") if isinstance(meta, dict) else None) or header
+    if revision is None or revision in mcp.HANDSHAKE_REVISIONS:
         return False
-    if revision not in STATELESS_REVISIONS:
-        data = {"supported": [*STATELESS_REVISIONS, *HANDSHAKE_REVISIONS], "requested": str(revision)}
-        raise _Refusal(_BAD_REVISION, "This revision of MCP is not supported.", data)
+    if revision not in mcp.STATELESS_REVISIONS:
+        data = {"supported": [*mcp.STATELESS_REVISIONS, *mcp.HANDSHAKE_REVISIONS], "requested": str(revision)}
+        raise _RpcError(mcp.BAD_REVISION, "This revision of MCP is not supported.", data)
     if header not in (None, revision) or request.headers.get("Mcp-Method", method) != method:
-        raise _Refusal(_HEADER_MISMATCH, "The MCP headers do not match the body.")
+        raise _RpcError(mcp.HEADER_MISMATCH, "The MCP headers do not match the body.")
     return True
 
 
@@ -110,41 +112,40 @@ async def _run(
     if method == "tools/call":
         return await _call(request, grant, params, stateless)
     if method not in ("initialize", "server/discover", "tools/list", "ping"):
-        raise _Refusal(_NO_METHOD, f"This server has tools only, and no method {str(method)[:80]!r}.")
-    await request.app[HUB].request(grant, "touch", grant.rollout)
+        raise _RpcError(mcp.NO_SUCH_METHOD, f"This server has tools only, and no method {str(method)[:80]!r}.")
+    await request.app[ROUTER].request(grant, messages.Touch(), grant.rollout)
     if method == "ping":
         return {}
     described = await exchange.describe(request, grant)
     if method == "tools/list":
         tools = [
             {
-                "name": tool["name"],
-                "description": tool["description"],
-                "inputSchema": {"type": "object", **tool["input_schema"]},
+                "name": tool.name,
+                "description": tool.description,
+                "inputSchema": {"type": "object", **tool.input_schema},
             }
-            for tool in described["tools"]
+            for tool in described.tools
         ]
         return {"tools": tools, **(_UNCACHED if stateless else {})}
-    about = {"capabilities": _CAPABILITIES} | ({"instructions": text} if (text := described["system_prompt"]) else {})
+    about = {"capabilities": _CAPABILITIES} | ({"instructions": text} if (text := described.system_prompt) else {})
     if method == "server/discover":
-        return about | _UNCACHED | {"supportedVersions": list(STATELESS_REVISIONS)}
+        return about | _UNCACHED | {"supportedVersions": list(mcp.STATELESS_REVISIONS)}
     asked = params.get("protocolVersion")
-    agreed = asked if asked in HANDSHAKE_REVISIONS else HANDSHAKE_REVISIONS[-1]
-    return about | {"protocolVersion": agreed, "serverInfo": _SERVER}
+    agreed = asked if asked in mcp.HANDSHAKE_REVISIONS else mcp.HANDSHAKE_REVISIONS[-1]
+    return about | {"protocolVersion": agreed, "serverInfo": mcp.IMPLEMENTATION}
 
 
 async def _call(request: web.Request, grant: Grant, params: dict[str, Any], stateless: bool) -> dict[str, Any]:
     tool, args = params.get("name"), params.get("arguments")
     if not isinstance(tool, str) or not isinstance(args, dict | None):
-        raise _Refusal(_BAD_PARAMS, "A call has a `name`, and `arguments` that are an object.")
-    reply = await request.app[HUB].request(grant, "call", grant.rollout, {"tool": tool, "args": args or {}})
-    result = {"content": reply["content"], "isError": reply["is_error"], "_meta": {"envfleet/done": reply["done"]}}
-    structured = reply.get("structured")
-    # The older revisions allow only an object here. A hosted framework's holds the reward, which is not for the model.
-    if isinstance(structured, dict) or (stateless and structured is not None):
-        result |= {} if "protocol" in await exchange.describe(request, grant) else {"structuredContent": structured}
+        raise _RpcError(mcp.BAD_PARAMS, "A call has a `name`, and `arguments` that are an object.")
+    called = await request.app[ROUTER].request(grant, messages.Call(tool, args or {}), grant.rollout)
+    result = {"content": called.content, "isError": called.is_error, "_meta": {"envfleet/done": called.done}}
+    structured = called.structured_for_model
+    if isinstance(structured, dict) or (stateless and structured is not None):  # Older revisions allow only an object.
+        result["structuredContent"] = structured
     return result
 
 
-def _failed(number: Any, refusal: _Refusal) -> dict[str, Any]:
+def _failed(number: Any, refusal: _RpcError) -> dict[str, Any]:
     return {"jsonrpc": "2.0", "id": number, "error": refusal.error}

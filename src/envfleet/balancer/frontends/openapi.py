@@ -14,7 +14,7 @@ from envfleet.wire.protocol import DIGEST_HEADER
 
 @dataclass(frozen=True)
 class Route:
-    """`scope` is the narrowest token that may call it, or None for any. A body of `bytes` is sent raw."""
+    """One route of the API. `scope` is the narrowest token that may call it, or None for any. `bytes` is sent raw."""
 
     method: str
     path: str
@@ -48,6 +48,7 @@ _CHECKSUM_IS = {"schema": _TEXT, "description": "The file's BLAKE3 digest, in he
 
 
 def document(routes: list[Route]) -> dict[str, Any]:
+    """The OpenAPI 3.1 document of these routes."""
     types = [bodies.Failure, *(body for route in routes for body in (route.request, route.reply))]
     types = [body for body in dict.fromkeys(types) if body not in (None, bytes)]
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")

@@ -9,11 +9,12 @@ from aiohttp import WSMsgType, web
 
 from envfleet.auth import Grant
 from envfleet.balancer.frontends import bodies, exchange
-from envfleet.balancer.router import HUB, Hub
+from envfleet.balancer.router import ROUTER, Router
 from envfleet.errors import FleetBusy, FleetError, SpecError
-from envfleet.guest.kinds.openenv import RELAYED, STEP
+from envfleet.guest.contract import OPENENV_RELAYED, OPENENV_STEP
+from envfleet.wire import messages
 from envfleet.wire.access import own_auth
-from envfleet.wire.protocol import MAX_MESSAGE, new_id
+from envfleet.wire.protocol import MAX_MESSAGE
 
 _STATELESS = (("GET", "schema"), ("GET", "metadata"), ("GET", "state"), ("POST", "reset"), ("POST", "step"))
 _MAX_UNANSWERED = 16
@@ -21,6 +22,7 @@ _PING = 120.0
 
 
 def mount(app: web.Application) -> None:
+    """Add this frontend's routes."""
     for prefix in ("", "/openenv/{token}"):  # The second is for callers that can set a URL but no header.
         app.router.add_route("GET", f"{prefix}/ws", _socket)
         app.router.add_route("POST", f"{prefix}/mcp", _rpc)
@@ -29,13 +31,13 @@ def mount(app: web.Application) -> None:
     app.router.add_route("GET", "/openenv/{token}/health", _health)
 
 
-async def _admit(request: web.Request) -> tuple[Hub, Grant, dict[str, Any]]:
-    hub, grant = request.app[HUB], exchange.grant_of(request)
+async def _admit(request: web.Request) -> tuple[Router, Grant, messages.Description]:
+    router, grant = request.app[ROUTER], exchange.grant_of(request)
     grant.require("trainer")
     described = await exchange.describe(request, grant)
-    if described.get("protocol") != "openenv":
+    if described.protocol != "openenv":
         raise SpecError("This fleet does not host an OpenEnv environment.", hint="Use envfleet's client, or /v1.")
-    return hub, grant, described
+    return router, grant, described
 
 
 @own_auth
@@ -47,33 +49,33 @@ async def _health(request: web.Request) -> web.Response:
 @own_auth
 async def _stateless(request: web.Request) -> web.Response:
     """As on OpenEnv's own server, each of these requests gets a new instance."""
-    hub, grant, _ = await _admit(request)
+    router, grant, _ = await _admit(request)
     asked = {"method": request.method, "path": f"/{request.url.name}", "body": await exchange.read_json(request)}
-    async with exchange.borrowed(hub, grant, RELAYED) as rollout:
-        status, body = await exchange.ask(hub, grant, rollout, "http", asked)
+    async with exchange.borrowed(router, grant, OPENENV_RELAYED) as rollout:
+        status, body = await exchange.ask(router, grant, rollout, "http", asked)
     return exchange.respond(body, status)
 
 
 @own_auth
 async def _socket(request: web.Request) -> web.WebSocketResponse:
-    hub, grant, described = await _admit(request)
+    router, grant, described = await _admit(request)
     attached = request.query.get("session_id")
-    rollout = exchange.shaped(attached, bodies.Id) if attached else new_id()
+    rollout = exchange.checked_body(attached, bodies.Id) if attached else ""
     socket = web.WebSocketResponse(max_msg_size=MAX_MESSAGE, heartbeat=_PING, compress=False)
     await socket.prepare(request)
     frames: asyncio.Queue[str | bytes] = asyncio.Queue(_MAX_UNANSWERED)
 
     async def answer() -> None:
+        nonlocal rollout
         try:
-            if not attached:
-                await hub.request(grant, "open", rollout, {"task": RELAYED})
+            rollout = rollout or await exchange.open_rollout(router, grant, OPENENV_RELAYED)
         except FleetError as error:
             await socket.send_str(_fault(error))
             await socket.close()
             return
-        tasks.append(asyncio.ensure_future(_renew(hub, rollout, described["lease_timeout"])))
+        tasks.append(asyncio.ensure_future(_renew(router, rollout, described.lease_timeout)))
         # A fault leaves the socket open: on a closed one, OpenEnv's client would silently start a blank episode.
-        while (reply := await _frame(hub, grant, rollout, await frames.get())) is not None:
+        while (reply := await _frame(router, grant, rollout, await frames.get())) is not None:
             await socket.send_str(reply)
         await socket.close()
 
@@ -89,24 +91,24 @@ async def _socket(request: web.Request) -> web.WebSocketResponse:
     finally:
         for task in tasks:
             task.cancel()
-        await asyncio.shield(_end(hub, tasks, None if attached else rollout))
+        await asyncio.shield(_end(router, tasks, None if attached else rollout))
     return socket
 
 
-async def _end(hub: Hub, tasks: list[asyncio.Task[None]], rollout: str | None) -> None:
+async def _end(router: Router, tasks: list[asyncio.Task[None]], rollout: str | None) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
     if rollout:
-        await exchange.release(hub, rollout)
+        await exchange.release(router, rollout)
 
 
-async def _renew(hub: Hub, rollout: str, lease: float) -> None:
+async def _renew(router: Router, rollout: str, lease: float) -> None:
     while True:
         with contextlib.suppress(FleetError):  # The next frame reports it.
-            await hub.request(exchange.keeper(rollout), "touch", rollout)
+            await router.request(exchange.upkeep_grant(rollout), messages.Touch(), rollout)
         await asyncio.sleep(lease / 4)
 
 
-async def _frame(hub: Hub, grant: Grant, rollout: str, data: str | bytes) -> str | None:
+async def _frame(router: Router, grant: Grant, rollout: str, data: str | bytes) -> str | None:
     """The reply, or None if the client is leaving."""
     try:
         frame = exchange.parse(data)
@@ -118,13 +120,13 @@ async def _frame(hub: Hub, grant: Grant, rollout: str, data: str | bytes) -> str
         if frame.get("type") == "close":
             return None
         if frame.get("type") != "step" or not isinstance(frame.get("data"), dict):
-            return str(await exchange.ask(hub, grant, rollout, "frame", json.dumps(frame)))
+            return str(await exchange.ask(router, grant, rollout, "frame", json.dumps(frame)))
         # As a call, a step is timed, counted and recorded like any other kind's.
-        reply = await hub.request(grant, "call", rollout, {"tool": STEP, "args": frame["data"]})
+        reply = await router.request(grant, messages.Call(OPENENV_STEP, frame["data"]), rollout)
     except FleetError as error:
         return _fault(error)
-    if not (outcome := reply.get("structured")):
-        return _error("SESSION_ERROR", exchange.text_of(reply["content"]))
+    if not (outcome := reply.structured):
+        return _error("SESSION_ERROR", messages.text_of(reply.content))
     kind, body = ("error", outcome["error"]) if "error" in outcome else ("observation", outcome)
     return exchange.encode({"type": kind, "data": body}).decode()
 
@@ -141,37 +143,35 @@ def _error(code: str, message: str) -> str:
 @own_auth
 async def _rpc(request: web.Request) -> web.Response:
     """Faults are HTTP errors here, because the client reports a JSON-RPC error as the tool's failure."""
-    hub, grant, _ = await _admit(request)
+    router, grant, _ = await _admit(request)
     message = await exchange.read_json(request)
     params = message.get("params", {}) if isinstance(message, dict) else None
     if not isinstance(params, dict):
         raise SpecError("Send one JSON-RPC request, whose `params` are an object.")
     if message.get("method") == "openenv/session/create":
-        rollout = new_id()
-        await hub.request(grant, "open", rollout, {"task": RELAYED})
-        reply = {"result": {"session_id": rollout}}
+        reply = {"result": {"session_id": await exchange.open_rollout(router, grant, OPENENV_RELAYED)}}
     elif params.get("session_id"):
-        reply = await _in_session(hub, grant, exchange.shaped(params["session_id"], bodies.Id), message)
+        reply = await _in_session(router, grant, exchange.checked_body(params["session_id"], bodies.Id), message)
     else:
-        async with exchange.borrowed(hub, grant, RELAYED) as rollout:
-            reply = await _in_session(hub, grant, rollout, message)
+        async with exchange.borrowed(router, grant, OPENENV_RELAYED) as rollout:
+            reply = await _in_session(router, grant, rollout, message)
     return exchange.respond(reply | {"jsonrpc": "2.0", "id": message.get("id")})
 
 
-async def _in_session(hub: Hub, grant: Grant, rollout: str, message: dict[str, Any]) -> dict[str, Any]:
+async def _in_session(router: Router, grant: Grant, rollout: str, message: dict[str, Any]) -> dict[str, Any]:
     method, params = message.get("method"), message.get("params", {})
     if method == "openenv/session/close":
-        await hub.request(grant, "close", rollout)
+        await router.request(grant, messages.Close(), rollout)
         return {"result": {"session_id": rollout, "closed": True}}
     tool, args = params.get("name"), params.get("arguments", {})
-    if method == "tools/call" and isinstance(tool, str) and tool != STEP and isinstance(args, dict):
-        called = await hub.request(grant, "call", rollout, {"tool": tool, "args": args})
-        if not called.get("structured"):
-            raise FleetError(exchange.text_of(called["content"]))
-        reply = called["structured"]
+    if method == "tools/call" and isinstance(tool, str) and tool != OPENENV_STEP and isinstance(args, dict):
+        called = await router.request(grant, messages.Call(tool, args), rollout)
+        if not called.structured:
+            raise FleetError(messages.text_of(called.content))
+        reply = called.structured
     else:
         reply = json.loads(
-            await exchange.ask(hub, grant, rollout, "frame", json.dumps({"type": "mcp", "data": message}))
+            await exchange.ask(router, grant, rollout, "frame", json.dumps({"type": "mcp", "data": message}))
         )
         reply = reply["data"]
     # The client takes the mere presence of `error` for a failure.

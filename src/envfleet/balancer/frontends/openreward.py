@@ -1,4 +1,4 @@
-"""The Open Reward Standard, which openreward's client speaks. Its session is a rollout, under the same id."""
+"""The Open Reward Standard, which openreward's client speaks. Its session is a rollout, and the session's id an alias."""
 
 import base64
 import binascii
@@ -10,23 +10,26 @@ from typing import Any
 from aiohttp import web
 from msgspec import Struct
 
+from envfleet import faults
 from envfleet.balancer.frontends import bodies, exchange
 from envfleet.balancer.frontends.events import Events
-from envfleet.balancer.frontends.sessions import Hosting, Sessions, Translating
-from envfleet.balancer.router import HUB
-from envfleet.errors import FleetError, RolloutLost, SpecError, Unauthorized
-from envfleet.wire.access import own_auth, status_of
-from envfleet.wire.protocol import new_id
+from envfleet.balancer.frontends.sessions import Hosting, Sessions, TranslatedSession, Translating
+from envfleet.balancer.router import ROUTER
+from envfleet.errors import FleetError, SpecError, Unauthorized
+from envfleet.wire.access import own_auth
+from envfleet.wire.ids import new_name
 
 # The client reads a line at a time into a buffer of 64 KiB.
 _CHUNK = 16384
 _ENVIRONMENT = "/{environment:(?!(?:v1|node|mcp)/)[^/]+}"
-_TRANSLATED: web.AppKey[dict[str, Any]] = web.AppKey("openreward sessions")
+_TRANSLATED: web.AppKey[dict[str, TranslatedSession]] = web.AppKey("openreward sessions")
 
 _Handler = Callable[[web.Request, Sessions], Awaitable[web.StreamResponse]]
 
 
 class _Create(Struct, forbid_unknown_fields=True):
+    """The body of /create."""
+
     env_name: str | None = None
     task_spec: dict[str, Any] | None = None
     split: str | None = None
@@ -39,17 +42,22 @@ class _Create(Struct, forbid_unknown_fields=True):
 
 
 class _Call(Struct, forbid_unknown_fields=True):
+    """The body of /call."""
+
     name: str
     input: dict[str, Any]
     task_id: bodies.Id | None = None
 
 
 class _Group(Struct, forbid_unknown_fields=True):
+    """The body of /score_group."""
+
     candidates: list[dict[str, Any]]
     task_id: bodies.Id | None = None
 
 
 def mount(app: web.Application) -> None:
+    """Add this frontend's routes."""
     app[_TRANSLATED] = {}
     for method, name, handler in (
         ("GET", "version", _version),
@@ -77,12 +85,12 @@ def _served(handler: _Handler) -> Callable[[web.Request], Awaitable[web.StreamRe
     @own_auth
     async def serve(request: web.Request) -> web.StreamResponse:
         try:
-            hub, grant = request.app[HUB], exchange.grant_of(request)
+            router, grant = request.app[ROUTER], exchange.grant_of(request)
             grant.require("trainer")
             described = await exchange.describe(request, grant)
-            if described.get("protocol") == "openreward":
-                return await handler(request, Hosting(hub, grant, described))
-            return await handler(request, Translating(hub, grant, described, request.app[_TRANSLATED]))
+            if described.protocol == "openreward":
+                return await handler(request, Hosting(router, grant, described))
+            return await handler(request, Translating(router, grant, described, request.app[_TRANSLATED]))
         except FleetError as error:
             return exchange.respond({"detail": _named(error)}, _status(error))
 
@@ -91,8 +99,10 @@ def _served(handler: _Handler) -> Callable[[web.Request], Awaitable[web.StreamRe
 
 def _status(error: FleetError) -> int:
     # On 410 the client ends the session. It would repeat the request on 502 and 504, and takes 404 for an old server.
-    status = 410 if isinstance(error, RolloutLost) else status_of(error)
-    return 500 if status in (404, 502, 504) else status
+    fault = faults.of(error)
+    if fault.ends_rollout:
+        return 410
+    return 500 if fault.status in (404, 502, 504) else fault.status
 
 
 def _named(error: FleetError) -> str:
@@ -101,13 +111,13 @@ def _named(error: FleetError) -> str:
 
 def _rollout(request: web.Request) -> str:
     try:
-        return exchange.shaped(request.headers.get("X-Session-ID", "").strip(), bodies.Id)
+        return exchange.checked_body(request.headers.get("X-Session-ID", "").strip(), bodies.Name)
     except SpecError:
         raise SpecError("X-Session-ID must hold the id that /create_session gave.") from None
 
 
 async def _version(request: web.Request, sessions: Sessions) -> web.Response:
-    return exchange.respond(sessions.described.get("version", {"version": None, "build_sha": None}))
+    return exchange.respond(sessions.described.version or {"version": None, "build_sha": None})
 
 
 async def _catalogue(request: web.Request, sessions: Sessions) -> web.Response:
@@ -121,7 +131,7 @@ async def _new_session(request: web.Request, sessions: Sessions) -> web.StreamRe
         raise SpecError("A session cannot set the environment's variables.", hint="Use `envs` in fleet.yaml.")
     events = Events()
     await events.prepare(request)
-    await events.send("task_id", new_id().encode())
+    await events.send("task_id", new_name().encode())
     await events.send("end", b"")
     return events
 
@@ -132,7 +142,7 @@ async def _old_session(request: web.Request, sessions: Sessions) -> web.Response
 
 async def _create(request: web.Request, sessions: Sessions) -> web.Response:
     rollout, body = _rollout(request), await exchange.read_json(request)
-    exchange.shaped(body, _Create)
+    exchange.checked_body(body, _Create)
     await sessions.create(rollout, body, _secrets(request))
     return exchange.respond({"sid": rollout})
 
@@ -163,16 +173,14 @@ async def _read(request: web.Request, sessions: Sessions) -> web.Response:
 
 
 async def _call(request: web.Request, sessions: Sessions) -> web.StreamResponse:
-    call = exchange.shaped(await exchange.read_json(request), _Call)
+    call = exchange.checked_body(await exchange.read_json(request), _Call)
     work = functools.partial(sessions.call, _rollout(request), call.name, call.input)
     return await _stream(request, sessions, call.task_id, work)
 
 
 async def _score_group(request: web.Request, sessions: Sessions) -> web.StreamResponse:
-    group, rollout = exchange.shaped(await exchange.read_json(request), _Group), _rollout(request)
-    if not isinstance(sessions, Hosting) or not (await sessions.read(rollout, "task_tools"))[1].get(
-        "supports_score_group"
-    ):
+    group, rollout = exchange.checked_body(await exchange.read_json(request), _Group), _rollout(request)
+    if not isinstance(sessions, Hosting) or not await sessions.scores_groups(rollout):
         return exchange.respond({"detail": "This environment has no score_group."}, 404)
     work = functools.partial(sessions.score_group, rollout, group.candidates)
     return await _stream(request, sessions, group.task_id, work)
@@ -182,7 +190,7 @@ async def _stream(
     request: web.Request, sessions: Sessions, task_id: str | None, work: Callable[[str], Awaitable[Any]]
 ) -> web.StreamResponse:
     """The task id is the request's key, so a client that comes back with it gets the first run's result."""
-    rollout, key = _rollout(request), task_id or new_id()
+    rollout, key = _rollout(request), task_id or new_name()
     await sessions.renew(rollout)
     events = Events()
     await events.prepare(request)
@@ -204,7 +212,7 @@ async def _is_gone(sessions: Sessions, rollout: str) -> bool:
     try:
         await sessions.renew(rollout)
     except FleetError as error:
-        return isinstance(error, RolloutLost | Unauthorized)
+        return faults.of(error).ends_rollout or isinstance(error, Unauthorized)
     return False
 
 

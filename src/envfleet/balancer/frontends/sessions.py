@@ -1,6 +1,5 @@
 """What an openreward session means: for a hosted openreward environment, and for every other kind."""
 
-import contextlib
 import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,9 +7,10 @@ from typing import Any
 
 from envfleet.auth import Grant
 from envfleet.balancer.frontends import exchange
-from envfleet.balancer.router import Hub
+from envfleet.balancer.router import Router
 from envfleet.errors import FleetError, RolloutLost, SpecError
-from envfleet.guest.kinds import openenv, openreward
+from envfleet.guest import contract
+from envfleet.wire import messages
 
 _Answer = tuple[int, Any]
 _SPARE = 10_000
@@ -19,53 +19,56 @@ _FINISHED = {"ok": False, "error": "The episode has finished.", "reason": "episo
 
 
 class Sessions(ABC):
-    """Made for one request, with its caller's grant."""
+    """The sessions of openreward's protocol. One of these is made for each request, with its caller's grant."""
 
-    def __init__(self, hub: Hub, grant: Grant, described: dict[str, Any]) -> None:
-        self.hub, self.grant, self.described = hub, grant, described
+    def __init__(self, router: Router, grant: Grant, described: messages.Description) -> None:
+        self.router, self.grant, self.described = router, grant, described
 
     @abstractmethod
     async def look_up(self, environment: str | None, route: str, body: Any) -> _Answer:
         """A request that has no session: names, tools, splits and tasks."""
 
     @abstractmethod
-    async def create(self, rollout: str, body: dict[str, Any], secrets: dict[str, str]) -> None: ...
+    async def create(self, rollout: str, body: dict[str, Any], secrets: dict[str, str]) -> None:
+        """Open a session's rollout. `rollout` is the session's id, here and below."""
 
     @abstractmethod
     async def read(self, rollout: str, route: str) -> _Answer:
         """The session's prompt, messages or tools."""
 
     @abstractmethod
-    async def call(self, rollout: str, tool: str, args: dict[str, Any], key: str) -> dict[str, Any]: ...
+    async def call(self, rollout: str, tool: str, args: dict[str, Any], key: str) -> dict[str, Any]:
+        """Call a tool, once for each key, and give openreward's form of its result."""
 
     async def renew(self, rollout: str) -> None:
-        await self.hub.request(self.grant, "touch", rollout)
+        """Renew the session's lease."""
+        await self.router.request(self.grant, messages.Touch(), rollout)
 
     async def delete(self, rollout: str) -> None:
-        with contextlib.suppress(RolloutLost):
-            await self.hub.request(self.grant, "close", rollout)
+        """Close the session's rollout."""
+        await self.router.request(self.grant, messages.Close(), rollout)
 
-    async def _open(self, rollout: str, task: Any) -> dict[str, Any]:
+    async def _open(self, rollout: str, task: Any) -> messages.Opened:
         # The client repeats a /create whose reply it did not get.
-        return await self.hub.request(self.grant, "open", rollout, {"task": task}, rollout)
+        return await self.router.request(self.grant, messages.Open(task, alias=True), rollout)
 
-    async def _call(self, rollout: str, tool: str, args: dict[str, Any], key: str) -> dict[str, Any]:
-        return await self.hub.request(self.grant, "call", rollout, {"tool": tool, "args": args}, key)
+    async def _call(self, rollout: str, tool: str, args: dict[str, Any], key: str) -> messages.CallResult:
+        return await self.router.request(self.grant, messages.Call(tool, args), rollout, key)
 
     async def _relay(self, task: Any, route: str, path: str, body: Any) -> _Answer:
         """Only the environment's code can list its tasks, and it runs only in a rollout."""
         method = "GET" if route in ("splits", "list_environments") else "POST"
-        async with exchange.borrowed(self.hub, self.grant, task) as rollout:
+        async with exchange.borrowed(self.router, self.grant, task) as rollout:
             asked = {"method": method, "path": path, "body": body}
-            status, reply = await exchange.ask(self.hub, self.grant, rollout, "http", asked)
+            status, reply = await exchange.ask(self.router, self.grant, rollout, "http", asked)
         return status, reply
 
 
 class Hosting(Sessions):
-    """The environment's own server answers, and the balancer remembers nothing."""
+    """Sessions of a hosted openreward environment. Its own server answers, and the balancer remembers nothing."""
 
     async def look_up(self, environment: str | None, route: str, body: Any) -> _Answer:
-        listings = dict(self.described["environments"])
+        listings = dict(self.described.environments)
         name = (environment or next(iter(listings))).lower()
         if route == "list_environments":
             return 200, list(listings)
@@ -73,31 +76,37 @@ class Hosting(Sessions):
             return 404, {"detail": f"This fleet has no environment {name!r}. It has: {', '.join(listings)}."}
         if route == "tools":
             return 200, listings[name]
-        return await self._relay(openreward.CATALOGUE, route, f"/{name}/{route}", body)
+        return await self._relay(contract.OPENREWARD_CATALOGUE, route, f"/{name}/{route}", body)
 
     async def create(self, rollout: str, body: dict[str, Any], secrets: dict[str, str]) -> None:
-        await self._open(rollout, {openreward.CREATE: body | {"secrets": secrets}})
+        await self._open(rollout, {contract.OPENREWARD_CREATE: body | {"secrets": secrets}})
 
     async def read(self, rollout: str, route: str) -> _Answer:
-        status, reply = await exchange.ask(self.hub, self.grant, rollout, route)
+        status, reply = await exchange.ask(self.router, self.grant, rollout, route)
         return status, reply
 
     async def call(self, rollout: str, tool: str, args: dict[str, Any], key: str) -> dict[str, Any]:
         reply = await self._call(rollout, tool, args, key)
-        said, outcome = exchange.text_of(reply["content"]), reply.get("structured") or {}
+        said, outcome = messages.text_of(reply.content), reply.structured or {}
         if "details" in outcome:
-            pairs = zip(reply["content"], outcome["details"], strict=True)
+            pairs = zip(reply.content, outcome["details"], strict=True)
             blocks = [block | {"detail": detail} for block, detail in pairs]
-            return _output(blocks, outcome["metadata"], outcome["reward"], reply["done"])
+            return _output(blocks, outcome["metadata"], outcome["reward"], reply.done)
         if "reason" in outcome:
             return {"ok": False, "error": said, "reason": outcome["reason"]}
-        if reply["done"] and not outcome:
+        if reply.done and not outcome:
             return _FINISHED
         raise FleetError(said)
 
+    async def scores_groups(self, rollout: str) -> bool:
+        """Whether the session's environment has a `score_group`."""
+        _, listing = await self.read(rollout, "task_tools")
+        return bool(listing.get("supports_score_group"))
+
     async def score_group(self, rollout: str, candidates: list[dict[str, Any]], key: str) -> Any:
+        """What the environment's `score_group` gives."""
         status, reply = await exchange.ask(
-            self.hub, self.grant, rollout, "score_group", {"candidates": candidates}, key
+            self.router, self.grant, rollout, "score_group", {"candidates": candidates}, key
         )
         if status != 200:
             raise FleetError(str(reply["detail"]))
@@ -105,7 +114,9 @@ class Hosting(Sessions):
 
 
 @dataclass
-class _Episode:
+class TranslatedSession:
+    """What the balancer keeps for a session of any other kind. `finished_by` is the key of the call that ended it."""
+
     prompt: str
     ground_truth: Any
     extra: dict[str, Any]
@@ -113,16 +124,20 @@ class _Episode:
 
 
 class Translating(Sessions):
-    """In openreward a reward comes with a tool's result. So the call that ends the episode is scored, and a
+    """Sessions of an environment of any other kind.
+
+    In openreward a reward comes with a tool's result. So the call that ends the episode is scored, and a
     terminal tool, which the model does not see, scores the model's last message.
 
     The ground truth waits here until then, out of the tools' reach.
     """
 
-    def __init__(self, hub: Hub, grant: Grant, described: dict[str, Any], episodes: dict[str, _Episode]) -> None:
-        super().__init__(hub, grant, described)
-        self._episodes = episodes
-        self._names = [tool["name"] for tool in described["tools"]]
+    def __init__(
+        self, router: Router, grant: Grant, described: messages.Description, sessions: dict[str, TranslatedSession]
+    ) -> None:
+        super().__init__(router, grant, described)
+        self._sessions = sessions
+        self._names = [tool.name for tool in described.tools]
         self._terminal = "final_answer"
         while self._terminal in self._names:
             self._terminal += "_"
@@ -130,13 +145,13 @@ class Translating(Sessions):
     async def look_up(self, environment: str | None, route: str, body: Any) -> _Answer:
         if route == "tools":
             return 200, self._tools()
-        if self.described.get("protocol") == "openenv":  # Its task routes are the same as openreward's.
-            name = self.described["environment"]
+        if self.described.protocol == "openenv":  # Its task routes are the same as openreward's.
+            name = self.described.environment
             path = f"/{route}" if route == "list_environments" else f"/{environment or name}/{route}"
-            status, reply = await self._relay(openenv.RELAYED, route, path, body)
+            status, reply = await self._relay(contract.OPENENV_RELAYED, route, path, body)
             return status, {"env_name": name, **reply} if isinstance(reply, dict) else reply
         if route in ("list_environments", "splits"):
-            return 200, [self.described["name"]] if route == "list_environments" else []
+            return 200, [self.described.name] if route == "list_environments" else []
         raise SpecError("This environment lists no tasks.", hint="Give each session a Task with your own task_spec.")
 
     async def create(self, rollout: str, body: dict[str, Any], secrets: dict[str, str]) -> None:
@@ -151,66 +166,68 @@ class Translating(Sessions):
         line = spec if spec.keys() & _TASK_LINE else {"task": spec}
         if not isinstance(extra := line.get("extra", {}), dict):
             raise SpecError("The task's `extra` must be an object.")
-        observation = (await self._open(rollout, line.get("task")))["observation"]
+        observation = (await self._open(rollout, line.get("task"))).observation
         parts = (part for part in (line.get("prompt"), observation) if part is not None)
         prompt = "\n\n".join(part if isinstance(part, str) else json.dumps(part) for part in parts)
-        self._episodes.setdefault(rollout, _Episode(prompt, line.get("ground_truth"), extra))
+        self._sessions.setdefault(rollout, TranslatedSession(prompt, line.get("ground_truth"), extra))
         self._forget_abandoned()
 
     async def read(self, rollout: str, route: str) -> _Answer:
         await self.renew(rollout)
         if route == "task_tools":
             return 200, self._tools()
-        turns = [("system", self.described["system_prompt"]), ("user", self._episodes[rollout].prompt)]
+        turns = [("system", self.described.system_prompt), ("user", self._sessions[rollout].prompt)]
         if route == "prompt":
             return 200, [_text(text) for _, text in turns if text]
         return 200, [{"role": role, "blocks": [_text(text)]} for role, text in turns if text]
 
     async def call(self, rollout: str, tool: str, args: dict[str, Any], key: str) -> dict[str, Any]:
-        episode = self._episode(rollout)
-        if episode.finished_by not in ("", key):
+        session = self._session(rollout)
+        if session.finished_by not in ("", key):
             return _FINISHED
+        metadata: dict[str, Any]
         if tool == self._terminal:
             blocks, completion, metadata = [], args.get("message", ""), {}
         elif tool not in self._names:
             return {"ok": False, "error": f"Unknown tool {tool!r}.", "reason": "not_found"}
         else:
             reply = await self._call(rollout, tool, args, key)
-            blocks, metadata = list(map(_block, reply["content"])), {"is_error": reply["is_error"]}
-            if not reply["done"]:
+            blocks, metadata = list(map(_block, reply.content)), {"is_error": reply.is_error}
+            if not reply.done:
                 return _output(blocks, metadata, None, False)
-            completion = exchange.text_of(reply["content"])
-        if episode.finished_by not in ("", key):  # Calls overlapped, and only the first to finish is scored.
+            completion = messages.text_of(reply.content)
+        if session.finished_by not in ("", key):  # Calls overlapped, and only the first to finish is scored.
             return _FINISHED
-        episode.finished_by = key
-        body = {"completion": completion, "ground_truth": episode.ground_truth, "extra": episode.extra}
-        scored = await self.hub.request(self.grant, "reward", rollout, body, f"{key}.reward")
-        metadata |= {"scores": scored["scores"], "logs": scored["logs"]}
-        return _output(blocks, metadata, sum(scored["scores"].values()), True)
+        session.finished_by = key
+        reward = messages.Reward(completion, session.ground_truth, session.extra)
+        scored = await self.router.request(self.grant, reward, rollout, f"{key}.reward")
+        metadata |= {"scores": scored.scores, "logs": scored.logs}
+        return _output(blocks, metadata, sum(scored.scores.values()), True)
 
     async def renew(self, rollout: str) -> None:
         await super().renew(rollout)
-        episode = self._episode(rollout)
-        del self._episodes[rollout]  # Put back last, so that the longest unused comes first.
-        self._episodes[rollout] = episode
+        session = self._session(rollout)
+        del self._sessions[rollout]  # Put back last, so that the longest unused comes first.
+        self._sessions[rollout] = session
 
     async def delete(self, rollout: str) -> None:
-        self._episodes.pop(rollout, None)
+        self._sessions.pop(rollout, None)
         await super().delete(rollout)
 
     def _forget_abandoned(self) -> None:
         """No more episodes than slots can be live. The margin covers nodes that are out of reach for a while."""
-        while len(self._episodes) > _SPARE and len(self._episodes) > _SPARE + 2 * self.hub.status()["slots"]:
-            del self._episodes[next(iter(self._episodes))]
+        while len(self._sessions) > _SPARE and len(self._sessions) > _SPARE + 2 * self.router.status().slots:
+            del self._sessions[next(iter(self._sessions))]
 
-    def _episode(self, rollout: str) -> _Episode:
-        if rollout not in self._episodes:
+    def _session(self, rollout: str) -> TranslatedSession:
+        if rollout not in self._sessions:
             raise RolloutLost("This balancer does not know the session: it restarted, or another one created it.")
-        return self._episodes[rollout]
+        return self._sessions[rollout]
 
     def _tools(self) -> dict[str, Any]:
         tools = [
-            {name: tool[name] for name in ("name", "description", "input_schema")} for tool in self.described["tools"]
+            {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
+            for tool in self.described.tools
         ]
         terminal = {"name": self._terminal, "arg": "message", "description": "End the episode, and score it."}
         return {"tools": tools, "terminal_tool": terminal, "supports_score_group": False}

@@ -7,6 +7,7 @@ from envfleet.balancer.observe.monitor import monitoring
 
 
 def mount(app: web.Application) -> None:
+    """Add the routes of the metrics and the dashboard."""
     app.cleanup_ctx.append(monitoring)
     app.add_routes(metrics.routes)
     app.add_routes(dashboard.routes)

@@ -9,11 +9,14 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from envfleet.balancer.observe import verdicts
+from envfleet import faults
+from envfleet.balancer.observe import diagnoses
 from envfleet.balancer.observe.monitor import FRESH_SECONDS, LISTED, MONITOR, Monitor
 from envfleet.balancer.observe.samples import points
 from envfleet.balancer.observe.totals import SUM, Totals, quantile
+from envfleet.wire import messages
 from envfleet.wire.access import GRANT, own_auth
+from envfleet.wire.status import NodeStatus, RolloutSummary
 
 _PATIENCE = 1.0
 _SPANS = {"5m": 300, "1h": 3600, "24h": 86400}
@@ -35,6 +38,7 @@ routes = web.RouteTableDef()
 
 @routes.get("/dashboard/data")
 async def data(request: web.Request) -> web.Response:
+    """All that the page shows."""
     request[GRANT].require("viewer")
     monitor = request.app[MONITOR]
     await asyncio.gather(monitor.stats_poll.refresh(_PATIENCE), monitor.records_poll.refresh(_PATIENCE))
@@ -44,19 +48,22 @@ async def data(request: web.Request) -> web.Response:
 
 @routes.get("/dashboard/record")
 async def record(request: web.Request) -> web.Response:
-    body = {"rollout": request.query.get("rollout", "")}
-    return _json(await request.app[MONITOR].hub.request(request[GRANT], "record", body=body))
+    """One rollout's record."""
+    wanted = messages.FindRecord(request.query.get("rollout", ""))
+    return _json(await request.app[MONITOR].router.request(request[GRANT], wanted))
 
 
 @routes.get("/dashboard")
 @own_auth
 async def to_page(request: web.Request) -> web.Response:
+    """The page, at the address with a slash, which its relative links need."""
     raise web.HTTPFound("dashboard/")
 
 
 @routes.get("/dashboard/{name:[a-z.]*}")
 @own_auth
 async def page(request: web.Request) -> web.Response:
+    """One of the page's own files."""
     name = request.match_info["name"] or "index.html"
     if name not in _FILES:
         raise web.HTTPNotFound
@@ -73,32 +80,39 @@ def _json(value: Any) -> web.Response:
 
 
 def _view(monitor: Monitor, span: float) -> dict[str, Any]:
-    now, status, totals = time.monotonic(), monitor.hub.status(), monitor.totals
-    recent, nodes = monitor.history.since(now - verdicts.WINDOW), status["nodes"]
-    rollouts = _rollouts([*monitor.records, *monitor.hub.lost])
+    now, status, totals = time.monotonic(), monitor.router.status(), monitor.totals
+    recent, nodes = monitor.samples.since(now - diagnoses.WINDOW), status.nodes
+    rollouts = _rollouts([*monitor.records, *monitor.router.nodes.losses])
     tools = [_tool(totals, name) for name in totals.by_label("calls")]
-    faults = {f"timed out in {tool['name']}": tool["timeouts"] for tool in tools}
+    failures = {f"timed out in {tool['name']}": tool["timeouts"] for tool in tools}
     outcomes = monitor.outcomes()
-    faults["timed out in setup or reward"] = max(outcomes.get("timeout", 0) - sum(faults.values()), 0)
-    faults["failed in the reward"] = totals.count("rewards", "error")
-    recently = any(each["failed"] and (each["ago"] is None or each["ago"] < verdicts.WINDOW) for each in rollouts)
+    failures["timed out in setup or reward"] = max(outcomes.get(faults.TIMEOUT.reason, 0) - sum(failures.values()), 0)
+    failures |= {
+        f"internal errors in {name}": totals.count("internal_errors", name) for name in totals.by_label("calls")
+    }
+    failures["failed in the reward"] = totals.count("rewards", "error")
+    recently = any(each["failed"] and (each["ago"] is None or each["ago"] < diagnoses.WINDOW) for each in rollouts)
     return {
-        **{key: status[key] for key in ("name", "slots", "busy", "waiting")},
-        "cost": status.get("cost") or {},
+        **{key: getattr(status, key) for key in ("name", "slots", "busy", "waiting")},
+        "cost": status.cost or {},
         "recovered": totals.count("recovered"),
         "verdicts": {
-            "bottleneck": verdicts.bottleneck(recent, monitor.loads),
-            "oversized": verdicts.oversized(recent, sum(node["state"] == "ready" for node in nodes)),
-            "failing": verdicts.failing(nodes, outcomes, faults, recently),
+            "bottleneck": diagnoses.bottleneck(recent, monitor.loads),
+            "oversized": diagnoses.oversized(recent, sum(node.state == "ready" for node in nodes)),
+            "failing": diagnoses.failing(nodes, outcomes, failures, recently),
         },
-        "nodes": [
-            {key: node.get(key) for key in ("id", "state", "slots", "busy", "error")}
-            | {"load": monitor.loads.get(node["id"]), "memory": monitor.stats.get(node["id"], {}).get("memory_bytes")}
-            for node in nodes
-        ],
-        "points": points(monitor.history.since(now - span), now),
+        "nodes": [_node(monitor, node) for node in nodes],
+        "points": points(monitor.samples.since(now - span), now),
         "tools": sorted(tools, key=lambda tool: -tool["seconds"]),
         "rollouts": rollouts,
+    }
+
+
+def _node(monitor: Monitor, node: NodeStatus) -> dict[str, Any]:
+    stats = monitor.stats.get(node.id)
+    return {key: getattr(node, key) for key in ("id", "state", "slots", "busy", "error")} | {
+        "load": monitor.loads.get(node.id),
+        "memory": stats.memory_bytes if stats else None,
     }
 
 
@@ -114,23 +128,23 @@ def _tool(totals: Totals, name: str) -> dict[str, Any]:
     }
 
 
-def _rollouts(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _rollouts(records: list[RolloutSummary]) -> list[dict[str, Any]]:
     """Failures first, then those that are open, but never so many of either that they hide the rest."""
     now = time.time()
-    rows = sorted({record["id"]: _row(record, now) for record in records}.values(), key=lambda row: row["ago"] or 0)
+    rows = sorted({record.id: _row(record, now) for record in records}.values(), key=lambda row: row["ago"] or 0)
     failed = [row for row in rows if row["failed"]][: LISTED // 2]
     running = [row for row in rows if not row["failed"] and row["outcome"] == "open"][: LISTED // 8]
     return [*failed, *running, *(row for row in rows if not row["failed"] and row["outcome"] == "ok")][:LISTED]
 
 
-def _row(record: dict[str, Any], now: float) -> dict[str, Any]:
-    ended = record["ended"]
+def _row(record: RolloutSummary, now: float) -> dict[str, Any]:
+    ended = record.ended
     # Of a rollout lost with its node, the balancer knows only the end.
-    known = record["started"] != ended
-    return {key: record[key] for key in ("id", "node", "outcome", "recovered", "rewards")} | {
-        "error": record["error"][:300],
-        "failed": bool(record["error"]),
-        "calls": record["calls"] if known else None,
-        "seconds": (ended or now) - record["started"] if known else None,
+    known = record.started != ended
+    return {key: getattr(record, key) for key in ("id", "node", "outcome", "recovered", "rewards")} | {
+        "error": record.error[:300],
+        "failed": bool(record.error),
+        "calls": record.call_count if known else None,
+        "seconds": (ended or now) - record.started if known else None,
         "ago": now - ended if ended else None,
     }

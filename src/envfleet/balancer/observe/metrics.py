@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import get_args
 
 from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -14,8 +15,8 @@ from envfleet.balancer.observe.monitor import MONITOR, Monitor
 from envfleet.balancer.observe.totals import SUM
 from envfleet.wire.access import GRANT
 from envfleet.wire.histogram import BOUNDS
+from envfleet.wire.status import CostStatus, NodeState
 
-_STATES = ("connecting", "starting", "ready", "draining", "unreachable", "failed")
 _EDGES = [*map(floatToGoString, BOUNDS), "+Inf"]
 
 routes = web.RouteTableDef()
@@ -23,6 +24,7 @@ routes = web.RouteTableDef()
 
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
+    """Every metric, in the format that the scraper accepts."""
     request[GRANT].require("viewer")
     monitor = request.app[MONITOR]
     await monitor.stats_poll.refresh()
@@ -31,6 +33,8 @@ async def metrics(request: web.Request) -> web.Response:
 
 
 class _Fleet(Collector):
+    """The fleet's metrics, for prometheus_client to encode."""
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
 
@@ -38,26 +42,26 @@ class _Fleet(Collector):
         return itertools.chain(self._gauges(), self._counters(), self._histograms())
 
     def _gauges(self) -> Iterator[Metric]:
-        status, stats = self._monitor.hub.status(), self._monitor.stats
-        nodes, cost = {node["id"]: node for node in status["nodes"]}, status.get("cost") or {}
+        status, stats = self._monitor.router.status(), self._monitor.stats
+        nodes, cost = {node.id: node for node in status.nodes}, status.cost or CostStatus()
         for name, text, value in (
-            ("slots", "Slots on nodes that take rollouts.", status["slots"]),
-            ("busy_slots", "Slots that hold a rollout.", status["busy"]),
-            ("waiting_rollouts", "Rollouts queued at this balancer.", status["waiting"]),
-            ("spent_usd", "Dollars spent so far.", cost.get("spent_usd")),
-            ("hourly_usd", "Dollars an hour for the nodes now rented.", cost.get("hourly_usd")),
-            ("budget_usd", "The total budget in dollars.", cost.get("budget_usd")),
+            ("slots", "Slots on nodes that take rollouts.", status.slots),
+            ("busy_slots", "Slots that hold a rollout.", status.busy),
+            ("waiting_rollouts", "Rollouts queued at this balancer.", status.waiting),
+            ("spent_usd", "Dollars spent so far.", cost.spent_usd),
+            ("hourly_usd", "Dollars an hour for the nodes now rented.", cost.hourly_usd),
+            ("budget_usd", "The total budget in dollars.", cost.budget_usd),
         ):
             if value is not None:  # An unknown price is absent, never 0.
                 yield GaugeMetricFamily(f"envfleet_{name}", text, value)
-        states = dict.fromkeys(_STATES, 0) | Counter(node["state"] for node in nodes.values())
+        states = dict.fromkeys(get_args(NodeState), 0) | Counter(node.state for node in nodes.values())
         yield _labelled(GaugeMetricFamily, "nodes", "Nodes in each state.", "state", states)
         answering = {node: stats[node] for node in nodes if node in stats}
         for name, text, values in (
-            ("ready", "1 if the node takes rollouts.", {id: node["state"] == "ready" for id, node in nodes.items()}),
-            ("busy_slots", "The node's slots that hold a rollout.", {id: node["busy"] for id, node in nodes.items()}),
-            ("cpus", "The node's CPUs.", {id: each["cpus"] for id, each in answering.items()}),
-            ("memory_bytes", "Memory of the node's processes.", {id: x["memory_bytes"] for id, x in answering.items()}),
+            ("ready", "1 if the node takes rollouts.", {id: node.state == "ready" for id, node in nodes.items()}),
+            ("busy_slots", "The node's slots that hold a rollout.", {id: node.busy for id, node in nodes.items()}),
+            ("cpus", "The node's CPUs.", {id: each.cpus for id, each in answering.items()}),
+            ("memory_bytes", "Memory of the node's processes.", {id: x.memory_bytes for id, x in answering.items()}),
         ):
             yield _labelled(GaugeMetricFamily, f"node_{name}", text, "node", values)
 
@@ -78,12 +82,16 @@ class _Fleet(Collector):
             ("calls", "Tool calls.", "tool", totals.by_label("calls")),
         ):
             yield _labelled(CounterMetricFamily, name, text, label, values)
-        for key, text in (("errors", "Calls whose result had is_error."), ("timeouts", "Calls that ran out of time.")):
+        for key, text in (
+            ("errors", "Calls whose result had is_error."),
+            ("internal_errors", "Those of them that an MCP server answered with JSON-RPC error -32603."),
+            ("timeouts", "Calls that ran out of time."),
+        ):
             values = {tool: totals.count(key, tool) for tool in totals.by_label("calls")}
             yield _labelled(CounterMetricFamily, f"call_{key}", text, "tool", values)
 
     def _histograms(self) -> Iterator[Metric]:
-        totals, waits = self._monitor.totals, self._monitor.hub.waits
+        totals, waits = self._monitor.totals, self._monitor.router.admission.waits
         text = "Time from asking this balancer for a slot to getting one."
         yield HistogramMetricFamily("envfleet_slot_wait_seconds", text, _cumulative(waits.counts), waits.sum)
         for name, text, key in (

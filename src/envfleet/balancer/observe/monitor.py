@@ -5,15 +5,17 @@ import bisect
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
 
 from aiohttp import web
 
-from envfleet.balancer.observe.samples import History, Sample
+from envfleet import faults
+from envfleet.balancer.observe.diagnoses import DELAY
+from envfleet.balancer.observe.samples import Sample, Samples
 from envfleet.balancer.observe.totals import Totals
-from envfleet.balancer.observe.verdicts import DELAY
-from envfleet.balancer.router import HUB, Hub
+from envfleet.balancer.router import ROUTER, Router
+from envfleet.wire import messages
 from envfleet.wire.histogram import BOUNDS
+from envfleet.wire.status import NodeStats, RolloutSummary
 
 SAMPLE_SECONDS = 5.0
 FRESH_SECONDS = 1.9
@@ -21,7 +23,7 @@ LISTED = 40
 _NODES_A_SECOND = 20
 _PROMPT_BUCKETS = bisect.bisect_right(BOUNDS, DELAY)
 # A node's word, on its return, for a rollout that the balancer has already counted as lost.
-_ABANDONED = "abandoned"
+_ABANDONED = faults.ABANDONED.reason
 _ANSWERING = ("starting", "ready", "draining")
 
 
@@ -35,13 +37,14 @@ class Poll:
         self._fresh_until = 0.0
 
     async def refresh(self, patience: float | None = None) -> None:
-        """A frozen node holds a poll up for seconds; after `patience` the caller goes on with the last answer."""
+        """Ask again, unless the last answer is fresh. After `patience` seconds the caller goes on with that one."""
         if not self._task or (self._task.done() and time.monotonic() >= self._fresh_until):
             self._task = asyncio.create_task(self._run())
         for done in (await asyncio.wait([self._task], timeout=patience))[0]:
             done.result()
 
     def cancel(self) -> None:
+        """Stop a question that is under way."""
         if self._task:
             self._task.cancel()
 
@@ -51,20 +54,23 @@ class Poll:
 
 
 class Monitor:
-    def __init__(self, hub: Hub) -> None:
-        self.hub = hub
-        self.history = History()
+    """What the dashboard and the metrics show: samples over time, and what the nodes last answered."""
+
+    def __init__(self, router: Router) -> None:
+        self.router = router
+        self.samples = Samples()
         self.totals = Totals()
-        self.stats: dict[str, dict[str, Any]] = {}
+        self.stats: dict[str, NodeStats] = {}
         self.loads: dict[str, float] = {}
-        self.records: list[dict[str, Any]] = []
+        self.records: list[RolloutSummary] = []
         self.stats_poll = Poll(self._ask_stats)
         self.records_poll = Poll(self._ask_records)
         self._openings = Totals(count_past=False)
-        self._stats_time = self._sample_time = float("-inf")
+        self._stats_asked = self._stats_time = self._sample_time = float("-inf")
 
     def outcomes(self) -> dict[str, float]:
-        outcomes: Counter[str] = Counter(self.hub.outcomes)
+        """How many rollouts have ended in each way."""
+        outcomes: Counter[str] = Counter(self.router.nodes.outcomes)
         outcomes.update(self.totals.by_label("outcomes"))
         del outcomes[_ABANDONED]
         return {"ok": 0, **outcomes}
@@ -75,47 +81,49 @@ class Monitor:
         if now - self._sample_time < spacing:
             return
         self._sample_time = now
-        status, waits = self.hub.status(), self.hub.waits
-        for node in status["nodes"]:
-            if node["state"] in _ANSWERING:
-                self._openings.report(node["id"], node.get("pid"), {"opened": node.get("opened", 0)})
+        status, waits = self.router.status(), self.router.admission.waits
+        for node in status.nodes:
+            if node.state in _ANSWERING:
+                self._openings.report(node.id, NodeStats(tag=str(node.pid), opened=node.opened))
         watched = now - self._stats_time < 2 * max(SAMPLE_SECONDS, len(self.stats) / _NODES_A_SECOND)
-        self.history.add(
+        self.samples.add(
             Sample(
                 time=now,
-                slots=status["slots"],
-                busy=status["busy"],
-                waiting=status["waiting"],
-                spent=(status.get("cost") or {}).get("spent_usd"),
+                slots=status.slots,
+                busy=status.busy,
+                waiting=status.waiting,
+                spent=status.cost.spent_usd if status.cost else None,
                 opened=self._openings.count("opened"),
                 granted=sum(waits.counts),
                 delayed=sum(waits.counts[_PROMPT_BUCKETS:]),
                 waited=waits.sum,
-                refused=self.hub.outcomes["busy"],
+                refused=self.router.nodes.outcomes[faults.BUSY.reason],
                 latency=tuple(self.totals.buckets("running", *self.totals.by_label("calls"))) if watched else (),
             )
         )
 
     async def _ask_stats(self) -> int:
         asked = time.monotonic()
-        answers = await self.hub.ask_all("stats", {})
+        answers = await self.router.nodes.ask_all(messages.GetStats())
         self.loads = {}
         for node, stats in answers.items():
-            self.totals.report(node, stats.get("boot"), stats)
+            self.totals.report(node, stats)
             if before := self.stats.get(node):
-                used = max(stats["cpu_seconds"] - before["cpu_seconds"], 0)
-                self.loads[node] = min(used / (asked - before["asked"]) / stats["cpus"], 1)
-        self.stats = {node: stats | {"asked": asked} for node, stats in answers.items()}
+                used = max(stats.cpu_seconds - before.cpu_seconds, 0)
+                self.loads[node] = min(used / (asked - self._stats_asked) / stats.cpus, 1)
+        self.stats, self._stats_asked = answers, asked
         self._stats_time = time.monotonic()
         return len(answers)
 
     async def _ask_records(self) -> int:
-        limit = max(2 * LISTED // max(len(self.hub.status()["nodes"]), 1), 2)
-        answers = await self.hub.ask_all("records", {"limit": limit, "brief": True})
+        limit = max(2 * LISTED // max(len(self.router.nodes.all), 1), 2)
+        answers = await self.router.nodes.ask_all(messages.ListSummaries(limit))
         # What failed on a node just before it fell silent is the likeliest clue to why.
-        silent = [record for record in self.records if record["error"] and record["node"] not in answers]
-        fresh = (record for answer in answers.values() for record in answer["records"])
-        self.records = [record for record in fresh if record["outcome"] != _ABANDONED] + silent[:LISTED]
+        silent = [record for record in self.records if record.error and record.node not in answers]
+        fresh = {record.id: record for answer in answers.values() for record in answer}
+        counted_here = {record.id for record in self.router.nodes.losses}
+        self.records = [record for record in fresh.values() if not (record.error and record.id in counted_here)]
+        self.records += silent[:LISTED]
         return len(answers)
 
 
@@ -123,7 +131,8 @@ MONITOR = web.AppKey("monitor", Monitor)
 
 
 async def monitoring(app: web.Application) -> AsyncIterator[None]:
-    monitor = app[MONITOR] = Monitor(app[HUB])
+    """Keep a `Monitor` for as long as the application runs."""
+    monitor = app[MONITOR] = Monitor(app[ROUTER])
 
     async def sample_for_ever() -> None:
         while True:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ LATENCY_SECONDS = 15
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """The fleet at one moment."""
+
     time: float
     slots: int = 0
     busy: int = 0
@@ -33,7 +36,7 @@ class Sample:
     latency: tuple[float, ...] = ()  # Histogram buckets; empty while nobody watches.
 
 
-class History:
+class Samples:
     """Every sample of the last hour or more, and one a minute for a day."""
 
     def __init__(self) -> None:
@@ -41,18 +44,20 @@ class History:
         self._coarse: deque[Sample] = deque(maxlen=KEPT)
 
     def add(self, sample: Sample) -> None:
+        """Keep a sample, which is newer than all the others."""
         self._fine.append(sample)
         if not self._coarse or sample.time - self._coarse[-1].time >= COARSE_SECONDS:
             self._coarse.append(sample)
 
     def since(self, start: float) -> list[Sample]:
+        """The samples from this time on, oldest first."""
         older = (sample for sample in self._coarse if sample.time < self._fine[0].time)
         return [sample for sample in itertools.chain(older, self._fine) if sample.time >= start]
 
 
 def points(samples: Sequence[Sample], now: float) -> list[dict[str, Any]]:
     """What the plots draw: at most MAX_POINTS steps, each summing up the samples in it."""
-    stride = max(-(-(len(samples) - 1) // MAX_POINTS), 1)
+    stride = max(math.ceil((len(samples) - 1) / MAX_POINTS), 1)
     drawn = []
     for at in range(0, len(samples) - 1, stride):
         step = samples[at : at + stride + 1]

@@ -1,1 +1,1 @@
-"""Environments written for other frameworks, run unchanged. A module named for a kind has `load(folder) -> Kind`."""
+"""One module for each kind of Python environment. Each has a `load(folder)` that gives its `Kind`."""

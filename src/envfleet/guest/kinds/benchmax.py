@@ -9,11 +9,13 @@ from typing import Any
 import envfleet
 from envfleet import hosted_layout
 from envfleet.errors import SpecError
+from envfleet.guest import values
 from envfleet.guest.interface import Episode, Kind
-from envfleet.guest.kinds import results, scripts
+from envfleet.guest.kinds import scripts
 
 
 def load(folder: Path) -> Kind:
+    """The environment in a folder."""
     with scripts.naming_missing_modules():
         capture_logs()
         if found := hosted_layout.benchmax_bundle(folder):
@@ -121,6 +123,8 @@ def _others(extra: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Episode(Episode):
+    """One rollout's session with the environment."""
+
     def __init__(self, kind: BenchmaxKind, rollout: str) -> None:
         self._kind, self._rollout = kind, rollout
         self._env: Any = None
@@ -135,8 +139,8 @@ class _Episode(Episode):
 
     async def call(self, tool: str, args: dict[str, Any]) -> dict[str, Any]:
         if tool not in self._tools:
-            return results.unknown_tool(tool, self._tools)
-        return results.of(await self._env.run_tool(self._rollout, tool, **args))
+            return values.unknown_tool(tool, self._tools)
+        return values.result_with(await self._env.run_tool(self._rollout, tool, **args))
 
     async def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
         return await self._env.compute_reward(self._rollout, completion, ground_truth, **_others(extra))

@@ -10,6 +10,7 @@ from envfleet.guest.kinds import scripts
 
 
 def load(folder: Path) -> Kind:
+    """The class in a bundle, as an envfleet or a benchmax environment."""
     manifest = bundling.read_manifest(folder)
     scripts.require_python(manifest["python"])
     sys.path.append(str(folder / bundling.SOURCES))

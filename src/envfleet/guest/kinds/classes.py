@@ -8,11 +8,12 @@ from typing import Any
 
 from envfleet.environment import Environment
 from envfleet.errors import SpecError
-from envfleet.guest import schemas, values
+from envfleet.guest import contract, schemas, values
 from envfleet.guest.interface import Episode, Kind
 
 
 def load(folder: Path) -> Kind:
+    """The one subclass of `Environment` in the folder's environment.py."""
     module = importlib.import_module("environment")
     found = {item for item in vars(module).values() if isinstance(item, type) and issubclass(item, Environment)}
     found -= {base for each in found for base in each.__mro__[1:]} | {Environment}
@@ -24,6 +25,8 @@ def load(folder: Path) -> Kind:
 
 
 class ClassKind(Kind):
+    """A subclass of `Environment`, with an instance for each rollout. `make` builds one, if the class needs arguments."""
+
     copies = True
 
     def __init__(self, cls: type[Environment], make: Callable[[], Environment] | None = None) -> None:
@@ -45,6 +48,7 @@ class ClassKind(Kind):
             self._blocking.add("setup")  # The instance is made there.
 
     def shape(self, tool: str) -> schemas.Shape:
+        """A tool's schema, and how its arguments are converted."""
         if tool not in self._shapes:
             self._shapes[tool] = schemas.of_call(inspect.getattr_static(self.cls, tool).__get__(self, self.cls))
         return self._shapes[tool]
@@ -65,6 +69,8 @@ class ClassKind(Kind):
 
 
 class _ClassEpisode(Episode):
+    """One rollout's instance."""
+
     def __init__(self, kind: ClassKind, rollout: str, workspace: Path) -> None:
         self._kind, self._place = kind, (rollout, workspace)
         self._instance: Any = None
@@ -79,30 +85,30 @@ class _ClassEpisode(Episode):
 
     def call(self, tool: str, args: dict[str, Any]) -> Any:
         if tool not in self._kind.orders:
-            return values.tool_error(f"Unknown tool {tool[:100]!r}. The tools are: {', '.join(self._kind.orders)}.")
+            return values.unknown_tool(tool, self._kind.orders)
         try:
             args = self._kind.shape(tool).convert(args)
         except schemas.BadArguments as error:
-            return values.tool_error(f"Bad arguments for {tool}: {error}.")
+            return contract.tool_error(f"Bad arguments for {tool}: {error}.")
         # Through the class, since an attribute that shares a tool's name would hide it.
         method = inspect.getattr_static(self._kind.cls, tool) if tool in vars(self._instance) else None
         bound = getattr(self._instance, tool) if method is None else method.__get__(self._instance, self._kind.cls)
         return values.then(bound(**args), values.tool_result)
 
     def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
-        return _offer(self._instance.reward, [completion, ground_truth], extra)
+        return _call_with_extra(self._instance.reward, [completion, ground_truth], extra)
 
     def group_reward(
         self, rollouts: list[str], completions: list[Any], ground_truths: list[Any], extra: dict[str, Any]
     ) -> Any:
-        return _offer(self._instance.group_reward, [rollouts, completions, ground_truths], extra)
+        return _call_with_extra(self._instance.group_reward, [rollouts, completions, ground_truths], extra)
 
     def close(self) -> Any:
         return None if self._instance is None else self._instance.close()
 
 
-def _offer(method: Callable[..., Any], args: list[Any], extra: dict[str, Any]) -> Any:
-    """Trainers pass whole dataset rows as `extra`, so the method gets only what it can take."""
+def _call_with_extra(method: Callable[..., Any], args: list[Any], extra: dict[str, Any]) -> Any:
+    """Call a reward. Trainers pass whole dataset rows as `extra`, so the method gets only what it can take."""
     if extra:
         taken = {"self", *list(inspect.signature(method).parameters)[: len(args)]}
         extra = values.accepted(method, {name: value for name, value in extra.items() if name not in taken}, {})

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +10,13 @@ from envfleet.guest import serve
 
 
 class McpClient:
-    """Results are the real `mcp.types` where those are in use, since rewards test them with `isinstance`."""
+    """One rollout's MCP servers, with the methods of fastmcp's client, which its documentation describes.
+
+    Results are the real `mcp.types` where those are in use, since rewards test them with `isinstance`.
+    """
+
+    def __init__(self, rollout: str) -> None:
+        self._ask = partial(serve.ask_mcp, rollout)
 
     def is_connected(self) -> bool:
         return True
@@ -24,12 +31,12 @@ class McpClient:
         return True
 
     async def call_tool_mcp(self, name: str, arguments: dict[str, Any] | None = None, **_: Any) -> Any:
-        return _typed("CallToolResult", await _call(name, arguments))
+        return _typed("CallToolResult", await self._call(name, arguments))
 
     async def call_tool(
         self, name: str, arguments: dict[str, Any] | None = None, *_: Any, raise_on_error: bool = True, **__: Any
     ) -> Any:
-        raw = await _call(name, arguments)
+        raw = await self._call(name, arguments)
         content, structured = _typed("CallToolResult", raw).content, raw.get("structuredContent")
         if raw["isError"] and raise_on_error:
             kind = getattr(sys.modules.get("fastmcp.exceptions"), "ToolError", RuntimeError)
@@ -39,24 +46,23 @@ class McpClient:
         return SimpleNamespace(content=content, structured_content=structured, data=data, is_error=raw["isError"])
 
     async def list_tools(self) -> Any:
-        return _typed("ListToolsResult", await serve.ask_agent("tools/list", {})).tools
+        return _typed("ListToolsResult", await self._ask("tools/list", {})).tools
 
     async def list_resources(self) -> Any:
-        return _typed("ListResourcesResult", await serve.ask_agent("resources/list", {})).resources
+        return _typed("ListResourcesResult", await self._ask("resources/list", {})).resources
 
     async def read_resource(self, uri: object) -> Any:
-        return _typed("ReadResourceResult", await serve.ask_agent("resources/read", {"uri": str(uri)})).contents
+        return _typed("ReadResourceResult", await self._ask("resources/read", {"uri": str(uri)})).contents
 
     async def list_prompts(self) -> Any:
-        return _typed("ListPromptsResult", await serve.ask_agent("prompts/list", {})).prompts
+        return _typed("ListPromptsResult", await self._ask("prompts/list", {})).prompts
 
     async def get_prompt(self, name: str, arguments: dict[str, Any] | None = None) -> Any:
         params = {"name": name, "arguments": arguments or {}}
-        return _typed("GetPromptResult", await serve.ask_agent("prompts/get", params))
+        return _typed("GetPromptResult", await self._ask("prompts/get", params))
 
-
-async def _call(name: str, arguments: dict[str, Any] | None) -> dict[str, Any]:
-    return {"isError": False} | await serve.ask_agent("tools/call", {"name": name, "arguments": arguments or {}})
+    async def _call(self, name: str, arguments: dict[str, Any] | None) -> dict[str, Any]:
+        return {"isError": False} | await self._ask("tools/call", {"name": name, "arguments": arguments or {}})
 
 
 def _typed(name: str, raw: dict[str, Any]) -> Any:

@@ -11,17 +11,15 @@ from typing import Any
 
 from envfleet import hosted_layout
 from envfleet.errors import SpecError
+from envfleet.guest import values
+from envfleet.guest.contract import OPENENV_RELAYED, OPENENV_STEP
 from envfleet.guest.interface import Episode, Kind
-from envfleet.guest.kinds import asgi, results, scripts
+from envfleet.guest.kinds import asgi, scripts
 from envfleet.textfile import read_text
-
-# The task of a rollout that OpenEnv's own client drives: it sends the reset itself, and may send several.
-RELAYED = {"@openenv": "relayed"}
-# No MCP tool of an OpenEnv environment may have this name.
-STEP = "step"
 
 
 def load(folder: Path) -> Kind:
+    """The environment in a folder."""
     with scripts.naming_missing_modules():
         import yaml
 
@@ -71,6 +69,8 @@ class _FolderAsPackage:
 
 
 class _Kind(Kind):
+    """An OpenEnv application, called in this process."""
+
     def __init__(self, app: Any) -> None:
         self.app = app
         self._lifespan: asgi.Lifespan | None = None
@@ -104,6 +104,8 @@ class _Kind(Kind):
 
 
 class _Episode(Episode):
+    """One rollout's session with the environment."""
+
     def __init__(self, kind: _Kind) -> None:
         self._kind = kind
         self._socket: asgi.Socket | None = None
@@ -139,7 +141,7 @@ class _Episode(Episode):
         if not self._steps_call_tools:
             # Every action inherits `metadata`, which is for the harness and not for the model.
             properties = {name: field for name, field in actions.get("properties", {}).items() if name != "metadata"}
-            offered.append((STEP, actions.get("description"), actions | {"properties": properties}))
+            offered.append((OPENENV_STEP, actions.get("description"), actions | {"properties": properties}))
         self._tools = [name for name, _, _ in offered]
         return [
             {"name": name, "description": about or "", "input_schema": schema or {"type": "object"}, "order": "plain"}
@@ -147,7 +149,7 @@ class _Episode(Episode):
         ]
 
     async def setup(self, task: Any) -> Any:
-        self._relayed = task == RELAYED
+        self._relayed = task == OPENENV_RELAYED
         if self._relayed:
             return await self._kind.started()
         if not isinstance(task, dict | None):
@@ -161,15 +163,15 @@ class _Episode(Episode):
 
     async def call(self, tool: str, args: dict[str, Any]) -> dict[str, Any]:
         if not self._relayed and tool not in self._tools:
-            return results.unknown_tool(tool, self._tools)
-        if tool == STEP:
+            return values.unknown_tool(tool, self._tools)
+        if tool == OPENENV_STEP:
             return await self._step(args)
         if self._steps_call_tools:
             # Only a step tells the reward, and whether the episode is over.
             return await self._step({"type": "call_tool", "tool_name": tool, "arguments": args})
         reply = await self._rpc("tools/call", {"name": tool, "arguments": args})
         if reply.get("error"):
-            return results.of(reply["error"]["message"], is_error=True, structured=reply)
+            return values.result_with(reply["error"]["message"], is_error=True, structured=reply)
         return _tool_result(reply["result"]) | {"structured": reply}
 
     async def _step(self, action: dict[str, Any]) -> dict[str, Any]:
@@ -178,13 +180,13 @@ class _Episode(Episode):
         self._unanswered -= 1
         data = reply["data"]
         if reply["type"] == "error":
-            return results.of(_explain(data), is_error=True, structured={"error": data})
+            return values.result_with(_explain(data), is_error=True, structured={"error": data})
         self._total += data.get("reward") or 0
         seen = {name: value for name, value in data["observation"].items() if name != "metadata"}
         if seen.keys() != {"tool_name", "result", "error"}:
-            result = results.of(seen)
+            result = values.result_with(seen)
         elif seen["error"]:
-            result = results.of(seen["error"]["message"], is_error=True)
+            result = values.result_with(seen["error"]["message"], is_error=True)
         else:
             result = _tool_result(seen["result"])
         return result | {"structured": data, "done": bool(data.get("done")) and not self._relayed}
@@ -221,7 +223,7 @@ class _Episode(Episode):
 
 def _tool_result(result: Any) -> dict[str, Any]:
     if not (isinstance(result, dict) and isinstance(result.get("content"), list)):
-        return results.of(result)
+        return values.result_with(result)
     blocks = [{name: value for name, value in block.items() if value is not None} for block in result["content"]]
     return {"content": blocks, "is_error": bool(result.get("is_error"))}
 

@@ -13,17 +13,16 @@ from unittest import mock
 
 from envfleet import hosted_layout
 from envfleet.errors import SpecError
+from envfleet.guest import values
+from envfleet.guest.contract import OPENREWARD_CATALOGUE, OPENREWARD_CREATE
 from envfleet.guest.interface import Episode, Kind
-from envfleet.guest.kinds import asgi, results, scripts
+from envfleet.guest.kinds import asgi, scripts
 
-# A task with this one key holds the body of openreward's /create, and `secrets`. Any other task is the task_spec.
-CREATE = "@openreward"
-# The task of a rollout that only looks up splits and tasks.
-CATALOGUE = {CREATE: "catalogue"}
 SESSION_ROUTES = ("prompt", "messages", "task_tools", "score_group")
 
 
 def load(folder: Path) -> Kind:
+    """The environment in a folder."""
     script = hosted_layout.openreward_script(folder)
     assert script
     with scripts.naming_missing_modules():
@@ -60,6 +59,8 @@ def _servers_built_by(script: Path) -> list[Any]:
 
 
 class _Kind(Kind):
+    """An openreward server's application, called in this process."""
+
     def __init__(self, app: Any) -> None:
         self._app = app
 
@@ -80,6 +81,8 @@ class _Kind(Kind):
 
 
 class _Episode(Episode):
+    """One rollout's session with the environment."""
+
     def __init__(self, app: Any, rollout: str) -> None:
         self._app = app
         self._headers = {"x-session-id": rollout}
@@ -90,11 +93,11 @@ class _Episode(Episode):
         self._failure = ""
 
     async def setup(self, task: Any) -> Any:
-        self._catalogue = task == CATALOGUE
+        self._catalogue = task == OPENREWARD_CATALOGUE
         if self._catalogue:
             return None
-        whole = isinstance(task, dict) and task.keys() == {CREATE}
-        create: dict[str, Any] = dict(task[CREATE]) if whole else {"task_spec": {} if task is None else task}
+        whole = isinstance(task, dict) and task.keys() == {OPENREWARD_CREATE}
+        create: dict[str, Any] = dict(task[OPENREWARD_CREATE]) if whole else {"task_spec": {} if task is None else task}
         # The fleet's `secrets` arrive as variables, among others that are of no use as secrets.
         secrets = {name: value for name, value in os.environ.items() if re.search("KEY|TOKEN|SECRET|PASSWORD", name)}
         entries = {name: {"value": value} for name, value in (secrets | create.pop("secrets", {})).items()}
@@ -112,15 +115,15 @@ class _Episode(Episode):
         if status != 200:
             # In openreward a tool that raises ends the session. It may have been the grader, so no score is safe.
             self._failure = f"The tool {tool!r} raised: {reply['detail']}"
-            return results.of(str(reply["detail"]), is_error=True, done=True, structured={"raised": True})
+            return values.result_with(str(reply["detail"]), is_error=True, done=True, structured={"raised": True})
         if not reply["ok"]:
-            return results.of(reply["error"], is_error=True, structured={"reason": reply.get("reason")})
+            return values.result_with(reply["error"], is_error=True, structured={"reason": reply.get("reason")})
         output = reply["output"]
         self._total += output["reward"] or 0
         self._finished |= output["finished"]
         details = [block.pop("detail", None) for block in output["blocks"]]
         structured = {"reward": output["reward"], "metadata": output["metadata"], "details": details}
-        return {"content": output["blocks"], "done": output["finished"], "structured": structured}
+        return {"content": output["blocks"], "done": bool(output["finished"]), "structured": structured}
 
     async def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> dict[str, float]:
         if not self._finished and not self._failure and (terminal := (await self._listing()).get("terminal_tool")):

@@ -19,10 +19,13 @@ _Functions = dict[str, Callable[..., Any]]
 
 
 def load(folder: Path) -> Kind:
-    return _Workdir(folder)
+    """The reward functions in the folder's reward_fn.py."""
+    return _RewardFunctions(folder)
 
 
-class _Workdir(Kind):
+class _RewardFunctions(Kind):
+    """The tables of functions that reward_fn.py defines."""
+
     closes = False
 
     def __init__(self, folder: Path) -> None:
@@ -36,7 +39,7 @@ class _Workdir(Kind):
     def describe(self) -> dict[str, Any]:
         if any(b"mcp_client" in file.read_bytes() for file in self._folder.glob("*.py")):
             for name in ("mcp.types", "fastmcp.client.client"):  # Seen here, they are preloaded for every rollout.
-                with contextlib.suppress(ImportError):
+                with contextlib.suppress(Exception):  # The reward may never import it.
                     importlib.import_module(name)
         return {"tools": [], "system_prompt": self._prompt}
 
@@ -49,7 +52,9 @@ class _Workdir(Kind):
 
 
 class _Scoring(Episode):
-    def __init__(self, kind: _Workdir, rollout: str, workspace: Path) -> None:
+    """One rollout, as its reward functions are told of it."""
+
+    def __init__(self, kind: _RewardFunctions, rollout: str, workspace: Path) -> None:
         self._kind, self._rollout, self._workspace = kind, rollout, workspace
         self._task: Any = None
 
@@ -57,11 +62,11 @@ class _Scoring(Episode):
         self._task = task
 
     def call(self, tool: str, args: dict[str, Any]) -> Any:
-        raise NotImplementedError("A workdir's tools are in its MCP servers.")
+        raise NotImplementedError("The folder's tools are in its MCP servers.")
 
     def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
         given = {"completion": "" if completion is None else completion, "ground_truth": ground_truth}
-        given |= {"workspace": self._workspace, "mcp_client": McpClient(), "rollout_id": self._rollout}
+        given |= {"workspace": self._workspace, "mcp_client": McpClient(self._rollout), "rollout_id": self._rollout}
         return self._run(self._kind.single, extra | given, values.scores)
 
     def group_reward(

@@ -1,56 +1,67 @@
 """The client side of the Model Context Protocol over stdio, in its revisions with a handshake and without."""
 
-from envfleet import __version__
-from envfleet.errors import RolloutLost
-from envfleet.runtimes.rpc import Done, Message, Process
+import json
+from collections.abc import Callable
+from typing import Any
 
-HANDSHAKE_REVISION = "2025-11-25"
-STATELESS_REVISION = "2026-07-28"
+from envfleet.errors import FleetError, RolloutLost, SpecError
+from envfleet.guest.contract import ToolResult, tool_error
+from envfleet.runtimes.rpc import JsonLine, OnReply, RpcProcess, bad_reply
+from envfleet.runtimes.server import Outcome, Work
+from envfleet.wire import mcp
+from envfleet.wire.values import check_value
+
 MAX_PAGES = 1000
-_CLIENT = {"name": "envfleet", "version": __version__}
-_META = {
-    "io.modelcontextprotocol/protocolVersion": STATELESS_REVISION,
-    "io.modelcontextprotocol/clientCapabilities": {},
-    "io.modelcontextprotocol/clientInfo": _CLIENT,
+# The Python SDK drops a message that is nested about 200 deep, and never answers it.
+MAX_ARGUMENT_DEPTH = 190
+# In the `_meta` of a result or of one of its blocks, or in an error's `data`. Its value is the message.
+FAULT_KEY = "envfleet/fault"
+_STATELESS_META = {
+    f"{mcp.META_PREFIX}protocolVersion": mcp.STATELESS_REVISIONS[-1],
+    f"{mcp.META_PREFIX}clientCapabilities": {},
+    f"{mcp.META_PREFIX}clientInfo": mcp.IMPLEMENTATION,
 }
-_NO_SUCH_METHOD = -32601
 
 
-class Connection:
-    def __init__(self, name: str, process: Process) -> None:
+class McpSession:
+    """The agent's session with one MCP server."""
+
+    def __init__(self, name: str, process: RpcProcess) -> None:
         self.name, self.process = name, process
-        self._extra: Message = {}
+        self._stateless = False
         process.on_request = self._answer
 
     async def open(self) -> None:
+        """Shake hands, or else find that the server speaks the revision that has no handshake."""
         # The server answers with the revision it speaks, and tools are listed and called alike in all of them.
-        hello = {"protocolVersion": HANDSHAKE_REVISION, "capabilities": {}, "clientInfo": _CLIENT}
-        reply = await self.process.ask("initialize", hello)
+        hello = {"protocolVersion": mcp.HANDSHAKE_REVISIONS[-1], "capabilities": {}, "clientInfo": mcp.IMPLEMENTATION}
+        reply = await self.ask("initialize", hello)
         if "result" in reply:
             self.process.send({"jsonrpc": "2.0", "method": "notifications/initialized"})
             return
-        self._extra = {"_meta": _META}
+        self._stateless = True
         if "result" not in await self.ask("server/discover", {}):
             raise RolloutLost(f"MCP server {self.name!r} refused to start: {reply.get('error')}.", reason="server_died")
 
-    def request(self, method: str, params: Message, done: Done) -> int:
-        return self.process.request(method, params | self._extra, done)
+    def request(self, method: str, params: dict[str, Any], on_reply: OnReply) -> int:
+        """Send a request, and give its id."""
+        return self.process.request(self._message(method, params), on_reply)
 
-    async def ask(self, method: str, params: Message) -> Message:
-        return await self.process.ask(method, params | self._extra)
+    async def ask(self, method: str, params: dict[str, Any]) -> JsonLine:
+        """The reply to a request, which holds a `result` or an `error`."""
+        return await self.process.ask(self._message(method, params))
 
-    async def listing(self, what: str) -> list[Message]:
+    async def listing(self, what: str) -> list[dict[str, Any]]:
         """Every page of `tools`, `resources` or `prompts`."""
-        items: list[Message] = []
-        params: Message = {}
+        items: list[dict[str, Any]] = []
+        params: dict[str, Any] = {}
         for _ in range(MAX_PAGES):
             reply = await self.ask(f"{what}/list", params)
-            if _error(reply).get("code") == _NO_SUCH_METHOD:
+            if error_in(reply).get("code") == mcp.NO_SUCH_METHOD:
                 return items
             if not isinstance(page := reply.get("result"), dict):
-                raise RolloutLost(
-                    f"MCP server {self.name!r} could not list its {what}: {_error(reply)}.", reason="setup"
-                )
+                message = f"MCP server {self.name!r} could not list its {what}: {error_in(reply)}."
+                raise RolloutLost(message, reason="setup")
             items += page.get(what) or []
             if not page.get("nextCursor"):
                 return items
@@ -58,36 +69,90 @@ class Connection:
         raise RolloutLost(f"MCP server {self.name!r} lists over {MAX_PAGES} pages of {what}.", reason="setup")
 
     def cancel(self, number: int) -> None:
-        """A cancelled request gets no reply, so any later one shows that the server is listening again."""
-        if done := self.process.forget(number):
+        """Cancel a request. It then gets no reply, so that of a later one stands in: the server is listening again."""
+        if on_reply := self.process.forget(number):
             params = {"requestId": number, "reason": "timed out"}
             self.process.send({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": params})
-            self.request("server/discover" if self._extra else "ping", {}, done)
+            self.request("server/discover" if self._stateless else "ping", {}, on_reply)
 
-    def _answer(self, message: Message) -> None:
+    def _message(self, method: str, params: dict[str, Any]) -> JsonLine:
+        if self._stateless:
+            params = params | {"_meta": _STATELESS_META}
+        return {"jsonrpc": "2.0", "method": method, "params": params}
+
+    def _answer(self, message: JsonLine) -> None:
         if message["method"] == "notifications/message":
             self.process.tail.add(f"{message.get('params')}\n".encode(errors="replace"))
         elif "id" in message:
-            refusal = {"error": {"code": _NO_SUCH_METHOD, "message": "This client offers no such capability."}}
+            refusal = {"error": {"code": mcp.NO_SUCH_METHOD, "message": "This client offers no such capability."}}
             reply = {"result": {}} if message["method"] == "ping" else refusal
             self.process.send({"jsonrpc": "2.0", "id": message["id"], **reply})
 
 
-def tool_result(reply: Message) -> Message:
-    """A reply to `tools/call` in our own form. A server's refusal, as of bad arguments, is the model's to read."""
-    result = reply.get("result")
-    if not isinstance(result, dict):
-        return _refusal(str(_error(reply).get("message", "The server gave no result.")))
-    if result.get("resultType") == "input_required":
-        return _refusal("The tool asked for input from a user, and there is none.")
-    content = result.get("content")
-    return {"content": content or [], "is_error": result.get("isError"), "structured": result.get("structuredContent")}
+class McpWork(Work):
+    """A call of an MCP server's tool."""
+
+    __slots__ = ("_number", "_session")
+
+    def __init__(self, session: McpSession, params: dict[str, Any], on_reply: OnReply) -> None:
+        self._session = session
+        self._number = session.request("tools/call", params, on_reply)
+
+    def cancel(self) -> None:
+        self._session.cancel(self._number)
+
+    def interrupt(self, since: float, done: Callable[[], None]) -> None:
+        self._session.process.interrupt(since, signal_it=False, done=done)
 
 
-def _refusal(text: str) -> Message:
-    return {"content": [{"type": "text", "text": text}], "is_error": True}
+def refuse_unsendable(params: dict[str, Any]) -> ToolResult | None:
+    """The result of a call that MCP's JSON cannot carry, such as one with half an emoji. Servers drop those unanswered."""
+    try:
+        check_value(params["arguments"], "arguments", MAX_ARGUMENT_DEPTH)
+        json.dumps(params, allow_nan=False, ensure_ascii=False).encode()
+    except UnicodeError:
+        return tool_error("The call holds a lone surrogate, which is not valid Unicode.")
+    except ValueError:
+        return tool_error("The arguments hold a number that is not finite.")
+    except SpecError as error:
+        return tool_error(error.message)
+    return None
 
 
-def _error(reply: Message) -> Message:
+def call_outcome(reply: JsonLine | FleetError) -> Outcome:
+    """What the reply to `tools/call` means. A server's refusal, as of bad arguments, is the model's to read."""
+    if isinstance(reply, FleetError):
+        return Outcome(fault=reply)
+    result, error = reply.get("result"), error_in(reply)
+    if (message := _reported_fault(result, error)) is not None:
+        return Outcome(fault=FleetError(message), reported=True)
+    if isinstance(result, dict):
+        return Outcome(_tool_result(result))
+    if "message" not in error:
+        return Outcome(fault=bad_reply("it has no result and no error"))
+    refusal = tool_error(str(error["message"]))
+    # Many servers give this code to a tool's every exception, bad arguments included, so it cannot count as a fault.
+    refusal["internal_error"] = error.get("code") == mcp.INTERNAL_ERROR
+    return Outcome(refusal)
+
+
+def error_in(reply: JsonLine) -> dict[str, Any]:
+    """A reply's `error`, or an empty one."""
     error = reply.get("error")
     return error if isinstance(error, dict) else {}
+
+
+def _tool_result(result: dict[str, Any]) -> ToolResult:
+    if result.get("resultType") == "input_required":
+        return tool_error("The tool asked for input from a user, and there is none.")
+    content = result.get("content") or []
+    return {"content": content, "is_error": bool(result.get("isError")), "structured": result.get("structuredContent")}
+
+
+def _reported_fault(result: Any, error: dict[str, Any]) -> str | None:
+    """The message of a fault that the server marked. Text cannot mark one, since a model can make a tool repeat text."""
+    places = [error.get("data")]
+    if isinstance(result, dict):
+        blocks = result["content"] if isinstance(result.get("content"), list) else []
+        places += [part.get("_meta") for part in (result, *blocks) if isinstance(part, dict)]
+    return next((str(place[FAULT_KEY]) for place in places if isinstance(place, dict) and place.get(FAULT_KEY)), None)

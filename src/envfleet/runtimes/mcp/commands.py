@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from envfleet.errors import SpecError
+from envfleet.guest.contract import ExecProgram, PythonProgram
 from envfleet.runtimes import build
 from envfleet.runtimes.mcp.config import Entry
 from envfleet.runtimes.zygote import Program
@@ -17,7 +18,7 @@ _LAUNCHERS = frozenset(["fastmcp", "mcp"])
 
 
 async def program_for(entry: Entry, built: build.Build, base: dict[str, str], shown: set[Path]) -> Program:
-    """`shown` gains the paths that the program needs to see in a sandbox."""
+    """The program that runs an entry of the MCP config. `shown` gains the paths that it must see in a sandbox."""
     command, venv, env = list(entry.command), built.venv, base | entry.env
     if command[0] == "uvx" or command[:3] == ["uv", "tool", "run"]:
         command, venv = await _uvx(command[1 if command[0] == "uvx" else 3 :], entry.name)
@@ -40,34 +41,40 @@ async def program_for(entry: Entry, built: build.Build, base: dict[str, str], sh
             hint="List its package in requirements.txt, or install it in setup.sh.",
         )
     python, name = str(venv / "bin" / "python"), f"MCP server {entry.name!r}"
-    if Path(found).parent == venv / "bin" and (how := _as_python(Path(found), command[1:])):
-        return Program(name, [python, *how[0]], env, how[1])
+    if Path(found).parent == venv / "bin" and (forkable := _as_python(Path(found), command[1:])):
+        flags, entrypoint = forkable
+        return Program(name, [python, *flags], env, entrypoint)
     if not Path(found).is_relative_to(venv):
         shown.add(Path(found))
-    return Program(name, [python], {}, {"exec": [found, *command[1:]], "env": env})
+    return Program(name, [python], {}, ExecProgram(kind="exec", argv=[found, *command[1:]], env=env))
 
 
 def _is_script(word: str, folder: Path) -> bool:
     return bool(re.fullmatch(r"[^/-].{0,200}\.(?:py|[mc]?js|sh)", word)) and (folder / word).is_file()
 
 
-def _as_python(command: Path, args: list[str]) -> tuple[list[str], dict[str, object]] | None:
-    """The interpreter's flags, and how the zygote is to run it."""
+def _as_python(command: Path, args: list[str]) -> tuple[list[str], PythonProgram] | None:
+    """The interpreter's flags and the program, if this command is one that a zygote can run in a fork."""
     flags: list[str] = []
     if not re.fullmatch(r"python[\d.]*", command.name):
         with open(command, "rb") as file:
             start = file.read(4096).decode(errors="replace")
         entry = re.search(r"(?m)^from (\w+)[\w.]* import ", start) if start.startswith("#!") else None
-        return (flags, _how([str(command), *args], False, entry[1])) if entry and "python" in start else None
+        return (flags, _python_program([str(command), *args], False, entry[1])) if entry and "python" in start else None
     while args and args[0] in _FORKABLE_FLAGS:
         flags, args = [*flags, args[0]], args[1:]
     if len(args) > 1 and args[0] == "-m":
-        return flags, _how(args[1:], True, args[1].partition(".")[0])
-    return (flags, _how(args, False, "")) if args and os.path.isfile(args[0]) else None
+        return flags, _python_program(args[1:], True, args[1].partition(".")[0])
+    return (flags, _python_program(args, False, "")) if args and os.path.isfile(args[0]) else None
 
 
-def _how(argv: list[str], module: bool, package: str) -> dict[str, object]:
-    return {"argv": argv, "module": module, "own": [package] if package and package not in _LAUNCHERS else []}
+def _python_program(argv: list[str], module: bool, package: str) -> PythonProgram:
+    return {
+        "kind": "python",
+        "argv": argv,
+        "module": module,
+        "own": [package] if package and package not in _LAUNCHERS else [],
+    }
 
 
 def _options(args: list[str], valued: tuple[str, ...], bare: tuple[str, ...], where: str) -> list[tuple[str, str]]:

@@ -1,103 +1,108 @@
 """A server for a folder of MCP servers. Its reward functions get a process when they are first needed."""
 
 import asyncio
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-from envfleet.errors import FleetError, RewardError, SpecError, to_wire
-from envfleet.runtimes.mcp import client
-from envfleet.runtimes.rpc import Done, Message, Process
-from envfleet.runtimes.server import Server, result_of
+from envfleet import faults
+from envfleet.errors import FleetError, RewardError, SpecError
+from envfleet.guest import contract
+from envfleet.runtimes.mcp.client import McpSession, McpWork, call_outcome, error_in, refuse_unsendable
+from envfleet.runtimes.rpc import JsonLine, RpcProcess
+from envfleet.runtimes.server import GuestWork, OnOutcome, Outcome, Server, Work, ask_guest, checked
 from envfleet.runtimes.zygote import Site, Zygote
 from envfleet.system.tasks import background
-from envfleet.wire.serving import as_fleet_error
+from envfleet.wire.access import as_fleet_error
 
 
-@dataclass(slots=True)
-class _Ticket:
-    connection: client.Connection | None = None
-    number: int = 0
+class _LaterWork(Work):
+    """A request that no process has yet, or that needs none."""
+
+    def __init__(self) -> None:
+        self.started: Work | None = None
+
+    def cancel(self) -> None:
+        if self.started is not None:
+            self.started.cancel()
+
+    def interrupt(self, since: float, done: Callable[[], None]) -> None:
+        if self.started is None:
+            done()
+        else:
+            self.started.interrupt(since, done)
 
 
-class WorkdirServer(Server):
-    def __init__(self, site: Site, box: str, tools: dict[str, Zygote], rewards: Zygote | None) -> None:
-        super().__init__(site, box)
+class McpFolderServer(Server):
+    """A process for each MCP server of the folder, and one more, the scorer, for its reward functions."""
+
+    def __init__(self, site: Site, folder_name: str, tools: dict[str, Zygote], rewards: Zygote | None) -> None:
+        super().__init__(site, folder_name)
         self._zygotes, self._rewards = tools, rewards
-        self._connections: dict[str, client.Connection] = {}
-        self._scorer: asyncio.Task[Process] | None = None
-        self._unscored: dict[str, Message] = {}  # Each rollout's setup, until the scorer has had it.
+        self._sessions: dict[str, McpSession] = {}
+        self._scorer: asyncio.Task[RpcProcess] | None = None
+        self._setups: dict[str, contract.Setup] = {}  # Each rollout's, until the scorer has had it.
+        self._reward_faults: dict[str, Outcome] = {}  # What the tools met while a rollout's reward called them.
 
     async def start(self) -> None:
         for name, zygote in self._zygotes.items():
-            self._connections[name] = client.Connection(name, await self.spawn(zygote))
-        for connection in self._connections.values():
-            await connection.open()
+            self._sessions[name] = McpSession(name, await self._spawn(zygote))
+        for session in self._sessions.values():
+            await session.open()
 
-    async def describe(self) -> Message:
+    async def describe(self) -> dict[str, Any]:
         listed = await self._listing("tools")
         schemas = [tool[key] for tool in listed for key in ("inputSchema", "outputSchema") if key in tool]
         tools = [
-            {"name": tool["name"], "description": tool.get("description") or "", "order": "concurrent"}
-            | {"input_schema": tool.get("inputSchema") or {"type": "object"}}
+            {
+                "name": tool["name"],
+                "description": tool.get("description"),
+                "input_schema": tool.get("inputSchema") or {"type": "object"},
+                "order": "concurrent",
+            }
             for tool in listed
         ]
-        for connection in self._connections.values():  # What any call imports is then known to the fork server.
-            await connection.ask("tools/call", {"name": "envfleet-no-such-tool", "arguments": {}})
-        scorer = await result_of(await self._scoring(), "describe", {}) if self._rewards else {}
-        return {"tools": tools, "system_prompt": scorer.get("system_prompt", ""), "schemas": schemas}
+        scorer = await ask_guest(await self._started_scorer(), {"method": "describe"}) if self._rewards else {}
+        return {"tools": tools, "system_prompt": scorer.get("system_prompt"), "schemas": schemas}
 
-    def request(self, method: str, params: Message, done: Done) -> _Ticket:
-        ticket = _Ticket()
-        if method == "call":
-            ticket.connection, name = self._route(params["tool"])
-            ticket.number = ticket.connection.request(
-                "tools/call",
-                {"name": name, "arguments": params["args"]},
-                lambda reply: done(reply if "fault" in reply else {"result": client.tool_result(reply)}),
-            )
-        elif method == "setup":
-            self._unscored[params["rollout"]] = params
-            done({"result": {"observation": None}})
-        elif method == "close" and self._unscored.pop(params["rollout"], None) is not None:
-            done({"result": {}})
-        elif method == "ask":
-            done({"fault": to_wire(SpecError("An environment of MCP servers takes only calls and rewards."))})
+    def request(self, request: contract.EpisodeRequest, on_outcome: OnOutcome) -> Work:
+        work = _LaterWork()
+        if request["method"] == "call":
+            session, name = self._route(request["tool"])
+            params = {"name": name, "arguments": request["args"]}
+            if (refusal := refuse_unsendable(params)) is None:
+                return McpWork(session, params, lambda reply: on_outcome(call_outcome(reply)))
+            on_outcome(Outcome(refusal))
+        elif request["method"] == "setup":
+            self._setups[request["rollout"]] = request
+            on_outcome(Outcome())
+        elif request["method"] == "close" and self._setups.pop(request["rollout"], None) is not None:
+            on_outcome(Outcome())
+        elif request["method"] == "ask":
+            on_outcome(Outcome(fault=SpecError("An environment of MCP servers takes only calls and rewards.")))
         else:
-            background(self._score(method, params, done, ticket))
-        return ticket
+            background(self._send_to_scorer(request, on_outcome, work))
+        return work
 
-    def cancel(self, ticket: _Ticket, age: float | None) -> None:
-        if ticket.connection is not None:
-            process = ticket.connection.process
-            ticket.connection.cancel(ticket.number)
-        elif self._scorer is not None and ticket.number:
-            process = self._scorer.result()
-            process.send({"method": "cancel", "params": {"id": ticket.number}})
-        else:
-            return
-        if age is not None:
-            process.zygote.send({"do": "interrupt", "box": process.number, "age": age, "nudge": not ticket.connection})
-
-    def _route(self, name: str) -> tuple[client.Connection, str]:
+    def _route(self, name: str) -> tuple[McpSession, str]:
         """With several servers a tool is named `SERVER_TOOL`. The first server answers for unknown names."""
-        if len(self._connections) > 1:
-            for server in sorted(self._connections, key=len, reverse=True):
+        if len(self._sessions) > 1:
+            for server in sorted(self._sessions, key=len, reverse=True):
                 if name.startswith(f"{server}_"):
-                    return self._connections[server], name[len(server) + 1 :]
+                    return self._sessions[server], name[len(server) + 1 :]
             name = f"unprefixed:{name}"
-        return next(iter(self._connections.values())), name
+        return next(iter(self._sessions.values())), name
 
-    async def _listing(self, what: str) -> list[Message]:
-        several = len(self._connections) > 1
+    async def _listing(self, what: str) -> list[dict[str, Any]]:
+        several = len(self._sessions) > 1
         return [
             item | {"name": f"{server}_{item['name']}"} if several else item
-            for server, connection in self._connections.items()
-            for item in await connection.listing(what)
+            for server, session in self._sessions.items()
+            for item in await session.listing(what)
         ]
 
-    async def _scoring(self) -> Process:
-        async def start(zygote: Zygote) -> Process:
-            process = await self.spawn(zygote)
+    async def _started_scorer(self) -> RpcProcess:
+        async def start(zygote: Zygote) -> RpcProcess:
+            process = await self._spawn(zygote)
             process.on_request = lambda message: background(self._relay(process, message))
             return process
 
@@ -106,35 +111,47 @@ class WorkdirServer(Server):
         self._scorer = self._scorer or background(start(self._rewards))
         return await asyncio.shield(self._scorer)
 
-    async def _score(self, method: str, params: Message, done: Done, ticket: _Ticket) -> None:
+    async def _send_to_scorer(self, request: contract.EpisodeRequest, on_outcome: OnOutcome, work: _LaterWork) -> None:
+        def finish(outcome: Outcome) -> None:
+            # A reward function may have caught the fault and scored 0, so the fault stands in place of its scores.
+            on_outcome(self._reward_faults.pop(request["rollout"], outcome))
+
         try:
-            process = await self._scoring()
-            if setup := self._unscored.pop(params["rollout"], None):
-                process.request("setup", setup, lambda _: None)
-            ticket.number = process.request(method, params, done)
+            scorer = await self._started_scorer()
         except Exception as error:
-            done({"fault": to_wire(as_fleet_error(error))})
+            on_outcome(Outcome(fault=as_fleet_error(error)))
+            return
+        if setup := self._setups.pop(request["rollout"], None):
+            GuestWork(scorer, setup, lambda _: None)
+        work.started = GuestWork(scorer, request, finish)
 
-    async def _relay(self, scorer: Process, message: Message) -> None:
-        """A request from a reward function's `mcp_client`."""
-        method, params = message["method"], message["params"]
+    async def _relay(self, scorer: RpcProcess, message: JsonLine) -> None:
+        """Answer a request from a reward function's `mcp_client`."""
+        request = checked(message, contract.McpRequest)
         try:
-            reply = await self._for_reward(method, params)
+            reply = await self._for_reward(request["method"], request["params"])
         except FleetError as error:
-            if error.reason == "server_died":
-                return  # The rollout is lost. A reward that heard of it might catch it, and score 0.
+            self._reward_faults.setdefault(request["rollout"], Outcome(fault=error))
             reply = {"error": {"message": str(error)}}
-        scorer.send({"id": message["id"]} | {key: reply[key] for key in ("result", "error") if key in reply})
+        result, said = reply.get("result"), str(error_in(reply).get("message"))
+        scorer.send(contract.McpReply(answers=request["id"], result=result, message=said))
 
-    async def _for_reward(self, method: str, params: Any) -> Message:
+    async def _for_reward(self, method: str, params: dict[str, Any]) -> JsonLine:
         what, _, verb = method.partition("/")
         if verb == "list":
             return {"result": {what: await self._listing(what)}}
         if what == "resources":
-            replies = [await connection.ask(method, params) for connection in self._connections.values()]
+            replies = [await session.ask(method, params) for session in self._sessions.values()]
             return next((reply for reply in replies if "result" in reply), replies[0])
-        connection, name = self._route(params["name"])
-        reply = await connection.ask(method, params | {"name": name})
-        if what == "tools" and "result" not in reply:
-            return {"result": {"content": client.tool_result(reply)["content"], "isError": True}}
-        return reply
+        session, name = self._route(str(params["name"]))
+        params = params | {"name": name}
+        if what != "tools":
+            return await session.ask(method, params)
+        if (refusal := refuse_unsendable(params)) is None:
+            outcome = call_outcome(reply := await session.ask(method, params))
+            if outcome.fault is not None:
+                raise faults.reported_by_environment(outcome.fault) if outcome.reported else outcome.fault
+            if "result" in reply:
+                return reply
+            refusal = outcome.result
+        return {"result": {"content": refusal["content"], "isError": True}}

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
+from envfleet import faults
 from envfleet.balancer.observe.samples import Sample
+from envfleet.wire.status import NodeStatus
 
 WINDOW = 300.0
 DELAY = 1.0
@@ -13,19 +15,25 @@ SATURATED = 0.9
 ENOUGH_SECONDS = 60.0
 HEADROOM = 1.25
 UNHEALTHY = ("unreachable", "failed")
-_ENDINGS = {"node_lost": "lost with a node", "server_died": "lost with a server", "expired": "let the lease expire"}
+_ENDINGS = {
+    faults.NODE_LOST.reason: "lost with a node",
+    faults.SERVER_DIED.reason: "lost with a server",
+    faults.LEASE_EXPIRED.reason: "let the lease expire",
+}
 # Refusals answer the first question. The last two are among the faults, which are counted before a rollout ends.
-_TOLD_ELSEWHERE = ("ok", "busy", "reward", "timeout")
+_TOLD_ELSEWHERE = ("ok", faults.BUSY.reason, faults.REWARD.reason, faults.TIMEOUT.reason)
 
 
-class Verdict(TypedDict):
+class Diagnosis(TypedDict):
+    """The answer to one of the questions, with its facts."""
+
     level: Literal["good", "warn", "bad", "unknown"]
     answer: str
     why: str
 
 
-def bottleneck(samples: Sequence[Sample], loads: Mapping[str, float]) -> Verdict:
-    """`loads` is the share of its CPUs that each node uses."""
+def bottleneck(samples: Sequence[Sample], loads: Mapping[str, float]) -> Diagnosis:
+    """Whether rollouts wait on the fleet. `loads` is the share of its CPUs that each node uses."""
     first, last = samples[0], samples[-1]
     granted, delayed = last.granted - first.granted, last.delayed - first.delayed
     facts = []
@@ -41,60 +49,60 @@ def bottleneck(samples: Sequence[Sample], loads: Mapping[str, float]) -> Verdict
         facts.insert(0, f"{last.waiting} waiting now.")
     if facts:
         advice = "Add nodes or servers." if last.slots else "No node is ready."
-        return Verdict(level="bad", answer="Yes: too few slots", why=" ".join([*facts, advice]))
+        return Diagnosis(level="bad", answer="Yes: too few slots", why=" ".join([*facts, advice]))
     if saturated := sum(load >= SATURATED for load in loads.values()):
         why = f"CPUs are over {SATURATED:.0%} busy on {_count(saturated, 'node')}. Run fewer servers on each."
-        return Verdict(level="bad", answer="Yes: short of CPU", why=why)
+        return Diagnosis(level="bad", answer="Yes: short of CPU", why=why)
     if not granted:
-        return Verdict(level="good", answer="No", why="No rollout has had to wait for a slot.")
+        return Diagnosis(level="good", answer="No", why="No rollout has had to wait for a slot.")
     why = f"{1 - delayed / granted:.0%} of {_count(granted, 'rollout')} got a slot within {DELAY:g} s."
-    return Verdict(level="good", answer="No", why=why)
+    return Diagnosis(level="good", answer="No", why=why)
 
 
-def oversized(samples: Sequence[Sample], nodes: int) -> Verdict:
-    """`nodes` counts those that are ready."""
+def oversized(samples: Sequence[Sample], nodes: int) -> Diagnosis:
+    """Whether fewer nodes would do. `nodes` counts those that are ready."""
     serving = [sample for sample in samples if sample.slots]
     slots = samples[-1].slots
     if not slots or not nodes:
-        return Verdict(level="unknown", answer="No node is ready", why="There are no slots to fill yet.")
+        return Diagnosis(level="unknown", answer="No node is ready", why="There are no slots to fill yet.")
     used = sum(sample.busy for sample in serving) / sum(sample.slots for sample in serving)
     peak = max(sample.busy + sample.waiting for sample in serving)
     facts = f"{used:.0%} of slots were busy on average; the peak demand was {peak}, for {slots} slots."
     enough = max(math.ceil(peak * HEADROOM * nodes / slots), 1)
     # A burst between two samples shows only in the waits it caused.
     if peak and (enough >= nodes or serving[-1].delayed > serving[0].delayed):
-        return Verdict(level="good", answer="No", why=facts)
+        return Diagnosis(level="good", answer="No", why=facts)
     if serving[-1].time - serving[0].time < ENOUGH_SECONDS:
-        return Verdict(level="unknown", answer="Too early to say", why=facts)
+        return Diagnosis(level="unknown", answer="Too early to say", why=facts)
     if not peak and serving[-1].opened == serving[0].opened:
-        return Verdict(level="warn", answer="Yes: it is idle", why=f"No rollout ran on its {_count(slots, 'slot')}.")
+        return Diagnosis(level="warn", answer="Yes: it is idle", why=f"No rollout ran on its {_count(slots, 'slot')}.")
     if enough >= nodes:
-        return Verdict(level="good", answer="No", why=facts)
-    return Verdict(level="warn", answer=f"Yes: {enough} of {nodes} nodes would do", why=facts)
+        return Diagnosis(level="good", answer="No", why=facts)
+    return Diagnosis(level="warn", answer=f"Yes: {enough} of {nodes} nodes would do", why=facts)
 
 
 def failing(
-    nodes: Sequence[Mapping[str, Any]], outcomes: Mapping[str, float], faults: Mapping[str, float], recently: bool
-) -> Verdict:
-    """`faults` counts by name what failed within rollouts. A tool's own error is the model's doing, and is not one."""
-    down = [node for node in nodes if node["state"] in UNHEALTHY]
+    nodes: Sequence[NodeStatus], outcomes: Mapping[str, float], failures: Mapping[str, float], recently: bool
+) -> Diagnosis:
+    """What is failing. `failures` counts by name what failed within rollouts, leaving out the model's own mistakes."""
+    down = [node for node in nodes if node.state in UNHEALTHY]
     counts = {
         _ENDINGS.get(reason, f"ended as “{reason}”"): count
         for reason, count in outcomes.items()
         if reason not in _TOLD_ELSEWHERE
     }
-    ranked = sorted(((count, name) for name, count in {**counts, **faults}.items() if count), reverse=True)
-    facts = [f"{node['id']} is {node['state']}" for node in down[:2]]
+    ranked = sorted(((count, name) for name, count in {**counts, **failures}.items() if count), reverse=True)
+    facts = [f"{node.id} is {node.state}" for node in down[:2]]
     facts += [f"{count:,.0f} {name}" for count, name in ranked[:4]]
     finished = f"{_count(outcomes.get('ok', 0), 'rollout')} ended well."
     if not facts:
-        return Verdict(level="good", answer="Nothing", why=finished)
+        return Diagnosis(level="good", answer="Nothing", why=finished)
     why = f"{'; '.join(facts)}. {finished}"
     if down:
-        return Verdict(level="bad", answer=f"{_count(len(down), 'node')} down", why=why)
+        return Diagnosis(level="bad", answer=f"{_count(len(down), 'node')} down", why=why)
     if recently:
-        return Verdict(level="bad", answer=facts[0], why=why)
-    return Verdict(level="warn", answer="Nothing lately", why=f"Earlier: {why}")
+        return Diagnosis(level="bad", answer=facts[0], why=why)
+    return Diagnosis(level="warn", answer="Nothing lately", why=f"Earlier: {why}")
 
 
 def _count(number: float, noun: str) -> str:

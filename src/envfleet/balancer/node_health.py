@@ -1,0 +1,282 @@
+"""One balancer's view of one node, as a state machine. Pure: events come in, and actions come out.
+
+A balancer that cannot reach a node refuses its own clients' requests for it. It never ends a rollout: another balancer
+may reach the node perfectly well.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from envfleet import faults
+from envfleet.errors import FleetError, RolloutLost, Unauthorized, from_wire
+from envfleet.moves import checked_move
+from envfleet.wire.messages import NodeFacts, NodeHello, NodeLoad
+from envfleet.wire.status import NodeState, NodeStatus
+
+# In ticks of a second, for which an answer has been overdue.
+SUSPECT_AFTER = 4
+LOST_AFTER = 20
+MAX_REFUSED = 100_000
+
+# `dialling` has no greeting on its present link. `suspect` gets no new rollouts. `lost` gets no requests.
+Reach = Literal["dialling", "answering", "suspect", "lost", "removed"]
+REACHES: dict[Reach, tuple[Reach, ...]] = {
+    "dialling": ("answering", "lost", "removed"),
+    "answering": ("dialling", "suspect", "lost", "removed"),
+    "suspect": ("dialling", "answering", "lost", "removed"),
+    "lost": ("dialling", "removed"),
+    "removed": (),
+}
+
+
+# Events, besides the node's own pushes.
+
+
+class Connected(Struct):
+    """A link has opened, and this many `Open` requests are about to be repeated on it."""
+
+    opens_pending: int
+
+
+class Disconnected(Struct):
+    """The link has closed."""
+
+
+class TurnedAway(Struct):
+    """A dial has failed."""
+
+    error: FleetError
+
+
+class Ticked(Struct):
+    """A second has passed, and an answer has been overdue for this many."""
+
+    silence: int
+
+
+class Removed(Struct):
+    """The node is no longer one of the fleet's."""
+
+    why: str
+
+
+class OpenSent(Struct):
+    """An `Open` is on its way to the node."""
+
+
+class RolloutOpened(Struct):
+    """A rollout was opened or forked through this balancer."""
+
+    rollout: str
+
+
+class RequestRefused(Struct):
+    """A client has been told that this rollout is lost."""
+
+    rollout: str
+
+
+Event = (
+    NodeHello
+    | NodeFacts
+    | NodeLoad
+    | Connected
+    | Disconnected
+    | TurnedAway
+    | Ticked
+    | Removed
+    | OpenSent
+    | RolloutOpened
+    | RequestRefused
+)
+
+
+# Actions.
+
+
+class Offer(Struct):
+    """The node's state, or its number of free slots, may have changed."""
+
+
+class Route(Struct):
+    """Ids with this tag lead to this node."""
+
+    tag: str
+
+
+class Unroute(Struct):
+    """No rollout with this tag can be reached ever again."""
+
+    tag: str
+    error: FleetError
+
+
+class GiveUp(Struct):
+    """Close the link, and fail the requests that wait on it."""
+
+
+class CountLost(Struct):
+    """Put these rollouts in the balancer's counts and records, since their node cannot."""
+
+    rollouts: list[str]
+    error: FleetError
+
+
+Action = Offer | Route | Unroute | GiveUp | CountLost
+
+
+class NodeHealth:
+    """Whether a node answers, what it last said of itself, and which of its rollouts this balancer has called lost."""
+
+    def __init__(self, node_id: str, url: str) -> None:
+        """With an empty id, the node goes by the one that it reports."""
+        self.reach: Reach = "dialling"
+        self.facts: NodeFacts | None = None
+        self.lost_because: FleetError | None = None  # Set while it is lost or removed.
+        self._id, self._url = node_id, url
+        self._load = NodeLoad()
+        self._opens_sent = 0
+        self._trouble = ""
+        self._own: set[str] = set()  # Opened through this balancer.
+        self._counted: set[str] = set()
+        self._refused: dict[str, FleetError] = {}
+
+    @property
+    def id(self) -> str:
+        """The node's id, or its address until that is known."""
+        return self._id or (self.facts.id if self.facts else self._url)
+
+    @property
+    def state(self) -> NodeState:
+        """Its state as `status` shows it."""
+        if self.facts is None:
+            return "connecting"
+        return self.facts.state if self.reach == "answering" or self.facts.state == "failed" else "unreachable"
+
+    @property
+    def free(self) -> int:
+        """The node's own count, less the slots that this balancer has asked for and it had not yet seen."""
+        return self._load.free - (self._opens_sent - self._load.opens_seen) if self.reach == "answering" else 0
+
+    @property
+    def idle(self) -> bool:
+        """Whether it holds no rollout, as far as is known."""
+        return not self._load.busy
+
+    @property
+    def ended_because(self) -> FleetError | None:
+        """Why the node said that it was ending."""
+        return from_wire(self.facts.ended_because) if self.facts and self.facts.ended_because else None
+
+    def refusal(self, rollout: str) -> FleetError | None:
+        """Why a request for this rollout must fail. One that was called lost stays so, since a call went missing."""
+        return self._refused.get(rollout) or self.lost_because
+
+    def called_lost(self, rollout: str) -> bool:
+        """Whether this balancer has told a client so, or has counted it so."""
+        return rollout in self._counted
+
+    def status(self) -> NodeStatus:
+        """Its entry in the fleet's status."""
+        status = NodeStatus(id=self.id, url=self._url, state=self.state, error=str(self.ended_because or self._trouble))
+        status.opened, status.busy_seconds = self._load.opened, self._load.busy_seconds
+        if (facts := self.facts) is not None:
+            status.pid, status.fingerprint = facts.pid, facts.fingerprint
+            status.sandbox, status.notes = facts.sandbox, facts.notes
+            if status.state in ("ready", "draining"):
+                status.slots, status.busy = facts.slots, self._load.busy
+        return status
+
+    def handle(self, event: Event) -> list[Action]:
+        """Take one event. What a link still delivers after it was given up on is ignored."""
+        match event:
+            case OpenSent():
+                self._opens_sent += 1
+            case RolloutOpened():
+                self._own.add(event.rollout)
+            case NodeLoad() if self.reach in ("answering", "suspect"):
+                self._load = event
+                self._forget(event.ended)
+                return [Offer()]
+            case NodeFacts() if self.reach in ("answering", "suspect"):
+                self.facts = event
+                return [Offer()]
+            case NodeHello() if self.reach == "dialling":
+                return self._greeted(event)
+            case Connected() if self.reach != "removed":
+                if self.reach == "lost":
+                    self._move("dialling")
+                self.lost_because, self._trouble, self._opens_sent = None, "", event.opens_pending
+            case Disconnected() if self.reach in ("answering", "suspect"):
+                self._move("dialling")
+                return [Offer()]
+            case Ticked():
+                return self._ticked(event.silence)
+            case TurnedAway() if self.reach != "removed":
+                self._trouble = str(event.error)
+                if faults.of(event.error) is faults.REFUSED or isinstance(event.error, Unauthorized):
+                    return [*self._lose("is gone"), *self._count(self._own)]
+            case Removed() if self.reach != "removed":
+                actions = [*self._lose(event.why), *self._count(self._own)]
+                self._move("removed")
+                assert self.lost_because is not None
+                return [Unroute(self.facts.tag, self.lost_because), *actions] if self.facts else actions
+            case RequestRefused() if self.lost_because is not None and len(self._refused) < MAX_REFUSED:
+                self._refused.setdefault(event.rollout, self.lost_because)
+                return self._count({event.rollout})
+        return []
+
+    def _greeted(self, hello: NodeHello) -> list[Action]:
+        actions: list[Action] = []
+        if self.facts is not None and self.facts.tag != hello.facts.tag:
+            error = self._loss("has restarted")
+            actions = [Unroute(self.facts.tag, error), *self._count(self._own, error)]
+        self._forget(list({*self._own, *self._counted, *self._refused} - set(hello.rollouts)))
+        self.facts, self._load = hello.facts, hello.load
+        self._move("answering")
+        return [*actions, Route(hello.facts.tag), Offer()]
+
+    def _ticked(self, silence: int) -> list[Action]:
+        if silence >= LOST_AFTER:
+            return self._lose(f"has not answered for {LOST_AFTER}s")
+        if self.reach == "answering" and silence >= SUSPECT_AFTER:
+            self._move("suspect")
+        elif self.reach == "suspect" and silence < SUSPECT_AFTER:
+            self._move("answering")
+        else:
+            return []
+        return [Offer()]
+
+    def _lose(self, why: str) -> list[Action]:
+        if self.reach in ("lost", "removed"):
+            return []
+        self._move("lost")
+        self.lost_because = self._loss(why)
+        return [Offer(), GiveUp()]
+
+    def _loss(self, why: str) -> FleetError:
+        said = self.ended_because
+        if said is not None and faults.of(said).ends_fleet and faults.of(said).ends_rollout:
+            return said
+        return RolloutLost(
+            f"Node {self.id} ({self._url}) {why}. {said or ''}".strip(),
+            hint="Play the task again, or set `recovery: replay`.",
+            reason="node_lost",
+        )
+
+    def _count(self, rollouts: set[str], error: FleetError | None = None) -> list[Action]:
+        error, new = error or self.lost_because, rollouts - self._counted
+        assert error is not None
+        self._counted |= new
+        return [CountLost(sorted(new), error)] if new else []
+
+    def _forget(self, ended: list[str]) -> None:
+        """The node itself now refuses these."""
+        for rollout in ended:
+            self._own.discard(rollout)
+            self._counted.discard(rollout)
+            self._refused.pop(rollout, None)
+
+    def _move(self, reach: Reach) -> None:
+        self.reach = checked_move(REACHES, self.reach, reach)

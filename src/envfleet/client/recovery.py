@@ -1,0 +1,295 @@
+"""A rollout's attempts: the first, and each replay that takes its place after a fault."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+
+from envfleet import faults
+from envfleet.client import journal, transfer
+from envfleet.client.connection import Connection
+from envfleet.client.renewer import LeaseRenewer
+from envfleet.errors import FleetError, RolloutLost, WorkspaceError, copy_of, to_wire
+from envfleet.wire import ids, messages
+from envfleet.wire.messages import Reply
+from envfleet.wire.protocol import pack, read_reply, unpack
+
+MAX_RECOVERIES = 8
+MAX_OPENS = 10  # Of one attempt, when connections keep breaking.
+MIN_REOPEN_WAIT = 5.0
+MAX_LOG_LINES = 10_000
+_T = TypeVar("_T")
+
+
+@dataclass
+class OpenRollouts:
+    """What a client's rollouts share: its connection, and each one by its present id, whose lease is renewed."""
+
+    connection: Connection
+    by_id: dict[str, "Attempts"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.renewer = LeaseRenewer(self.connection.endpoint, self.by_id)
+
+
+class Attempts:
+    """Runs a rollout's requests on its present attempt, keeps their journal, and rebuilds it when it is lost.
+
+    Each attempt has a new id, so that a node which returns cannot answer for a rollout that has moved on.
+    """
+
+    def __init__(self, rollouts: OpenRollouts, wait: float) -> None:
+        self.rollouts, self.wait, self.connection = rollouts, wait, rollouts.connection
+        self.opened = messages.Opened("", "", 0, replays=False)  # The present attempt.
+        self.first_id = ""
+        self.recoveries = 0
+        self.logs: list[str] = []
+        self.journal = journal.Journal()
+        self._rebuilds = self._self_inflicted = 0
+        self._recovery: asyncio.Task[None] | None = None
+        self._ended_by: FleetError | None = None
+        self._in_flight: set[asyncio.Future[tuple[bool, bytes]]] = set()
+        self._turns = itertools.count()
+        self._waiting: dict[int, asyncio.Future[None]] = {}  # Requests that a recovery holds up, by turn.
+
+    async def open(self, task: Any) -> None:
+        """Take a slot for the first attempt."""
+        request = messages.Open(task, self.wait, wants_token=not self.connection.endpoint.secret)
+        body, reply = await self._take_slot(request)
+        self.journal.add(messages.Open, body, reply)
+        self.add_logs(self.opened.logs)
+
+    async def fork_from(self, origin: "Attempts") -> None:
+        """Become a copy of another rollout: of its process if that can be done, and else by replay."""
+        forked, self.journal = await origin.surviving(origin._ask_to_fork)
+        self.add_logs(origin.logs)
+        if forked.twin is not None:
+            forked.twin.observation = origin.opened.observation
+            self._begin(forked.twin)
+            return
+        try:
+            await self._rebuild(None)
+        except RolloutLost as error:
+            message = f"The process could not be copied ({forked.why_not}), and replay failed: {error.message}"
+            raise RolloutLost(message, hint=error.hint, reason=error.reason) from None
+
+    async def step(self, request: messages.RolloutRequest[Reply]) -> Reply:
+        """Run a request that may change the rollout, and put it in the journal."""
+        body = pack(request)
+        return await self.surviving(lambda rollout: self.step_once(type(request), rollout, body, body))
+
+    async def step_once(self, kind: type[messages.Request[Reply]], rollout: str, body: bytes, replayed: bytes) -> Reply:
+        """One try at a `step`, for `surviving`. `replayed` is the body that a replay is to send."""
+        self._in_flight.add(answer := self.connection.submit(kind, rollout, body))
+        try:
+            ok, packed = await answer
+            reply: Reply = read_reply(ok, packed, kind.reply_type)
+        except (FleetError, asyncio.CancelledError) as error:
+            if _effect_is_unknown(error):
+                self._mark_unknown_effect(journal.describe(kind, body), error)
+            raise
+        finally:
+            self._in_flight.discard(answer)
+        self._check_present(rollout)
+        self.journal.add(kind, replayed, packed)
+        return reply
+
+    async def upload(self, upload: transfer.Upload) -> None:
+        """Put a file in the workspace, and in the journal."""
+
+        async def send(rollout: str) -> None:
+            try:
+                await transfer.send(self.connection, rollout, upload)
+            except (FleetError, asyncio.CancelledError) as error:
+                if _effect_is_unknown(error):
+                    self._mark_unknown_effect(f"the upload of {upload.path!r}", error)
+                raise
+            self._check_present(rollout)
+            self.journal.add_upload(upload)
+
+        await self.surviving(send)
+
+    async def surviving(self, act: Callable[[str], Awaitable[_T]]) -> _T:
+        """Act on the present attempt's id, and again after each recovery. Actions begin in the order of their calls."""
+        turn = next(self._turns)
+        while True:
+            if self._recovery is not None or self._waiting:
+                await self._wait_for(turn)
+            if self._ended_by is not None:
+                raise copy_of(self._ended_by)
+            rollout = self.opened.id
+            try:
+                return await act(rollout)
+            except FleetError as error:
+                if not faults.of(error).ends_rollout:
+                    raise
+                if self._is_present(rollout) and self._ended_by is None:
+                    self._lose(error)
+
+    async def close(self) -> None:
+        """Give the slot back. Safe to repeat."""
+        if self._recovery is not None:
+            self._recovery.cancel()
+        self._ended_by = RolloutLost(f"Rollout {self.first_id} was closed.", reason="closed")
+        self.journal.mark_incomplete("it was closed")
+        if self.rollouts.by_id.pop(self.opened.id, None) is not None:
+            await self.connection.submit(messages.Close, self.opened.id, pack(messages.Close()))
+
+    def add_logs(self, lines: list[str]) -> None:
+        """Keep what the environment logged, up to a limit."""
+        self.logs += lines[: MAX_LOG_LINES - len(self.logs)]
+
+    async def _take_slot(self, request: messages.Open) -> tuple[bytes, bytes]:
+        """Open an attempt, and give the packed request and reply. The balancer itself tries other nodes after a fault."""
+        body, deadline, opens = pack(request), time.monotonic() + self.wait, 0
+        first_body = body
+        while True:
+            self._rebuilds += bool(self.first_id)
+            name = ids.attempt_name(self.first_id, self._rebuilds) if self.first_id else ids.new_name()
+            try:
+                ok, reply = await self.connection.submit(messages.Open, name, body)
+                self._begin(read_reply(ok, reply, messages.Opened))
+                return first_body, reply
+            except asyncio.CancelledError:
+                self.connection.tell(messages.Withdraw(), name)
+                raise
+            except FleetError as error:
+                if faults.of(error) not in (faults.DISCONNECTED, faults.BAD_REPLY):
+                    raise
+                self.connection.tell(messages.Withdraw(), name)
+                if faults.of(error) is faults.BAD_REPLY or (opens := opens + 1) >= MAX_OPENS:
+                    raise
+            wait = max(deadline - time.monotonic(), min(self.wait, MIN_REOPEN_WAIT))
+            body = pack(msgspec.structs.replace(request, wait=wait))
+
+    async def _ask_to_fork(self, rollout: str) -> tuple[messages.Forked, journal.Journal]:
+        """The node's reply, and the journal as it is at that moment, before the next request's reply is added."""
+
+        async def read() -> tuple[messages.Forked, journal.Journal]:
+            return read_reply(*await answer, messages.Forked), self.journal.copy()
+
+        def close_twin(_: object) -> None:
+            if not forking.cancelled() and not forking.exception() and (twin := forking.result()[0].twin) is not None:
+                self.connection.tell(messages.Close(), twin.id)
+
+        request = messages.Fork(ids.new_name(), wants_token=not self.connection.endpoint.secret)
+        answer = self.connection.submit(messages.Fork, rollout, pack(request))
+        forking = asyncio.ensure_future(read())
+        try:
+            return await asyncio.shield(forking)
+        except asyncio.CancelledError:
+            forking.add_done_callback(close_twin)  # The copy may be made long after its caller has left.
+            raise
+
+    def _begin(self, opened: messages.Opened) -> None:
+        self.opened, self.first_id = opened, self.first_id or opened.id
+        self.rollouts.by_id[opened.id] = self
+        self.rollouts.renewer.keep(opened.lease_timeout)
+
+    def _abandon(self) -> None:
+        if self.rollouts.by_id.pop(self.opened.id, None) is not None:
+            self.connection.tell(messages.Close(), self.opened.id)
+
+    def _is_present(self, rollout: str) -> bool:
+        return self._recovery is None and rollout == self.opened.id
+
+    def _check_present(self, rollout: str) -> None:
+        if not self._is_present(rollout):
+            raise RolloutLost("The reply is from before the rollout was lost.", reason="gone")
+
+    def _mark_unknown_effect(self, what: str, error: BaseException) -> None:
+        how = f"failed ({error.reason})" if isinstance(error, FleetError) else "was cancelled"
+        self.journal.mark_incomplete(f"{what} {how}, so its effect is unknown")
+
+    def _lose(self, loss: FleetError) -> None:
+        self._abandon()
+        if not (self.opened.replays and faults.of(loss).recoverable):
+            self._ended_by = loss
+            return
+        self._recovery = asyncio.create_task(self._recover(loss))
+        self._recovery.add_done_callback(self._recovered)
+        # The others must all be waiting by the time it is rebuilt, or a later one could go first.
+        for answer in self._in_flight:
+            if not answer.done():
+                answer.set_result((False, pack(to_wire(loss))))
+
+    def _recovered(self, _: object) -> None:
+        self._recovery = None
+        self._wake_next()
+
+    async def _wait_for(self, turn: int) -> None:
+        """Wait until no recovery is under way, and every earlier request has gone on."""
+        try:
+            while self._recovery is not None or min(self._waiting, default=turn) < turn:
+                self._waiting[turn] = asyncio.get_running_loop().create_future()
+                await self._waiting[turn]
+        finally:
+            self._waiting.pop(turn, None)
+            self._wake_next()
+
+    def _wake_next(self) -> None:
+        if self._recovery is None and self._waiting and not (first := self._waiting[min(self._waiting)]).done():
+            first.set_result(None)
+
+    async def _recover(self, loss: FleetError) -> None:
+        try:
+            await self._rebuild(loss)
+            self.recoveries += 1
+        except FleetError as error:
+            if faults.of(error).ends_fleet and faults.of(error).ends_rollout:
+                self._ended_by = error
+            else:
+                reason = error.reason if isinstance(error, RolloutLost) else loss.reason
+                message = f"{loss.message} Replay failed: {error.message}"
+                self._ended_by = RolloutLost(message, hint=error.hint, reason=reason)
+
+    async def _rebuild(self, loss: FleetError | None) -> None:
+        """Play the journal on a new slot. `loss` is None for a fork."""
+        while True:
+            if why := self.journal.why_incomplete:
+                raise RolloutLost(f"The rollout cannot be replayed: {why}.", reason="not_replayable")
+            if loss is not None and faults.of(loss).self_inflicted:
+                self._self_inflicted += 1
+                if self._self_inflicted > faults.MAX_SELF_INFLICTED:
+                    raise faults.died_too_often(loss)
+            if self._rebuilds >= MAX_RECOVERIES:
+                raise RolloutLost(f"It was already rebuilt {MAX_RECOVERIES} times.", reason="attempts")
+            try:
+                return await self._replay(recovered=loss is not None)
+            except BaseException as error:
+                self._abandon()
+                if not (isinstance(error, FleetError) and faults.of(error).recoverable and self.first_id):
+                    raise
+                loss = error
+
+    async def _replay(self, recovered: bool) -> None:
+        for number, step in enumerate(list(self.journal.steps)):
+            if isinstance(step, transfer.Upload):
+                try:
+                    await transfer.send(self.connection, self.opened.id, step)
+                except WorkspaceError as error:
+                    raise RolloutLost(f"At step {number}, {error.message}", reason="diverged") from None
+                continue
+            if step.kind is messages.Open:
+                request = msgspec.structs.replace(unpack(step.request, messages.Open), recovered=recovered)
+                _, reply = await self._take_slot(request)
+            else:
+                ok, reply = await self.connection.submit(step.kind, self.opened.id, step.request)
+                read_reply(ok, reply, step.kind.reply_type)
+            if not step.matches(reply):
+                raise RolloutLost(
+                    f"At step {number}, {journal.describe(step.kind, step.request)} gave another result than the first time.",
+                    hint="Replay needs tools that give the same results for the same task and calls.",
+                    reason="diverged",
+                )
+
+
+def _effect_is_unknown(error: BaseException) -> bool:
+    """Whether a request that failed may have changed a rollout that goes on."""
+    if not isinstance(error, FleetError):
+        return True
+    return faults.of(error).may_have_run and not faults.of(error).ends_rollout

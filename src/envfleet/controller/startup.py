@@ -1,0 +1,130 @@
+"""Brings a fleet's controller into being: for a new fleet, or in place of one that has died."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from envfleet import auth, folder
+from envfleet.controller import offer_choice, store
+from envfleet.controller.providers import provider_for
+from envfleet.controller.providers.base import Offer, Provider
+from envfleet.controller.record import FleetRecord, require
+from envfleet.errors import LaunchError, SpecError
+from envfleet.spec import Spec
+from envfleet.system.home import home
+from envfleet.system.process import ProcessId, spawn
+from envfleet.wire import protocol
+
+# Is shown an offer for each node, and says whether to rent them.
+Confirm = Callable[[list[Offer]], bool]
+
+
+async def start(spec: Spec, owned: bool, confirm: Confirm | None) -> FleetRecord:
+    """Price a new fleet, record it and start its controller. Until then `down` can call it off."""
+    check_secrets(spec)
+    lock = store.lock(spec.name)
+    if lock is None or store.exists(spec.name):
+        if lock:
+            lock.close()
+        raise LaunchError(
+            f"A fleet named {spec.name!r} is already running.",
+            hint=f"Use it by its name, change `name` in the spec, or remove it with `envfleet down {spec.name}`.",
+        )
+    with lock:
+        try:
+            record = await _prepare(spec, confirm)
+            record.owner = ProcessId.of(os.getpid()) if owned else None
+            record.save()  # First, so that a `down` which comes too late to call it off finds the record.
+            if not store.end_preparation(spec.name):
+                raise _called_off(spec.name)
+            _hand_over(record, lock)
+        except BaseException:
+            store.discard(spec.name)
+            raise
+    return record
+
+
+def revive(name: str) -> bool:
+    """Start a controller if the fleet has none, and say whether it did. The new one adopts the nodes."""
+    if lock := store.lock(name):
+        with lock:
+            record = require(name)
+            record.require_same_protocol()
+            check_secrets(record.spec)
+            _hand_over(record, lock)
+        return True
+    return False
+
+
+def freeze(spec: Spec, place: Path) -> dict[str, Any]:
+    """Copy the environment to `place`, and give the spec that names the copy.
+
+    A node launched hours from now must get the same files as the first, however the folder is edited meanwhile.
+    """
+    if spec.provider != "attach":
+        copy = place / (spec.env.name or "env")
+        folder.copy_shipped(spec.env, copy)
+        spec = spec.model_copy(update={"env": copy})
+    return spec.model_dump(mode="json")
+
+
+def check_secrets(spec: Spec) -> None:
+    """Raise unless the variables that the spec passes on are set here."""
+    missing = [name for name in spec.secrets if name not in os.environ]
+    if missing and spec.provider != "attach":
+        raise SpecError(
+            f"The spec's `secrets` name {', '.join(missing)}, which is not set here.", hint="Export it first."
+        )
+
+
+async def _prepare(spec: Spec, confirm: Confirm | None) -> FleetRecord:
+    secret = auth.new_secret()
+    if spec.provider == "attach":
+        secret = os.environ.get(auth.SECRET_VARIABLE, "").strip()
+        if len(secret) < auth.MIN_SECRET:
+            raise SpecError(f"`provider: attach` needs {auth.SECRET_VARIABLE} to hold the secret that the nodes have.")
+    place = store.create(spec.name, secret)
+    spec_json = freeze(spec, place / "revisions" / "0")
+    provider = provider_for(spec, secret, place)
+    usable = offer_choice.usable(await _offers_unless_called_off(spec.name, provider), spec.budget)
+    chosen = offer_choice.choose(usable, [], max(1, spec.nodes.min), spec.budget.hourly or math.inf)
+    if provider.rents and confirm and not confirm(chosen):
+        raise LaunchError("Nothing was launched.", reason="declined")
+    return FleetRecord(
+        spec.name, spec_json, time.time(), usable, provider.shutdown, provider.rents, protocol=protocol.VERSION
+    )
+
+
+async def _offers_unless_called_off(name: str, provider: Provider) -> list[Offer]:
+    pricing = asyncio.ensure_future(provider.offers())
+    try:
+        while not pricing.done():
+            await asyncio.wait([pricing], timeout=0.1)
+            if not store.is_preparing(name):
+                raise _called_off(name)
+        return pricing.result()
+    finally:
+        pricing.cancel()
+        await asyncio.gather(pricing, return_exceptions=True)
+        await provider.close()
+
+
+def _called_off(name: str) -> LaunchError:
+    return LaunchError(f"Fleet {name!r} was taken down before it started. Nothing was launched.")
+
+
+def _hand_over(record: FleetRecord, lock: IO[bytes]) -> None:
+    """The controller inherits the lock, so there is no moment at which the fleet is nobody's."""
+
+    def put_on_record(controller: ProcessId) -> None:
+        record.controller = controller
+        record.save()
+
+    log, variables = record.folder / "controller.log", {"ENVFLEET_HOME": str(home())}
+    spawn(
+        "envfleet.controller", [record.name, lock.fileno()], log, variables, record=put_on_record, keep=[lock.fileno()]
+    )

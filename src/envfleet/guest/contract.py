@@ -1,0 +1,333 @@
+"""All that the node and the code inside a box say to each other, as JSON lines.
+
+This is the only module of `envfleet.guest` that anything outside a box may import.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict, final
+
+from envfleet.errors import WireError
+
+FORK_SERVER_MODULE = "envfleet.guest.fork_server"
+KINDS_PACKAGE = "envfleet.guest.kinds"
+NOBODY = 65534  # The user that a box runs as when the agent is root.
+WORKSPACE = "/workspace"  # Where a sandboxed server finds its workspace.
+
+# The task of a rollout that OpenEnv's own client drives: it sends the reset itself, and may send several.
+OPENENV_RELAYED = {"@openenv": "relayed"}
+# The tool that takes an OpenEnv action. No MCP tool of an OpenEnv environment may have this name.
+OPENENV_STEP = "step"
+# A task with this one key holds the body of openreward's /create, and `secrets`. Any other task is the task_spec.
+OPENREWARD_CREATE = "@openreward"
+# The task of a rollout that only looks up openreward's splits and tasks.
+OPENREWARD_CATALOGUE = {OPENREWARD_CREATE: "catalogue"}
+
+# How a tool's calls may overlap with a rollout's other requests.
+Order = Literal["plain", "concurrent", "exclusive", "terminal"]
+
+
+# Requests to a server. Each says what its result is.
+
+
+class Hello(TypedDict):
+    """Gives `Abilities`, once the environment is loaded."""
+
+    method: Literal["hello"]
+
+
+class Abilities(TypedDict):
+    """Whether a lone rollout must be closed before its server is killed, and whether the server can be copied."""
+
+    closes: bool
+    copies: bool
+
+
+class Describe(TypedDict):
+    """Gives the environment's tools and system prompt, as `Kind.describe` does."""
+
+    method: Literal["describe"]
+
+
+class Setup(TypedDict):
+    """Gives the first observation."""
+
+    method: Literal["setup"]
+    rollout: str
+    workspace: str
+    task: Any
+
+
+class Call(TypedDict):
+    """Gives a `ToolResult`. `order` is None if the environment has no tool whose calls may overlap."""
+
+    method: Literal["call"]
+    rollout: str
+    tool: str
+    args: dict[str, Any]
+    order: Order | None
+
+
+class ToolResult(TypedDict):
+    """What the model is to see. `internal_error` marks an error that an MCP server called its own."""
+
+    content: list[dict[str, Any]]
+    is_error: NotRequired[bool]
+    done: NotRequired[bool]
+    structured: NotRequired[Any]
+    internal_error: NotRequired[bool]
+
+
+def tool_error(text: str) -> ToolResult:
+    """The result of a call that failed through the model's doing."""
+    return {"content": [{"type": "text", "text": text}], "is_error": True}
+
+
+class Reward(TypedDict):
+    """Gives scores by name."""
+
+    method: Literal["reward"]
+    rollout: str
+    completion: Any
+    ground_truth: Any
+    extra: dict[str, Any]
+
+
+class GroupReward(TypedDict):
+    """Gives scores by name for each of `rollouts`."""
+
+    method: Literal["group_reward"]
+    rollout: str
+    rollouts: list[str]
+    completions: list[Any]
+    ground_truths: list[Any]
+    extra: dict[str, Any]
+
+
+class Ask(TypedDict):
+    """Gives the answer in a hosted framework's own protocol."""
+
+    method: Literal["ask"]
+    rollout: str
+    verb: str
+    body: Any
+
+
+class Close(TypedDict):
+    """Gives nothing. A `stuck` rollout is still in a call, so its own `close` is not run."""
+
+    method: Literal["close"]
+    rollout: str
+    stuck: bool
+
+
+class Copy(TypedDict):
+    """Gives None if the process was copied into the twin's box, and otherwise why it cannot be."""
+
+    method: Literal["copy"]
+    rollout: str
+    workspace: str
+    twin: str
+    twin_workspace: str
+
+
+EpisodeRequest = Setup | Call | Reward | GroupReward | Ask | Close
+ServerRequest = Hello | Describe | Copy | EpisodeRequest
+
+
+@final
+class Numbered(TypedDict):
+    """A request as it is sent."""
+
+    id: int
+    request: ServerRequest
+
+
+@final
+class Cancel(TypedDict):
+    """Stop the request with this id, if it is a coroutine. It still gets its reply."""
+
+    cancel: int
+
+
+class ServerReply(TypedDict):
+    """A request's result, or the error that the environment raised, with the lines logged for each rollout."""
+
+    id: int
+    result: NotRequired[Any]
+    error: NotRequired[WireError]
+    logs: NotRequired[dict[str, list[str]]]
+
+
+class McpRequest(TypedDict):
+    """From a reward function to its rollout's MCP servers, by way of the agent."""
+
+    id: int
+    rollout: str
+    method: str
+    params: dict[str, Any]
+
+
+@final
+class McpReply(TypedDict):
+    """The agent's reply to an `McpRequest`. With no result it has an error's message."""
+
+    answers: int
+    result: dict[str, Any] | None
+    message: str
+
+
+ToServer = Numbered | Cancel | McpReply
+
+
+# What a fork server runs in each box.
+
+
+class ExecProgram(TypedDict):
+    """Any command."""
+
+    kind: Literal["exec"]
+    argv: list[str]
+    env: dict[str, str]
+
+
+class PythonProgram(TypedDict):
+    """A Python script or module, run in a fork. `own` names the packages that are never loaded ahead of it."""
+
+    kind: Literal["python"]
+    argv: list[str]
+    module: bool
+    own: list[str]
+
+
+class GuestProgram(TypedDict):
+    """Our own server, around one of the modules in `KINDS_PACKAGE`. With no `cwd` it starts in its workspace."""
+
+    kind: Literal["guest"]
+    module: str
+    shared: bool
+    cwd: str
+
+
+Entrypoint = ExecProgram | PythonProgram | GuestProgram
+
+
+class SandboxConfig(TypedDict):
+    """The paths that boxes see and do not see, where their root is put together, and what they may do."""
+
+    readable: list[str]
+    hidden: list[str]
+    stage: str
+    boxes: str
+    network: bool
+    processes: int
+
+
+class Imports(TypedDict):
+    """What a first run of a program showed that can be done once, before any server is forked."""
+
+    modules: list[str]
+    own: list[str]
+    patterns: list[tuple[str, int]]
+    schemas: list[Any]
+
+
+# Instructions to a fork server. Each says what its answer is, if it can be asked for one.
+
+
+class Configure(TypedDict):
+    """The first instruction. Answers with why no sandbox can be made, or with ""."""
+
+    do: Literal["configure"]
+    entrypoint: Entrypoint
+    folder: str
+    boxes: str
+    sandbox: SandboxConfig | None
+
+
+class Preload(TypedDict):
+    """Answers with why forking is now unsafe, or with ""."""
+
+    do: Literal["preload"]
+    imports: Imports
+
+
+class Spawn(TypedDict):
+    """Start a box. It comes with the three standard streams and, to `record` its imports, a socket."""
+
+    do: Literal["spawn"]
+    box: int
+    folder: str
+    record: bool
+    copyable: bool
+
+
+class PrepareTwin(TypedDict):
+    """Make ready the box that `origin` is about to be copied into. It comes with the three standard streams."""
+
+    do: Literal["twin"]
+    box: int
+    folder: str
+    origin: int
+
+
+class Kill(TypedDict):
+    """End a box and all that runs in it."""
+
+    do: Literal["kill"]
+    box: int
+
+
+class Interrupt(TypedDict):
+    """Kill the processes that a box began after the monotonic time `since`, and with `signal` break into its call.
+
+    The answer says that this is over, and so cannot touch a later request.
+    """
+
+    do: Literal["interrupt"]
+    box: int
+    since: float
+    signal: bool
+
+
+class Measure(TypedDict):
+    """Answers with the bytes of memory and the processes of each box. Memory is exact only over `exact_above`."""
+
+    do: Literal["measure"]
+    boxes: list[int]
+    exact_above: int
+
+
+Instruction = Configure | Preload | Spawn | PrepareTwin | Kill | Interrupt | Measure
+
+
+class ToForkServer(TypedDict):
+    """An instruction as it is sent, with the number of descriptors attached. An `id` other than 0 wants an answer."""
+
+    id: int
+    descriptors: int
+    instruction: Instruction
+
+
+class Answered(TypedDict):
+    """The instruction with this id has been carried out."""
+
+    event: Literal["answered"]
+    id: int
+    answer: Any
+
+
+class Exited(TypedDict):
+    """A box's server has ended. A negative code is a signal, and None is unknown."""
+
+    event: Literal["exited"]
+    box: int
+    code: int | None
+
+
+class Gone(TypedDict):
+    """Nothing runs in a box any more."""
+
+    event: Literal["gone"]
+    box: int
+
+
+FromForkServer = Answered | Exited | Gone

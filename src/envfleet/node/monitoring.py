@@ -1,0 +1,61 @@
+"""What a node shows of itself when it is asked: its log, and what its processes use."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections import deque
+
+import msgspec
+import psutil
+
+from envfleet.errors import printable
+from envfleet.node.agent import Agent
+from envfleet.wire.status import NodeStats
+
+LOG_LINES = 2000
+
+
+class LogBuffer(logging.Handler):
+    """Keeps the last lines of the log."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: deque[str] = deque(maxlen=LOG_LINES)
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Keep one line, clipped."""
+        self._lines.append(printable(self.format(record)[:10_000]))
+
+    def text(self) -> str:
+        """The lines that are kept."""
+        return "".join(f"{line}\n" for line in self._lines)
+
+
+async def stats(agent: Agent) -> NodeStats:
+    """The node's counts, and what its processes use."""
+    cpu_seconds, memory_bytes = await asyncio.to_thread(_usage)
+    return NodeStats(
+        **msgspec.structs.asdict(agent.histories.counts),
+        tag=agent.tag,
+        busy_seconds=agent.busy_seconds,
+        cpu_seconds=cpu_seconds,
+        memory_bytes=memory_bytes,
+        cpus=os.cpu_count() or 1,
+    )
+
+
+def _usage() -> tuple[float, int]:
+    """The CPU seconds and bytes of the agent and all below it. Each is charged its part of the pages that it shares."""
+    agent, cpu, memory = psutil.Process(), 0.0, 0
+    for process in (agent, *agent.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            cpu += sum(process.cpu_times()[:4])
+            try:
+                details = process.memory_full_info()
+            except psutil.AccessDenied:
+                memory += process.memory_info().rss
+            else:
+                memory += getattr(details, "pss", details.rss)
+    return cpu, memory

@@ -1,0 +1,455 @@
+"""Every request, reply and push that clients, balancers and nodes exchange.
+
+A request's base class says where it goes and what its reply is. Its decorator gives its name on the wire, the narrowest
+token that may send it, and whether it runs once: such a request carries a key, and a repeat gets the first reply.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from envfleet.auth import Scope
+from envfleet.defaults import SLOT_WAIT
+from envfleet.errors import WireError
+from envfleet.guest.contract import Order
+from envfleet.wire.status import (
+    ControllerNotes,
+    FleetStatus,
+    NodeStats,
+    RolloutRecord,
+    RolloutSummary,
+    SandboxStatus,
+    Scores,
+)
+
+Reply = TypeVar("Reply")
+Seconds = Annotated[float, Meta(ge=0)]
+ContentBlock = dict[str, Any]  # As MCP defines it.
+
+
+class Request(Struct, Generic[Reply]):
+    """A message that gets one reply, or one error."""
+
+    op: ClassVar[str]
+    scope: ClassVar[Scope | None]  # None admits any token.
+    once: ClassVar[bool]
+    reply_type: ClassVar[type[Any]]
+
+
+class RolloutRequest(Request[Reply]):
+    """Its target is a rollout's id, and the node that holds the rollout answers."""
+
+
+class NodeRequest(Request[Reply]):
+    """Its target is a node's id, and that node answers."""
+
+
+class FleetRequest(Request[Reply]):
+    """The balancer answers, and may pass it on to the nodes of its choice."""
+
+
+REQUESTS: dict[str, type[Request[Any]]] = {}
+_Declared = TypeVar("_Declared", bound=type[Request[Any]])
+
+
+def _request(op: str, *, scope: Scope | None, once: bool) -> Callable[[_Declared], _Declared]:
+    def declare(kind: _Declared) -> _Declared:
+        kind.op, kind.scope, kind.once = op, scope, once
+        (kind.reply_type,) = get_args(vars(kind)["__orig_bases__"][0])
+        REQUESTS[op] = kind
+        return kind
+
+    return declare
+
+
+class Done(Struct):
+    """The reply of a request that gives nothing back."""
+
+
+# Opening and closing.
+
+
+class Opened(Struct):
+    """A rollout that has its slot. The balancer adds `token` if it was asked for one."""
+
+    id: str
+    node: str
+    lease_timeout: float
+    replays: bool
+    observation: Any = None
+    logs: list[str] = []
+    token: str = ""
+
+
+@_request("open", scope="trainer", once=False)
+class Open(FleetRequest[Opened]):
+    """Wait for a slot and run `setup`. Its target is a new name, which makes a repeat harmless.
+
+    With `alias` every balancer learns the name, which can then be opened again, or used for the id, through any.
+    """
+
+    task: Any = None
+    wait: Seconds = SLOT_WAIT
+    recovered: bool = False
+    wants_token: bool = False
+    alias: bool = False
+
+
+@_request("withdraw", scope="trainer", once=False)
+class Withdraw(FleetRequest[Done]):
+    """Give up a rollout whose id never came back. Its target is the name that it was opened under."""
+
+
+@_request("close", scope="rollout", once=False)
+class Close(RolloutRequest[Done]):
+    """End a rollout. The reply comes when its slot is free. `lost` says that its owner was told that it is lost."""
+
+    lost: bool = False
+
+
+@_request("touch", scope="rollout", once=False)
+class Touch(RolloutRequest[Done]):
+    """Renew one lease, or hear why the rollout has ended."""
+
+
+@_request("renew", scope="trainer", once=False)
+class Renew(FleetRequest[Done]):
+    """Renew many leases. Rollouts that have ended are passed over."""
+
+    rollouts: list[str]
+
+
+class Forked(Struct):
+    """The copy, or else why the rollout's process cannot be copied."""
+
+    twin: Opened | None = None
+    why_not: str = ""
+
+
+@_request("fork", scope="trainer", once=True)
+class Fork(RolloutRequest[Forked]):
+    """Copy a rollout's process into a new rollout of this name, on the same node."""
+
+    name: str
+    wants_token: bool = False
+
+
+# Playing.
+
+
+class CallResult(Struct, omit_defaults=True):
+    """A tool's result. `hosted` says that `structured` is another framework's outcome, which holds the reward."""
+
+    content: list[ContentBlock]
+    is_error: bool
+    done: bool
+    queued: float
+    running: float
+    structured: Any = None
+    hosted: bool = False
+    logs: list[str] = []
+
+    @property
+    def structured_for_model(self) -> Any:
+        """What a way in may hand to the model's side."""
+        return None if self.hosted else self.structured
+
+
+def text_of(content: list[ContentBlock]) -> str:
+    """The text blocks of a result, a line apart."""
+    return "\n".join([block["text"] for block in content if block.get("type") == "text"])
+
+
+@_request("call", scope="rollout", once=True)
+class Call(RolloutRequest[CallResult]):
+    """Call a tool. `args` that are not an object are the model's mistake, and so give a result."""
+
+    tool: str
+    args: Any
+    timeout: Seconds | None = None
+
+
+class Scored(Struct):
+    """A rollout's scores, and what its environment logged since the last reply."""
+
+    scores: Scores
+    logs: list[str]
+
+
+@_request("reward", scope="rollout", once=True)
+class Reward(RolloutRequest[Scored]):
+    """Score a rollout, which stays open."""
+
+    completion: Any
+    ground_truth: Any
+    extra: dict[str, Any]
+    timeout: Seconds | None = None
+
+
+class GroupScored(Struct):
+    """The scores of a group in its order, and what was logged for each id."""
+
+    scores: list[Scores]
+    logs: dict[str, list[str]]
+
+
+@_request("group_reward", scope="trainer", once=True)
+class GroupReward(RolloutRequest[GroupScored]):
+    """Score a group on the target's server. The balancer refuses if a member has ended, unless this is a `replay`."""
+
+    rollouts: list[str]
+    completions: list[Any]
+    ground_truths: list[Any]
+    extra: dict[str, Any]
+    replay: bool = False
+
+
+class Answer(Struct):
+    """A reply in a hosted framework's own protocol."""
+
+    answer: Any
+
+
+@_request("ask", scope="rollout", once=True)
+class Ask(RolloutRequest[Answer]):
+    """A request in a hosted framework's own protocol."""
+
+    verb: str
+    body: Any = None
+
+
+@_request("read_logs", scope="rollout", once=False)
+class ReadLogs(RolloutRequest[list[str]]):
+    """All that the environment has logged for an open rollout."""
+
+
+# Files. Large ones stream over HTTP.
+
+
+@_request("write", scope="rollout", once=True)
+class Write(RolloutRequest[Done]):
+    """Put a small file in the workspace."""
+
+    path: str
+    data: bytes
+    digest: str
+    executable: bool
+
+
+@_request("make_folder", scope="rollout", once=True)
+class MakeFolder(RolloutRequest[Done]):
+    """Put an empty folder in the workspace."""
+
+    path: str
+
+
+@_request("place", scope="trainer", once=True)
+class Place(RolloutRequest[bool]):
+    """Put a file in the workspace from the node's cache. The reply is False if it must be sent."""
+
+    path: str
+    digest: str
+    size: int
+    executable: bool
+
+
+class FileRead(Struct):
+    """A workspace file. A large one comes with no `data`, and must be fetched over HTTP."""
+
+    executable: bool
+    data: bytes | None = None
+    digest: str = ""
+
+
+@_request("read", scope="rollout", once=False)
+class Read(RolloutRequest[FileRead]):
+    """Read a file of the workspace."""
+
+    path: str
+
+
+class ListedEntry(Struct):
+    """A file or a folder, by its path from the folder that was listed."""
+
+    path: str
+    folder: bool
+    size: int
+
+
+class Listing(Struct):
+    """Whether a path is a folder, and if so all that it holds."""
+
+    folder: bool
+    entries: list[ListedEntry]
+
+
+@_request("list", scope="rollout", once=False)
+class ListFiles(RolloutRequest[Listing]):
+    """List a folder of the workspace, all the way down."""
+
+    path: str
+
+
+# The fleet.
+
+
+@_request("ping", scope=None, once=False)
+class Ping(FleetRequest[Done]):
+    """Answered by the other end of the link, after every push that it has already sent."""
+
+
+class ToolDescription(Struct):
+    """A tool as the model is told of it, and how its calls may overlap."""
+
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    order: Order = "plain"
+
+
+class Description(Struct, kw_only=True):
+    """The environment that a fleet serves. The last four fields are for the clients of a hosted framework."""
+
+    name: str
+    tools: list[ToolDescription]
+    system_prompt: str
+    lease_timeout: float
+    protocol: Literal["openenv", "openreward"] | None = None
+    environment: str = ""
+    environments: list[tuple[str, Any]] = []
+    version: Any = None
+
+
+@_request("describe", scope=None, once=False)
+class Describe(FleetRequest[Description]):
+    """Ask any node that is serving for its environment."""
+
+
+@_request("status", scope="viewer", once=False)
+class GetStatus(FleetRequest[FleetStatus]):
+    """The fleet as this balancer sees it. No node is asked."""
+
+
+@_request("find_record", scope="viewer", once=False)
+class FindRecord(FleetRequest[RolloutRecord]):
+    """The record of a rollout's latest attempt, also after it has ended."""
+
+    rollout: str
+
+
+class NodeAddress(Struct, frozen=True):
+    """Where a node listens. With an empty `id` it goes by the one that it reports."""
+
+    id: str
+    url: str
+
+
+@_request("configure", scope="admin", once=False)
+class Configure(FleetRequest[Done]):
+    """The controller's list of nodes. `ended_because` turns new rollouts away."""
+
+    nodes: list[NodeAddress]
+    notes: ControllerNotes = msgspec.field(default_factory=ControllerNotes)
+    ended_because: WireError | None = None
+
+
+# One node.
+
+
+@_request("drain", scope="admin", once=False)
+class Drain(NodeRequest[Done]):
+    """Take no more rollouts, and exit when the open ones have ended."""
+
+
+@_request("extend", scope="admin", once=False)
+class Extend(NodeRequest[Done]):
+    """Set the Unix time at which the node ends itself."""
+
+    deadline: float | None
+
+
+@_request("reload", scope="admin", once=False)
+class Reload(NodeRequest[Done]):
+    """Read the spec and the environment again, and serve new rollouts from those."""
+
+
+@_request("read_node_log", scope="admin", once=False)
+class ReadNodeLog(NodeRequest[str]):
+    """The end of the agent's log."""
+
+
+@_request("stats", scope="viewer", once=False)
+class GetStats(NodeRequest[NodeStats]):
+    """The node's counts, and what its processes use."""
+
+
+@_request("list_records", scope="viewer", once=False)
+class ListRecords(NodeRequest[list[RolloutRecord]]):
+    """The node's recent records, failures first."""
+
+    limit: int
+
+
+@_request("list_summaries", scope="viewer", once=False)
+class ListSummaries(NodeRequest[list[RolloutSummary]]):
+    """As `ListRecords`, without the calls and logs."""
+
+    limit: int
+
+
+# Pushes, which get no reply.
+
+
+class NodeFacts(Struct, tag=True, kw_only=True):
+    """What changes rarely about a node. It is pushed to every balancer when it does."""
+
+    id: str
+    tag: str  # Ends the id of each of its rollouts, and is new each time its agent starts.
+    pid: int
+    state: Literal["starting", "ready", "draining", "failed"]
+    fleet: str = ""
+    slots: int = 0
+    lease_timeout: float | None = None
+    fingerprint: str = ""
+    sandbox: SandboxStatus = msgspec.field(default_factory=SandboxStatus)
+    notes: list[str] = []
+    ended_because: WireError | None = None
+
+
+class Alias(Struct):
+    """A name that was opened with `alias`, and the rollout that it stands for. The latest retry counts."""
+
+    name: str
+    rollout: str
+    retries: int
+
+
+class NodeLoad(Struct, tag=True, kw_only=True):
+    """A node's slots, and what has come and gone since the last such push."""
+
+    free: int = 0
+    busy: int = 0
+    opened: int = 0
+    busy_seconds: float = 0.0
+    opens_seen: int = 0  # On this link. `free` does not yet allow for any that were sent after them.
+    ended: list[str] = []
+    aliases: list[Alias] = []
+
+
+class NodeHello(Struct, tag=True):
+    """A node's first push on a link. `load` has every alias that it remembers."""
+
+    facts: NodeFacts
+    load: NodeLoad
+    rollouts: list[str]
+
+
+class FleetNotice(Struct, tag=True):
+    """Pushed to clients: why the fleet is ending, or None if it is not. It explains a balancer that then goes."""
+
+    ended_because: WireError | None
+
+
+Push = NodeHello | NodeFacts | NodeLoad | FleetNotice

@@ -1,0 +1,151 @@
+"""A fleet's status and its rollouts' records. These are public JSON, so a key may be added and none may change."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from envfleet.wire.histogram import Histogram
+
+# The first and the last but one are a balancer's words for a node that does not answer. The others are the node's.
+NodeState = Literal["connecting", "starting", "ready", "draining", "unreachable", "failed"]
+Scores = dict[str, float]
+
+
+class SandboxStatus(Struct, omit_defaults=True):
+    """What confines a node's rollouts. It is empty until the node has built its environment."""
+
+    namespaces: bool | None = None
+    network: bool | None = None
+    reason: str | None = None  # Why there are no namespaces.
+
+
+class ToolCounts(Struct):
+    """One tool's calls on one node. `internal_errors` are those of `errors` that an MCP server called its own."""
+
+    calls: int = 0
+    errors: int = 0
+    internal_errors: int = 0
+    timeouts: int = 0
+    queued: Histogram = msgspec.field(default_factory=Histogram)
+    running: Histogram = msgspec.field(default_factory=Histogram)
+
+
+class Counts(Struct, kw_only=True):
+    """What a node has done since its agent started."""
+
+    opened: int = 0
+    recovered: int = 0
+    forked: int = 0
+    outcomes: dict[str, int] = {}
+    rewards: dict[str, int] = {}
+    tools: dict[str, ToolCounts] = {}
+
+
+class NodeStats(Counts, kw_only=True):
+    """A node's counts, and what its processes use."""
+
+    tag: str = ""
+    busy_seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    memory_bytes: int = 0
+    cpus: int = 1
+
+
+class NodeStatus(Struct, kw_only=True):
+    """A node as a balancer sees it."""
+
+    id: str
+    url: str = ""
+    state: NodeState
+    pid: int | None = None
+    slots: int = 0
+    busy: int = 0
+    opened: int = 0
+    busy_seconds: float = 0.0
+    error: str = ""
+    fingerprint: str = ""
+    sandbox: SandboxStatus = msgspec.field(default_factory=SandboxStatus)
+    notes: list[str] = []
+
+
+class ProcessStatus(Struct):
+    """A process of the fleet, on its own machine."""
+
+    pid: int
+
+
+class CostStatus(Struct):
+    """The bill so far, in US dollars. An unknown price is null."""
+
+    spent_usd: float | None = None
+    hourly_usd: float | None = None
+    budget_usd: float | None = None
+
+
+class LaunchStatus(Struct):
+    """A node that has no address yet."""
+
+    id: str
+    stage: str
+
+
+class ControllerNotes(Struct, kw_only=True, omit_defaults=True):
+    """What only the controller knows. A fleet with no controller has none of these keys."""
+
+    provider: str | None = None
+    controller: ProcessStatus | None = None
+    cost: CostStatus | None = None
+    launching: list[LaunchStatus] | None = None
+    shortfall: str | None = None
+    warnings: list[str] | None = None
+
+
+class FleetStatus(ControllerNotes, kw_only=True):
+    """A fleet as a balancer sees it. `waiting` counts the rollouts queued at that balancer."""
+
+    name: str
+    url: str
+    slots: int
+    busy: int
+    waiting: int
+    balancer: ProcessStatus
+    nodes: list[NodeStatus]
+
+    def as_json(self) -> dict[str, Any]:
+        """The dict that `Fleet.status` gives and `envfleet status --json` prints."""
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        return fields
+
+
+class RecordedCall(Struct):
+    """One call in a rollout's record. `args` is JSON text."""
+
+    tool: str
+    args: str
+    text: str
+    is_error: bool
+    queued: float
+    running: float
+
+
+class RolloutSummary(Struct, kw_only=True):
+    """How a rollout went. `error` is what ended it, or else the last fault that it met."""
+
+    id: str
+    node: str
+    started: float
+    ended: float | None
+    outcome: Annotated[str, Meta(description="`open`, `ok`, or the reason that it failed.")]
+    error: str = ""
+    recovered: bool = False
+    rewards: Scores | None = None
+    call_count: int = 0
+
+
+class RolloutRecord(RolloutSummary, kw_only=True):
+    """What a node remembers of a rollout. Long texts are clipped."""
+
+    calls: list[RecordedCall] = []
+    logs: list[str] = []
+    stderr: str = ""
