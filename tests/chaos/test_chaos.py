@@ -6,35 +6,57 @@ import sys
 
 import pytest
 
-from chaos.faults import FAULTS
+from chaos.faults import FAULTS, LONG_SECONDS, MAY_BE_LONG
+from chaos.journal import Journal
 from chaos.run import MUST_BE_ZERO
-from chaos.workload import Journal
+from chaos.tasks import SPECIAL_STEPS
 from support import ROOT, eventually
+
+ROUNDS = 2
+TASKS_PER_FAULT = 20
 
 
 def can_make_hosts():
-    if sys.platform != "linux" or os.geteuid() or not all(map(shutil.which, ("ip", "ss", "unshare", "nsenter"))):
+    programs = ("ip", "ss", "nft", "unshare", "nsenter")
+    if sys.platform != "linux" or os.geteuid() or not all(map(shutil.which, programs)):
         return False
     probe = ["unshare", "--net", "ip", "link", "add", "name", "one", "type", "veth", "peer", "name", "two"]
     return subprocess.run(probe, capture_output=True).returncode == 0
 
 
+def run_chaos(*options):
+    """The run's report. Its list of faults goes to stderr, which pytest shows if the test fails."""
+    command = [sys.executable, "-m", "chaos.run", *options]
+    with subprocess.Popen(command, cwd=ROOT / "tests", stdout=subprocess.PIPE, text=True) as run:
+        try:
+            output, _ = run.communicate()
+        finally:
+            run.terminate()  # Unlike SIGKILL, this lets it end its fleet.
+    print(output)
+    assert output, f"The run exited {run.returncode} with no report."
+    return json.loads(output)
+
+
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1200)
 def test_no_fault_reaches_a_result_or_leaks_anything(tmp_path):
     if not can_make_hosts():
-        pytest.skip("needs root, iproute2 and network namespaces")
-    options = ["--rollouts=380", "--every=20", "--longest=4", f"--logs={tmp_path}"]
-    command = [sys.executable, "-m", "chaos.run", *options]
-    done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
-    assert done.stdout, done.stderr
-    report = json.loads(done.stdout)
+        pytest.skip("needs root, iproute2, nftables and network namespaces")
+    tasks = ROUNDS * len(FAULTS) * TASKS_PER_FAULT
+    report = run_chaos(
+        f"--rollouts={tasks}", f"--every={TASKS_PER_FAULT}", f"--longest={LONG_SECONDS}", f"--logs={tmp_path}"
+    )
 
-    assert not any(report[name] for name in MUST_BE_ZERO), done.stdout
-    # Replay's attempts are bounded, and here faults come so thickly that one rollout may meet several.
-    assert report["finished"] >= 0.98 * report["rollouts"], done.stdout
-    assert set(report["faults"]) == {fault.__name__ for fault in FAULTS}
-    assert report["recovered"] and report["forks"]
+    assert {name: report[name] for name in MUST_BE_ZERO if report[name]} == {}
+    assert report["finished"] == tasks
+
+    # The run did all that it claims to.
+    assert report["faults"] == {fault.__name__: ROUNDS for fault in FAULTS}
+    assert report["long_faults"] == {fault.__name__: 1 for fault in MAY_BE_LONG}
+    assert min(report["finished_by_balancer"][name] for name in ("first", "second")) > tasks / 3
+    steps = {step.__name__ for step in SPECIAL_STEPS.values()}
+    assert set(report["played"]) >= {*steps, "calls_timed_out", "bystanders"}
+    assert report["recovered"]
 
 
 async def test_journal_tells_a_replay_from_a_call_applied_twice(tmp_path):
