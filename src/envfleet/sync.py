@@ -1,18 +1,17 @@
 """The client without `await`. One object may be used from many threads."""
 
-import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Awaitable, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Sequence
+from typing import Any, Self
 
 from envfleet import client, entry
-from envfleet.errors import SpecError
+from envfleet.defaults import SLOT_WAIT
 from envfleet.system import exiting
+from envfleet.system.loop_thread import LoopThread
 
 __all__ = ["connect", "launch"]
-_T = TypeVar("_T")
 _Path = str | os.PathLike[str]
 
 
@@ -26,70 +25,19 @@ def connect(target: str, **options: Any) -> "Fleet":
     return Fleet(entry.connect(target, **options))
 
 
-class _Runner:
-    """An event loop in a thread."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._pid = os.getpid()
-        self._lock = threading.Lock()
-        self.stopped = False
-        self._thread = threading.Thread(target=self._loop.run_forever, name="envfleet", daemon=True)
-        self._thread.start()
-
-    @property
-    def usable(self) -> bool:
-        return not self.stopped and self._pid == os.getpid()
-
-    def run(self, work: Awaitable[_T]) -> _T:
-        finished = threading.Event()
-
-        async def wrapped() -> _T:
-            try:
-                return await work
-            finally:
-                finished.set()
-
-        with self._lock:
-            if not self.usable:
-                getattr(work, "close", lambda: None)()
-                raise SpecError("The fleet was closed, or opened in another process.", hint="Connect again.")
-            future = asyncio.run_coroutine_threadsafe(wrapped(), self._loop)
-        try:
-            return future.result()
-        except BaseException:
-            # After Ctrl-C the work gets to clean up, which for a launch means removing machines.
-            if future.cancel():
-                finished.wait(600)
-            raise
-
-    def stop(self) -> None:
-        async def settle() -> None:
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            if others:  # Other threads' requests have just been failed, and need a turn to hear of it.
-                for task in (await asyncio.wait(others, timeout=1))[1]:
-                    task.cancel()
-                await asyncio.wait(others, timeout=1)
-
-        with self._lock:
-            self.stopped = True
-        asyncio.run_coroutine_threadsafe(settle(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-
 class Fleet:
+    """A running fleet, whose methods block. `launch` and `connect` make one, and `url` is its balancer's address."""
+
     def __init__(self, opening: contextlib.AbstractAsyncContextManager[client.Fleet]) -> None:
-        self._opening, self._runner = opening, _Runner()
+        self._opening, self._loop = opening, LoopThread()
         self._closing = threading.Lock()
         try:
-            self._fleet = self._runner.run(opening.__aenter__())
+            self._fleet = self._loop.block(opening.__aenter__())
         except BaseException:
-            self._runner.stop()
+            self._loop.stop()
             raise
         self.url = self._fleet.url
-        exiting.at_exit(lambda: self._runner.usable, self.close)
+        exiting.at_exit(lambda: self._loop.usable, self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -98,16 +46,20 @@ class Fleet:
         self.close()
 
     def tools(self) -> list[client.Tool]:
-        return self._runner.run(self._fleet.tools())
+        """The environment's tools, each with its `name`, `description` and `input_schema`."""
+        return self._loop.block(self._fleet.tools())
 
     def system_prompt(self) -> str:
-        return self._runner.run(self._fleet.system_prompt())
+        """The environment's system prompt, which may be empty."""
+        return self._loop.block(self._fleet.system_prompt())
 
     def status(self) -> dict[str, Any]:
-        return self._runner.run(self._fleet.status())
+        """The fleet's state, as `envfleet status --json` prints it."""
+        return self._loop.block(self._fleet.status())
 
-    def rollout(self, task: Any = None, *, wait: float = 600) -> "Rollout":
-        return Rollout(self._runner, self._runner.run(self._fleet.rollout(task, wait=wait)))
+    def rollout(self, task: Any = None, *, wait: float = SLOT_WAIT) -> "Rollout":
+        """A new rollout. `task` goes to the environment's `setup`, and `wait` is the longest wait for a slot."""
+        return Rollout(self._loop, self._loop.block(self._fleet.rollout(task, wait=wait)))
 
     def group_reward(
         self,
@@ -116,21 +68,28 @@ class Fleet:
         ground_truths: Sequence[Any],
         extra: dict[str, Any] | None = None,
     ) -> list[dict[str, float]]:
+        """The environment's joint scores, one dict for each rollout. Raises if any of them is lost."""
         inner = [rollout._rollout for rollout in rollouts]
-        return self._runner.run(self._fleet.group_reward(inner, completions, ground_truths, extra))
+        return self._loop.block(self._fleet.group_reward(inner, completions, ground_truths, extra))
 
     def close(self) -> None:
+        """Close its rollouts and its connection, and take the fleet down if `launch` started it. Safe to repeat."""
         with self._closing:
-            if self._runner.usable:
+            if self._loop.usable:
                 try:
-                    self._runner.run(self._opening.__aexit__(None, None, None))
+                    self._loop.block(self._opening.__aexit__(None, None, None))
                 finally:
-                    self._runner.stop()
+                    self._loop.stop()
 
 
 class Rollout:
-    def __init__(self, runner: _Runner, rollout: client.Rollout) -> None:
-        self._runner, self._rollout = runner, rollout
+    """One episode on a fleet, whose methods block. It holds a slot and a workspace until it is closed.
+
+    `id` is its name, `observation` is what `setup` returned, and `logs` are the lines passed to `log_env`.
+    """
+
+    def __init__(self, loop: LoopThread, rollout: client.Rollout) -> None:
+        self._loop, self._rollout = loop, rollout
         self.id, self.observation, self.logs = rollout.id, rollout.observation, rollout.logs
 
     def __enter__(self) -> Self:
@@ -141,18 +100,22 @@ class Rollout:
 
     @property
     def node(self) -> str:
+        """The id of the node that holds it now."""
         return self._rollout.node
 
     @property
     def recoveries(self) -> int:
+        """How often it was rebuilt under `recovery: replay`."""
         return self._rollout.recoveries
 
     @property
     def mcp_url(self) -> str:
+        """An MCP endpoint for this rollout alone. Once it is read, the rollout cannot be replayed."""
         return self._rollout.mcp_url
 
     def call(self, tool: str, args: Any = None, *, timeout: float | None = None) -> client.Result:
-        return self._runner.run(self._rollout.call(tool, args, timeout=timeout))
+        """Run a tool. The model's mistake is a result with `is_error`, and a fault raises a FleetError."""
+        return self._loop.block(self._rollout.call(tool, args, timeout=timeout))
 
     def reward(
         self,
@@ -162,23 +125,30 @@ class Rollout:
         *,
         timeout: float | None = None,
     ) -> dict[str, float]:
-        return self._runner.run(self._rollout.reward(completion, ground_truth, extra, timeout=timeout))
+        """The scores of this rollout, by name. It stays open."""
+        return self._loop.block(self._rollout.reward(completion, ground_truth, extra, timeout=timeout))
 
     def write(self, path: _Path, data: bytes | str) -> None:
-        self._runner.run(self._rollout.write(path, data))
+        """Put bytes, or text as UTF-8, in a file of the workspace."""
+        self._loop.block(self._rollout.write(path, data))
 
     def upload(self, local_path: _Path, path: _Path | None = None) -> None:
-        self._runner.run(self._rollout.upload(local_path, path))
+        """Copy a file or a folder into the workspace. By default it keeps its name."""
+        self._loop.block(self._rollout.upload(local_path, path))
 
     def read(self, path: _Path) -> bytes:
-        return self._runner.run(self._rollout.read(path))
+        """The bytes of a file of the workspace."""
+        return self._loop.block(self._rollout.read(path))
 
     def download(self, path: _Path, local_path: _Path) -> None:
-        self._runner.run(self._rollout.download(path, local_path))
+        """Copy a file or a folder out of the workspace. Each file appears under its name only when it is whole."""
+        self._loop.block(self._rollout.download(path, local_path))
 
     def fork(self) -> "Rollout":
-        return Rollout(self._runner, self._runner.run(self._rollout.fork()))
+        """An independent rollout in the same state, on a slot of its own."""
+        return Rollout(self._loop, self._loop.block(self._rollout.fork()))
 
     def close(self) -> None:
-        if self._runner.usable:
-            self._runner.run(self._rollout.close())
+        """Give the slot back. Safe to repeat."""
+        if self._loop.usable:
+            self._loop.block(self._rollout.close())

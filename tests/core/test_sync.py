@@ -1,11 +1,15 @@
+import asyncio
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 import envfleet
+from envfleet.system.loop_thread import LoopThread
 from rig import PROBE
 from support import until
 
@@ -24,6 +28,43 @@ def test_many_threads_share_one_blocking_client(probes, tmp_path):
     assert (tmp_path / "23").read_text() == "23"
     with pytest.raises(envfleet.SpecError, match="closed"):
         fleet.status()
+
+
+def test_ctrl_c_waits_for_the_interrupted_work_to_clean_up():
+    cleaned = []
+
+    async def work():
+        try:
+            await asyncio.sleep(0.2)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.05)
+            cleaned.append(True)
+
+    loop, before = LoopThread(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            loop.block(work())
+        assert cleaned
+    finally:
+        signal.signal(signal.SIGINT, before)
+        loop.stop()
+
+
+def test_stopping_the_loop_wakes_a_thread_that_waits_on_it():
+    loop, started = LoopThread(), threading.Event()
+
+    async def endless():
+        started.set()
+        await asyncio.Event().wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(loop.block, endless())
+        started.wait()
+        loop.stop()
+        with pytest.raises(envfleet.SpecError, match="closed"):
+            waiting.result()
 
 
 def test_a_fleet_that_is_never_closed_ends_with_its_program(tmp_path, scratch_home):

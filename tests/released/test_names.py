@@ -23,17 +23,22 @@ def missing(part, found):
     return sorted(set(RELEASED[part]) - set(found))
 
 
+def spelled(default):
+    """A default as text. 600 and 600.0 are the same."""
+    return ast.unparse(default).removesuffix(".0")
+
+
 def parsed(signature):
     """Each parameter's name to its kind, its position if it has one, and its default."""
     args = ast.parse(f"def _{signature}: ...").body[0].args
     ordered = [*args.posonlyargs, *args.args]
     defaults = [None] * (len(ordered) - len(args.defaults)) + args.defaults
     found = {
-        arg.arg: ("either" if arg in args.args else "positional", place, default and ast.unparse(default))
+        arg.arg: ("either" if arg in args.args else "positional", place, default and spelled(default))
         for place, (arg, default) in enumerate(zip(ordered, defaults, strict=True))
     }
     for arg, default in zip(args.kwonlyargs, args.kw_defaults, strict=True):
-        found[arg.arg] = ("keyword", None, default and ast.unparse(default))
+        found[arg.arg] = ("keyword", None, default and spelled(default))
     return found | {stars: (stars, None, "empty") for stars, arg in (("*", args.vararg), ("**", args.kwarg)) if arg}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 def at_exit(still_open: Callable[[], bool], close: Callable[[], object]) -> None:
-    """Calls `close` once every thread that might still use the fleet has ended."""
+    """Arrange for `close` to be called at exit, once every thread that might still use the fleet has ended."""
 
     def finish() -> None:
         if still_open():
