@@ -13,14 +13,14 @@ logged: dict[str, list[str]] = {}
 
 
 class Environment:
-    """One instance for each rollout. Any method may be async."""
+    """The base of an environment: tools and a reward. Each rollout gets an instance, and any method may be async."""
 
     system_prompt = ""
     workspace: Path
     rollout_id: str
 
     def setup(self, task: Any) -> Any:
-        """What it returns is the rollout's `observation`."""
+        """Prepare the rollout for its task. What this returns is the rollout's `observation`."""
 
     def reward(self, completion: Any, ground_truth: Any, **extra: Any) -> Any:
         """Scores by name, or one number."""
@@ -50,7 +50,12 @@ def tool(method: Any = None, /, *, concurrent: bool = False, exclusive: bool = F
     """
     if concurrent and (exclusive or terminal):
         raise ValueError("A tool cannot be both concurrent and exclusive or terminal.")
-    order = "terminal" if terminal else "exclusive" if exclusive else "concurrent" if concurrent else "plain"
+    if terminal:
+        order = "terminal"
+    elif exclusive:
+        order = "exclusive"
+    else:
+        order = "concurrent" if concurrent else "plain"
 
     def mark(method: Any) -> Any:
         getattr(method, "__func__", method).envfleet_order = order

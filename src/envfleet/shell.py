@@ -43,11 +43,12 @@ class ShellTools:
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}.")
         wanted = timeout or self.shell_timeout
-        capped = f"[timeout lowered to the maximum, {self.shell_max_timeout:g}s]" * (wanted > self.shell_max_timeout)
+        capped = ""
+        if wanted > self.shell_max_timeout:
+            capped = f"[timeout lowered to the maximum, {self.shell_max_timeout:g}s]"
         # The command goes by standard input, since an argument holds only 128 KiB.
         text, code = self._run(["bash", "-c", 'eval "$(cat)"'], _encode(command), wanted, capped)
-        ending = f"[killed by signal {-code}]" if code < 0 else f"[exit code {code}]" if code else ""
-        return _joined(text, ending, capped) or "[no output]"
+        return _joined(text, _ending(code), capped) or "[no output]"
 
     @tool(concurrent=True)
     def read(self, path: str, offset: int = 1, limit: int = 2000) -> str:
@@ -97,7 +98,8 @@ class ShellTools:
             if len(data) + count * (len(after) - len(before)) > MAX_EDITED:
                 raise ValueError(f"{path} would grow to over {MAX_EDITED // 2**20} MiB. Change it with bash.")
             file.write_bytes(data.replace(before, after))
-        return f"Replaced {count} occurrence{'s' * (count > 1)} in {path}."
+        noun = "occurrence" if count == 1 else "occurrences"
+        return f"Replaced {count} {noun} in {path}."
 
     @tool(concurrent=True)
     def search(self, pattern: str, path: str = ".", glob: str = "*") -> str:
@@ -113,7 +115,7 @@ class ShellTools:
         names = (file.relative_to(root) for file in _files(start))
         found = list(itertools.islice((name for name in names if name.match(glob.removeprefix("**/"))), MAX_SEARCHED))
         text = self._run(["xargs", "-0", *grep], b"\0".join(map(bytes, found)), self.shell_timeout)[0] if found else ""
-        partial = f"[only the first {MAX_SEARCHED} files were searched]" * (len(found) == MAX_SEARCHED)
+        partial = f"[only the first {MAX_SEARCHED} files were searched]" if len(found) == MAX_SEARCHED else ""
         return _joined(text or "[no matches]", partial)
 
     def _inside(self, path: str) -> Path:
@@ -147,6 +149,7 @@ class _Output:
         self._dropped = 0
 
     def add(self, data: bytes) -> None:
+        """Take more of the stream, and drop from its middle what is over the limit."""
         self._kept += data
         excess = max(len(self._kept) - self._limit, 0)
         del self._kept[self._limit // 2 : self._limit // 2 + excess]
@@ -197,13 +200,20 @@ def _follow(process: "subprocess.Popen[bytes]", deadline: float, output: _Output
                 if not (data := os.read(process.stdout.fileno(), _CHUNK)):
                     break
                 output.add(data)
-                last_reads -= ended
+                if ended:
+                    last_reads -= 1
             elif ended:
                 break
     try:
         return process.wait(max(deadline - time.monotonic(), 0))
     except subprocess.TimeoutExpired:
         return None
+
+
+def _ending(code: int) -> str:
+    if code < 0:
+        return f"[killed by signal {-code}]"
+    return f"[exit code {code}]" if code else ""
 
 
 def _lines(file: IO[bytes], longest: int) -> Iterator[bytes]:

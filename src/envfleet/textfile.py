@@ -15,7 +15,7 @@ _MARKS = (
 
 
 def read_text(path: str | Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with the byte-order mark dropped and every line ending made `\\n`."""
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and every line ending made `\\n`."""
     try:
         data = Path(path).read_bytes()
     except FileNotFoundError:

@@ -13,10 +13,12 @@ _HERE = Path(__file__).parent
 
 
 def arguments(parser: ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("folder", type=Path, metavar="DIR", help="made if it does not exist; nothing is overwritten")
 
 
 def main(args: Namespace) -> None:
+    """Write the starter files, unless one of them exists."""
     folder: Path = args.folder
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", folder.resolve().name).strip("-_")[:40] or "fleet"
     files = {
