@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envfleet import SpecError
-from envfleet.play.results import Job, ResultFile
+from envfleet.play.result_file import Job, ResultFile
 from envfleet.play.summary import summarize
 from envfleet.play.tasks import Task, read_tasks
 from trainers.tools import read_lines, write_lines
@@ -74,7 +74,7 @@ def resume(path, wanted, model=None):
     file = ResultFile(path)
     try:
         pending = file.pending(wanted, model)
-        file.make_room(pending)
+        file.drop_replaced(pending)
         for job in pending:
             file.add(result(job.task.id, fresh=True))
     finally:
@@ -89,6 +89,13 @@ def test_a_file_cut_at_any_byte_resumes_to_one_result_a_rollout(tmp_path):
         found = read_lines(tmp_path / "out")
         assert [each["id"] for each in found] == ["é", "b"]
         assert ("fresh" in found[0]) == (size < whole.index(b"\n"))
+
+
+def test_a_row_is_strict_json_in_utf_8_whatever_it_holds(tmp_path):
+    file = ResultFile(tmp_path / "out")
+    file.add(result("a", observation=[float("-inf"), float("nan"), "é\ud83d\u2028"]))
+    file.close()
+    assert read_lines(tmp_path / "out") == [result("a", observation=["-Infinity", "NaN", "é\ud83d\u2028"])]
 
 
 def test_resume_replaces_failures_and_keeps_the_results_of_other_tasks(tmp_path):
@@ -117,7 +124,7 @@ def test_a_file_that_cannot_be_resumed_is_left_as_it_is(tmp_path, text, words):
 
 def test_two_runs_cannot_share_a_file_even_after_it_was_rewritten(tmp_path):
     first = ResultFile(write_lines(tmp_path / "out", [result("a", "lost")]))
-    first.make_room(jobs("a"))
+    first.drop_replaced(jobs("a"))
     with pytest.raises(SpecError, match="Another run"):
         ResultFile(tmp_path / "out")
     first.close()

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from envfleet.adapters.episode import plain
 from envfleet.adapters.hermes import tool_prompt
-from envfleet.adapters.link import Link
-from envfleet.client import Fleet, Rollout
-from envfleet.errors import SpecError
+from envfleet.adapters.lazy_fleet import LazyFleet
+from envfleet.adapters.plain import plain
+from envfleet.chat import TOO_DEEP, is_too_deep
+from envfleet.client import Rollout
+from envfleet.defaults import SLOT_WAIT
+from envfleet.errors import SpecError, printable
 
 __all__ = ["FleetEnv"]
 
@@ -20,13 +22,18 @@ T = TypeVar("T")
 
 @dataclass
 class ToolDefinition:
+    """A tool, with the fields of benchmax's class of this name."""
+
     name: str
     description: str
     input_schema: dict[str, Any]
 
 
-def tool_call(positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[str, str, dict[str, Any]]:
-    """`rollout_id` and `tool_name` come by position or by keyword. By position, a tool may use those names too."""
+def split_tool_call(positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[str, str, dict[str, Any]]:
+    """The rollout's id, the tool's name and the tool's arguments, from those of `run_tool`.
+
+    `rollout_id` and `tool_name` come by position or by keyword. By position, a tool may use those names too.
+    """
     missing = ("rollout_id", "tool_name")[len(positional) :]
     if len(positional) > 2 or any(name not in named for name in missing):
         raise TypeError("run_tool takes rollout_id and tool_name, then the tool's arguments by keyword")
@@ -35,7 +42,10 @@ def tool_call(positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[str, 
 
 
 class FleetEnv:
-    """`fleet` is a fleet.yaml, launched on first use and torn down by `shutdown`, or a running fleet's name or URL."""
+    """A fleet with the methods of benchmax's `BaseEnv`. They may be awaited from any event loop.
+
+    `fleet` is a fleet.yaml, launched on first use and torn down by `shutdown`, or a running fleet's name or URL.
+    """
 
     system_prompt = ""  # A subclass's own; with none, the environment's.
 
@@ -46,13 +56,13 @@ class FleetEnv:
         output_parsers: dict[str, Callable[[str], Any]] | None = None,
         *,
         token: str | None = None,
-        wait: float = 600.0,
+        wait: float = SLOT_WAIT,
     ) -> None:
-        self._link = Link(fleet, token)
+        self._fleet = LazyFleet(fleet, token)
         self._allowed = None if allowed_tools is None else set(allowed_tools)
         self._parsers = output_parsers or {}
         self._wait = wait
-        self._rollouts: dict[str, Rollout | None] = {}  # None while it opens. Used on the link's loop alone.
+        self._rollouts: dict[str, Rollout | None] = {}  # None while it opens. Used on the fleet's loop alone.
         if base := sys.modules.get("benchmax.envs.base_env"):
             base.BaseEnv.register(FleetEnv)
 
@@ -64,38 +74,43 @@ class FleetEnv:
 
     @classmethod
     def dataset_preprocess(cls, example: Any, **kwargs: Any) -> dict[str, Any]:
+        """A dataset's row with the keys that benchmax expects. A subclass may do more."""
         return {"prompt": "", "ground_truth": "", "init_rollout_args": None, **example}
 
     @classmethod
     def load_dataset(cls, dataset_name: str, **kwargs: Any) -> tuple[Any, str | None]:
+        """A Hugging Face dataset, and None for the local path that benchmax returns beside it."""
         import datasets
 
         return datasets.load_dataset(dataset_name, **kwargs), None
 
     async def list_tools(self) -> list[ToolDefinition]:
-        tools = await self._ask(lambda fleet: fleet.tools())
+        """The environment's tools, or those of them in `allowed_tools`."""
+        tools = await self._fleet.run(self._fleet.tools())
         names = [tool.name for tool in tools]
         if unknown := sorted((self._allowed or set()) - set(names)):
             raise SpecError(f"allowed_tools names {', '.join(unknown)}.", hint=f"The tools are {', '.join(names)}.")
         return [
-            ToolDefinition(tool.name, tool.description, copy.deepcopy(tool.input_schema))
+            ToolDefinition(tool.name, printable(tool.description), copy.deepcopy(tool.input_schema))
             for tool in tools
             if self._allowed is None or tool.name in self._allowed
         ]
 
     async def get_system_prompt(self, add_tool_defs: bool = False) -> str:
-        system = self.system_prompt or await self._ask(lambda fleet: fleet.system_prompt()) or ""
+        """The system prompt, followed by the tools in the Hermes format if `add_tool_defs` is set."""
+        system = self.system_prompt or await self._fleet.run(self._fleet.system_prompt())
         return tool_prompt(system, await self.list_tools()) if add_tool_defs else system
 
     async def init_rollout(self, rollout_id: str, **rollout_args: Any) -> None:
-        """`rollout_args` are the task that the environment's `setup` gets."""
+        """Open a rollout under an id of the caller's. `rollout_args` are the task for the environment's `setup`."""
 
-        async def start(fleet: Fleet) -> None:
+        async def start() -> None:
+            fleet = await self._fleet.started()
             if rollout_id in self._rollouts:
                 raise RuntimeError(f"The rollout {rollout_id!r} is already initialized.")
             self._rollouts[rollout_id] = None
             try:
-                rollout = await fleet.rollout(task=plain(rollout_args), wait=self._wait)
+                rollout = await fleet.rollout(task=plain(rollout_args, "task"), wait=self._wait)
             except BaseException:
                 self._rollouts.pop(rollout_id, None)
                 raise
@@ -104,72 +119,79 @@ class FleetEnv:
             else:  # Released while it waited.
                 await rollout.close()
 
-        await self._ask(start)
+        await self._fleet.run(start())
 
     async def release_rollout(self, rollout_id: str) -> None:
+        """Give a rollout's slot back without scoring it. Safe to repeat."""
+
         async def release() -> None:
             if rollout := self._rollouts.pop(rollout_id, None):
                 await rollout.close()
 
-        await self._link.run(release())
+        await self._fleet.run(release())
 
     async def run_tool(self, /, *positional: Any, **named: Any) -> Any:
-        """`run_tool(rollout_id, tool_name, **arguments)`. The model's mistakes come back as text; faults raise."""
-        rollout_id, name, args = tool_call(positional, named)
+        """The text of `run_tool(rollout_id, tool_name, **arguments)`. The model's mistakes are text; faults raise."""
+        rollout_id, name, args = split_tool_call(positional, named)
         if self._allowed is not None and name not in self._allowed:
-            return f"Unknown tool: {name}"
-        result = await self._on(rollout_id, lambda rollout: rollout.call(name, plain(args)))
+            return printable(f"Unknown tool: {name}")
+        if is_too_deep(args):
+            return TOO_DEEP
+        result = await self._on(rollout_id, lambda rollout: rollout.call(name, plain(args, "arguments")))
         return self._parsers[name](result.text) if name in self._parsers and not result.is_error else result.text
 
     async def compute_reward(
         self, rollout_id: str, completion: Any, ground_truth: Any, **kwargs: Any
     ) -> dict[str, float]:
-        """Releases the rollout, on failure too."""
+        """A rollout's scores, by name. The rollout is released, on failure too."""
         try:
-            return await self._on(
-                rollout_id, lambda rollout: rollout.reward(plain(completion), plain(ground_truth), extra=plain(kwargs))
-            )
+            given = plain(completion, "completion"), plain(ground_truth, "ground_truth"), plain(kwargs, "extra")
+            return await self._on(rollout_id, lambda rollout: rollout.reward(*given))
         finally:
             await self.release_rollout(rollout_id)
 
     async def compute_group_reward(
         self, rollout_ids: list[str], completions: list[Any], ground_truths: list[Any], **kwargs: Any
     ) -> list[dict[str, float]]:
-        """The rollouts must be open, so this comes before `compute_reward`."""
+        """The joint scores of open rollouts, so this comes before `compute_reward`. Raises if any of them is lost."""
 
-        async def score(fleet: Fleet) -> list[dict[str, float]]:
+        async def score() -> list[dict[str, float]]:
+            fleet = await self._fleet.started()
             rollouts = [self._rollout(rollout_id) for rollout_id in rollout_ids]
-            return await fleet.group_reward(rollouts, plain(completions), plain(ground_truths), extra=plain(kwargs))
+            given = plain(completions, "completions"), plain(ground_truths, "ground_truths"), plain(kwargs, "extra")
+            return await fleet.group_reward(rollouts, *given)
 
-        return await self._ask(score)
+        return await self._fleet.run(score())
 
     async def copy_to_workspace(self, rollout_id: str, src_path: str | Path, dst_filename: str | None = None) -> None:
+        """Copy a file or a folder into a rollout's workspace. By default it keeps its name."""
         await self._on(rollout_id, lambda rollout: rollout.upload(src_path, dst_filename or Path(src_path).name))
 
     async def copy_content_to_workspace(
         self, rollout_id: str, src_content: str | bytes, dst_filename: str, encoding: str = "utf-8"
     ) -> None:
+        """Put text or bytes in a file of a rollout's workspace."""
         data = src_content.encode(encoding) if isinstance(src_content, str) else src_content
         await self._on(rollout_id, lambda rollout: rollout.write(dst_filename, data))
 
     async def copy_from_workspace(self, rollout_id: str, src_filename: str, dst_path: str | Path) -> None:
+        """Copy a file or a folder out of a rollout's workspace."""
         await self._on(rollout_id, lambda rollout: rollout.download(src_filename, dst_path))
 
     async def shutdown(self) -> None:
+        """Release every rollout, and tear down a fleet that this object launched. Safe to repeat."""
+
         async def close() -> None:
             self._rollouts.clear()
-            await self._link.close()
+            await self._fleet.close()
 
-        await self._link.run(close())
-
-    async def _ask(self, question: Callable[[Fleet], Awaitable[T]]) -> T:
-        return await self._link.run(self._link.ask(question))
+        await self._fleet.run(close())
 
     async def _on(self, rollout_id: str, action: Callable[[Rollout], Awaitable[T]]) -> T:
         async def act() -> T:
             return await action(self._rollout(rollout_id))
 
-        return await self._link.run(act())
+        return await self._fleet.run(act())
 
     def _rollout(self, rollout_id: str) -> Rollout:
         if (rollout := self._rollouts.get(rollout_id)) is None:

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from envfleet.adapters.episode import ROW_FIELDS, ROW_VERSION, plain
 from envfleet.adapters.hermes import with_tool_prompt
+from envfleet.adapters.plain import plain
+from envfleet.adapters.trainer_rollout import ROW_FIELDS, ROW_VERSION
+from envfleet.chat import DescribedTool, opening_messages
 from envfleet.errors import SpecError
-from envfleet.play.chat import Described, opening
 from envfleet.play.tasks import Task, check_task, json_values
 from envfleet.system.home import write_atomically
 from envfleet.textfile import read_text
@@ -26,11 +27,12 @@ _TASK_KEYS = ("id", "prompt", *ROW_FIELDS)
 _TEXT = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv")
 
-Source = Iterator[tuple[str, dict[str, Any]]]  # Where each row stands, and the row.
+PlacedRows = Iterator[tuple[str, dict[str, Any]]]  # Where each row stands, and the row.
 Preprocess = Callable[[dict[str, Any]], Any]
 
 
-def need(module: str) -> Any:
+def import_extra(module: str) -> Any:
+    """A module of the "dataset" extra, or a SpecError that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -38,7 +40,7 @@ def need(module: str) -> Any:
 
 
 def load_preprocess(reference: str) -> Preprocess:
-    """`file.py:function`, or `package.module:Class.method`."""
+    """The function that `file.py:function` or `package.module:Class.method` names."""
     place, _, name = reference.rpartition(":")
     if not place or not name:
         raise SpecError(f"--preprocess {reference!r} names no function.", hint="Write it like prepare.py:preprocess.")
@@ -62,17 +64,19 @@ def load_preprocess(reference: str) -> Preprocess:
     return found  # type: ignore[no-any-return]
 
 
-def read_source(source: str, config: str | None, split: str | None) -> dict[str, Source]:
-    """A `train` split, and `test` if the source has its own."""
+def read_source(source: str, config: str | None, split: str | None) -> dict[str, PlacedRows]:
+    """The rows of a file or a Hugging Face dataset: a `train` split, and `test` if the source has its own."""
     path = Path(source)
     suffix = path.suffix.lower()
     if suffix in (*_TEXT, *_TABLES, ".parquet") and not path.is_dir():
         if config or split:
             raise SpecError("--config and --split are for Hugging Face datasets, and this is a file.")
-        return {"train": (_json if suffix in _TEXT else _table if suffix in _TABLES else _parquet)(path)}
+        if suffix in _TEXT:
+            return {"train": _json(path)}
+        return {"train": _table(path) if suffix in _TABLES else _parquet(path)}
     if path.is_file():
         raise SpecError(f"{path} is of no known kind.", hint="Name it .jsonl, .json, .csv, .tsv or .parquet.")
-    datasets = need("datasets")
+    datasets = import_extra("datasets")
     try:
         if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
             loaded = datasets.load_from_disk(source)
@@ -89,25 +93,25 @@ def read_source(source: str, config: str | None, split: str | None) -> dict[str,
     return {role: _numbered(f"{source} ({name})", splits[name]) for role, name in chosen.items()}
 
 
-def _numbered(name: str, rows: Any) -> Source:
+def _numbered(name: str, rows: Any) -> PlacedRows:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _json(path: Path) -> Source:
+def _json(path: Path) -> PlacedRows:
     for line, value in json_values(read_text(path)):
         if not isinstance(value, dict):
             raise SpecError(f"{path}:{line}: {value if isinstance(value, Exception) else 'a row is a JSON object'}")
         yield f"{path}:{line}", value
 
 
-def _parquet(path: Path) -> Source:
+def _parquet(path: Path) -> PlacedRows:
     try:
-        return _numbered(str(path), need("pyarrow.parquet").read_table(path).to_pylist())
+        return _numbered(str(path), import_extra("pyarrow.parquet").read_table(path).to_pylist())
     except (OSError, ValueError) as error:
         raise SpecError(f"{path} cannot be read as Parquet: {type(error).__name__}: {error}") from None
 
 
-def _table(path: Path) -> Source:
+def _table(path: Path) -> PlacedRows:
     """Cells stay text: a guess at their types would turn an answer of 007 into 7."""
     text, skipped = read_text(path), 0
     if text.startswith("sep=") and text[5:6] == "\n":  # Excel's own way to name it.
@@ -137,12 +141,12 @@ def _table(path: Path) -> Source:
         raise SpecError(f"{path}:{reader.line_num + skipped}: this is not CSV: {error}.") from None
 
 
-def prepare(rows: Source, preprocess: Preprocess | None, beside: Path) -> list[Task]:
-    """`preprocess` returns a task's keys, or None to drop the row. Any other key goes to `extra`."""
+def prepare(rows: PlacedRows, preprocess: Preprocess | None, beside: Path) -> list[Task]:
+    """The rows as tasks. `preprocess` returns a task's keys, or None to drop the row. Any other key goes to `extra`."""
     tasks = []
     for position, (place, row) in enumerate(rows, 1):
         try:
-            made = preprocess(dict(row)) if preprocess else _recased(row)
+            made = preprocess(dict(row)) if preprocess else _with_task_keys(row)
         except Exception as error:
             hint = f"The row's columns are {', '.join(row)}."
             raise SpecError(f"{place}: the preprocess function raised {error!r}.", hint=hint) from error
@@ -154,7 +158,7 @@ def prepare(rows: Source, preprocess: Preprocess | None, beside: Path) -> list[T
                 hint = "Fill it in, or have --preprocess return None for such rows."
             raise SpecError(f"{place}: there is no `prompt`.", hint=hint)
         try:
-            fields = plain({key: value for key, value in made.items() if key not in _SCRIPT})
+            fields = plain({key: value for key, value in made.items() if key not in _SCRIPT}, "row")
         except SpecError as error:
             raise SpecError(f"{place}: {error.message}", hint=error.hint) from None
         if fields.get("task") is None:
@@ -169,14 +173,14 @@ def prepare(rows: Source, preprocess: Preprocess | None, beside: Path) -> list[T
     return tasks
 
 
-def _recased(row: dict[str, Any]) -> dict[str, Any]:
+def _with_task_keys(row: dict[str, Any]) -> dict[str, Any]:
     """A column headed "Ground Truth" is `ground_truth`."""
     keys = {name: re.sub(r"[\s-]+", "_", name.strip().lower()) for name in row}
     return {keys[name] if keys[name] in _TASK_KEYS and keys[name] not in row else name: row[name] for name in row}
 
 
 def hold_out(tasks: list[Task], share: float, seed: int) -> dict[str, list[Task]]:
-    """Both parts keep the source's order, and neither is empty unless the share is 0."""
+    """The tasks split into `train` and `test`. Both keep their order, and neither is empty unless the share is 0."""
     if share and len(tasks) < 2:
         raise SpecError("One row cannot be split in two.", hint="Pass --test-share 0.")
     count = min(max(round(len(tasks) * share), 1), len(tasks) - 1) if share else 0
@@ -188,14 +192,19 @@ def hold_out(tasks: list[Task], share: float, seed: int) -> dict[str, list[Task]
 
 
 def write_parquet(
-    splits: dict[str, list[Task]], folder: Path, system: str, tools: list[Described], env_class: str, data_source: str
+    splits: dict[str, list[Task]],
+    folder: Path,
+    system: str,
+    tools: list[DescribedTool],
+    env_class: str,
+    data_source: str,
 ) -> None:
-    """The files share one schema. A column that Parquet would change is kept as JSON text, under `<name>_json`."""
-    arrow = need("pyarrow")
+    """Write a file for each split, with one schema. A column that Parquet would change is JSON text, `<name>_json`."""
+    arrow = import_extra("pyarrow")
     tasks = [task for part in splits.values() for task in part]
     columns: dict[str, Any] = {
         "id": [str(task.id) for task in tasks],
-        "prompt": [with_tool_prompt(opening(task.prompt, system, None), tools) for task in tasks],
+        "prompt": [with_tool_prompt(opening_messages(task.prompt, system, None), tools) for task in tasks],
         "env_class": [env_class] * len(tasks),
         "data_source": [data_source] * len(tasks),
         "envfleet_version": [ROW_VERSION] * len(tasks),
@@ -206,7 +215,7 @@ def write_parquet(
             values = [{target: str(task.local(target)) for target in task.files} for task in tasks]
         if all(value == Task.model_fields[name].default for value in values):
             continue
-        if _survives(values):
+        if _parquet_keeps(values):
             columns[name] = values
         else:
             columns[f"{name}_json"] = [json.dumps(value) for value in values]
@@ -225,14 +234,14 @@ def write_parquet(
 
 def _encode(table: Any) -> bytes:
     buffer = io.BytesIO()
-    need("pyarrow.parquet").write_table(table, buffer)
+    import_extra("pyarrow.parquet").write_table(table, buffer)
     return buffer.getvalue()
 
 
-def _survives(values: list[Any]) -> bool:
-    arrow = need("pyarrow")
+def _parquet_keeps(values: list[Any]) -> bool:
+    arrow = import_extra("pyarrow")
     try:
-        back = need("pyarrow.parquet").read_table(io.BytesIO(_encode(arrow.table({"value": values}))))
+        back = import_extra("pyarrow.parquet").read_table(io.BytesIO(_encode(arrow.table({"value": values}))))
     except (arrow.ArrowException, OverflowError, UnicodeError, OSError):
         return False
     return json.dumps(back["value"].to_pylist(), sort_keys=True) == json.dumps(values, sort_keys=True)

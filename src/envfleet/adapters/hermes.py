@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from envfleet.play.chat import Described, Message, arguments_of, function_of, text_of
+from envfleet.chat import ChatMessage, DescribedTool, arguments_of, function_of, text_of
 
 # Word for word what those templates put before and after the tools, since models were trained on it.
 _BEFORE = """# Tools
@@ -23,10 +23,11 @@ For each function call, return a json object with function name and arguments wi
 _OPENING = re.compile(r"<tool_call>\s*|<think>.*?(?:</think>|\Z)", re.DOTALL)
 _SHAPE = 'A tool call is one JSON object: {"name": ..., "arguments": {...}}.'
 
-Call = tuple[str, dict[str, Any]]
+ParsedCall = tuple[str, dict[str, Any]]
 
 
-def tool_prompt(system: str, tools: Iterable[Described]) -> str:
+def tool_prompt(system: str, tools: Iterable[DescribedTool]) -> str:
+    """The system prompt, followed by the tools and how to call them."""
     listed = []
     for tool in tools:
         entry = function_of(tool)
@@ -36,21 +37,22 @@ def tool_prompt(system: str, tools: Iterable[Described]) -> str:
     return "\n".join([system, "", _BEFORE, *listed, _AFTER]) if listed else system
 
 
-def with_tool_prompt(messages: list[Message], tools: Iterable[Described]) -> list[Message]:
+def with_tool_prompt(messages: list[ChatMessage], tools: Iterable[DescribedTool]) -> list[ChatMessage]:
     """The conversation with the tools listed in its system message, unless they already are."""
     has_system = bool(messages) and messages[0]["role"] == "system"
     system = text_of(messages[0].get("content")) if has_system else ""
     if "<tools>" in system or not (text := tool_prompt(system, tools).lstrip("\n")):
         return messages
-    return [{"role": "system", "content": text}, *messages[has_system:]]
+    rest = messages[1:] if has_system else messages
+    return [{"role": "system", "content": text}, *rest]
 
 
-def parse_calls(text: str) -> list[Call | str]:
+def parse_calls(text: str) -> list[ParsedCall | str]:
     """Each call outside <think>, or a sentence for the model on why it cannot be read.
 
     The JSON decides where a call ends: an argument may hold the closing tag, and a stop string may have cut it off.
     """
-    found: list[Call | str] = []
+    found: list[ParsedCall | str] = []
     at = 0
     while opening := _OPENING.search(text, at):
         at = opening.end()

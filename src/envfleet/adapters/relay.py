@@ -1,4 +1,4 @@
-"""Lets another process of this machine make an episode's calls, while this one sees every fault."""
+"""Lets another process of this machine make a rollout's calls, while this one sees every fault."""
 
 import asyncio
 import secrets
@@ -6,20 +6,27 @@ import weakref
 
 from aiohttp import web
 
-from envfleet.adapters.episode import Episode
-from envfleet.errors import FleetError
+from envfleet.adapters.trainer_rollout import TrainerRollout
+from envfleet.chat import TOO_DEEP, BadArguments
+from envfleet.errors import FleetError, LimitExceeded, printable
 
 MAX_REQUEST = 64 * 2**20
 
 
+def _text_reply(text: str, is_error: bool = False) -> web.Response:
+    return web.json_response({"content": [{"type": "text", "text": text}], "isError": is_error})
+
+
 class Relay:
+    """An HTTP server on loopback that lists a rollout's tools and runs its calls. It starts on first use."""
+
     def __init__(self) -> None:
-        self._episodes: weakref.WeakValueDictionary[str, Episode] = weakref.WeakValueDictionary()
+        self._rollouts: weakref.WeakValueDictionary[str, TrainerRollout] = weakref.WeakValueDictionary()
         self._runner: web.AppRunner | None = None
         self._starting = asyncio.Lock()
 
-    async def url_for(self, episode: Episode) -> str:
-        """On loopback. The URL is the only credential, and is good for this episode alone."""
+    async def url_for(self, rollout: TrainerRollout) -> str:
+        """A new URL for a rollout. It is the only credential, and is good for that rollout alone."""
         async with self._starting:
             if self._runner is None:
                 app = web.Application(client_max_size=MAX_REQUEST)
@@ -29,33 +36,47 @@ class Relay:
                 await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
                 self._runner = runner
         key = secrets.token_urlsafe(24)
-        self._episodes[key] = episode
+        self._rollouts[key] = rollout
         return f"http://127.0.0.1:{self._runner.addresses[0][1]}/{key}"
 
     async def close(self) -> None:
+        """Stop the server. Safe to repeat."""
         runner, self._runner = self._runner, None
         if runner is not None:
             await runner.cleanup()
 
-    def _episode(self, request: web.Request) -> Episode:
-        if (episode := self._episodes.get(request.match_info["key"])) is None:
+    def _rollout(self, request: web.Request) -> TrainerRollout:
+        if (rollout := self._rollouts.get(request.match_info["key"])) is None:
             raise web.HTTPNotFound
-        return episode
+        return rollout
 
     async def _list(self, request: web.Request) -> web.Response:
-        link = self._episode(request).link
-        tools = await link.run(link.ask(lambda fleet: fleet.tools()))
+        rollout = self._rollout(request)
+        tools = await rollout.fleet.run(rollout.tools())
         return web.json_response(
-            [{"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema} for tool in tools]
+            [
+                {"name": tool.name, "description": printable(tool.description), "inputSchema": tool.input_schema}
+                for tool in tools
+            ]
         )
 
     async def _call(self, request: web.Request) -> web.Response:
-        episode, body = self._episode(request), await request.json()
+        rollout = self._rollout(request)
         try:
-            result = await episode.link.run(episode.call(body["tool"], body["args"] or {}))
+            body = await request.json()
+        except RecursionError:
+            return _text_reply(TOO_DEEP, is_error=True)
+        except web.HTTPRequestEntityTooLarge:
+            fault = LimitExceeded(f"A call is over the limit of {MAX_REQUEST >> 20} MiB.", reason="size")
+            await rollout.fleet.run(rollout.fail(fault))
+            return _text_reply("")
+        try:
+            result = await rollout.fleet.run(rollout.call(body["tool"], body["args"] or {}))
+        except BadArguments as mistake:
+            return _text_reply(str(mistake), is_error=True)
         except FleetError:
-            # An error would be retried or shown. The episode keeps the fault, which stops it before the next turn.
-            return web.json_response({"content": [{"type": "text", "text": ""}]})
+            # An error would be retried or shown. The rollout keeps the fault, which stops it before the next turn.
+            return _text_reply("")
         reply = {"content": result.content or [{"type": "text", "text": ""}], "isError": result.is_error}
         if isinstance(result.structured, dict):
             reply["structuredContent"] = result.structured

@@ -5,82 +5,94 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
-from envfleet.adapters.episode import Episode, Row, completion_form
-from envfleet.adapters.link import Link, shared_link
+from envfleet import faults
+from envfleet.adapters.lazy_fleet import LazyFleet, shared_fleet
+from envfleet.adapters.trainer_rollout import DatasetRow, TrainerRollout, completion_form
 from envfleet.adapters.trl_tools import method_for
-from envfleet.errors import FleetBusy, FleetError, RolloutLost, SpecError
-from envfleet.play.chat import observed, shown
+from envfleet.chat import BadArguments, observed, text_for_model
+from envfleet.defaults import SLOT_WAIT
+from envfleet.errors import FleetError, SpecError
 
 __all__ = ["environment_factory", "reward_funcs"]
 
 _log = logging.getLogger("envfleet")
 _MASKS_FROM = Version("1.20")  # The oldest release seen to leave a completion with no reward out of its group.
+# A row that is wrong stays wrong, so masking it would hide the mistake for the whole of the training.
+_WRONG_ROW = (faults.SPEC, faults.SIZE, faults.LIMIT, faults.MISSING, faults.PATH, faults.COPY_FAILED)
 
 
 class ToolFailed(Exception):
-    """TRL counts this and shows its text to the model."""
+    """A call that failed by the model's doing. TRL counts it, and shows its text to the model."""
 
 
 class _Environment:
-    """TRL offers every public method but `reset` to the model, hence the underscores."""
+    """The base of the classes that `environment_factory` makes. An instance plays one rollout after another.
 
-    _link: Link
+    TRL offers every public method but `reset` to the model, hence the underscores.
+    """
+
+    _fleet: LazyFleet
     _wait: float
     _form: str
-    _episode: Episode | None = None
+    _rollout: TrainerRollout | None = None
     _scores: dict[str, float] | None = None
 
     def reset(self, /, **row: Any) -> str | None:
-        if self._episode is not None:
-            self._link.block(self._episode.close())
-        self._episode, self._scores = Episode(self._link, Row.of(row)), None
+        """Open a rollout for a dataset's row, and return the text that TRL appends to the prompt."""
+        if self._rollout is not None:
+            self._fleet.block(self._rollout.close())
+        self._rollout, self._scores = TrainerRollout(self._fleet, DatasetRow.of(row)), None
         try:
-            text = observed(self._link.block(self._episode.open(self._wait)))
-        except RolloutLost:
-            return None
-        except FleetBusy as error:
-            error.hint += " TRL opens a whole generation batch before it plays any, so the fleet needs that many slots."
-            raise
+            text = observed(self._fleet.block(self._rollout.open(self._wait)))
+        except FleetError as error:
+            fault = faults.of(error)
+            if fault is faults.BUSY:
+                error.hint += " TRL opens a whole generation batch before it plays any, so it needs that many slots."
+                raise
+            if fault.ends_fleet or fault in _WRONG_ROW:
+                raise
+            return None  # The rollout keeps the fault, and the reward masks it.
         return f"\n\n{text}" if text else None
 
     async def _call(self, tool: str, args: dict[str, Any]) -> str:
-        if self._episode is None:
+        if self._rollout is None:
             raise RuntimeError("Call `reset` first.")
         try:
-            result = await self._link.run(self._episode.call(tool, args))
+            result = await self._fleet.run(self._rollout.call(tool, args))
+        except BadArguments as mistake:
+            raise ToolFailed(str(mistake)) from None
         except FleetError:
-            # TRL would show any exception to the model. The episode keeps the fault, and the reward masks it.
+            # TRL would show any exception to the model. The rollout keeps the fault, and the reward masks it.
             return ""
         if result.is_error:
-            raise ToolFailed(shown(result))
-        return shown(result)
+            raise ToolFailed(text_for_model(result))
+        return text_for_model(result)
 
     async def _score(self, completion: Any) -> None:
-        if self._episode is not None and self._scores is None and self._episode.fault is None:
-            try:
-                self._scores = await self._episode.score(completion, self._form)
-            except FleetError as error:
-                self._episode.fault = error
+        if self._rollout is not None and self._scores is None and self._rollout.fault is None:
+            with suppress(FleetError):  # The rollout keeps it.
+                self._scores = await self._rollout.score(completion, self._form)
 
     @property
     def _fault(self) -> FleetError | None:
-        return self._episode.fault if self._episode else None
+        return self._rollout.fault if self._rollout else None
 
 
 def environment_factory(
-    fleet: str | Path, *, token: str | None = None, wait: float = 600.0, completion: str = "text"
+    fleet: str | Path, *, token: str | None = None, wait: float = SLOT_WAIT, completion: str = "text"
 ) -> type:
     """A class with one method for each tool. Its `system_prompt` is the environment's, for the dataset's prompts."""
-    form, link = completion_form(completion), shared_link(fleet, token)
-    members: dict[str, Any] = {"_link": link, "_wait": wait, "_form": form}
-    members["system_prompt"] = link.block(link.ask(lambda fleet: fleet.system_prompt()))
-    for tool in link.block(link.ask(lambda fleet: fleet.tools())):
+    form, shared = completion_form(completion), shared_fleet(fleet, token)
+    members: dict[str, Any] = {"_fleet": shared, "_wait": wait, "_form": form}
+    members["system_prompt"] = shared.block(shared.system_prompt())
+    for tool in shared.block(shared.tools()):
         # TRL calls a tool by its `__name__`, so one named `reset` can sit under another attribute.
         attribute = tool.name
         while attribute in (*members, "reset", "get_reward") or attribute.startswith("_"):
@@ -98,28 +110,28 @@ def fleet(completions: list[Any], environments: list[Any] | None = None, **more:
     """The sum of the environment's scores. TRL logs it under this function's name."""
     if environments is None:
         raise SpecError("The trainer has no environments.", hint="Pass `environment_factory=environment_factory(...)`.")
-    faults = _settle(completions, environments)
+    errors = _score_all(completions, environments)
     ours = [environment for environment in environments if isinstance(environment, _Environment)]
-    if found := [fault for fault in faults if fault]:
-        if why := _cannot_mask(len(found) == len(ours), more.get("log_metric")):
+    if found := [error for error in errors if error is not None]:
+        if why := _why_not_maskable(len(found) == len(ours), more.get("log_metric")):
             found[0].add_note(why)
             raise found[0]
         _log.warning("%d of %d rollouts are left out of this step. The first: %s", len(found), len(ours), found[0])
     if ours and (log_metric := more.get("log_metric")):
         log_metric("envfleet/masked", len(found) / len(ours))
-    scores = [environment._scores if environment in ours else None for environment in environments]
+    scores = [environment._scores if isinstance(environment, _Environment) else None for environment in environments]
     return [None if each is None else float(sum(each.values())) for each in scores]
 
 
-def _settle(completions: list[Any], environments: list[Any]) -> list[FleetError | None]:
+def _score_all(completions: list[Any], environments: list[Any]) -> list[FleetError | None]:
     """Scores and releases each rollout that is still open, all at once, and gives each one's fault."""
     pairs = [pair for pair in zip(environments, completions, strict=True) if isinstance(pair[0], _Environment)]
-    for scoring in [environment._link.submit(environment._score(completion)) for environment, completion in pairs]:
+    for scoring in [environment._fleet.submit(environment._score(completion)) for environment, completion in pairs]:
         scoring.result()
     return [environment._fault if isinstance(environment, _Environment) else None for environment in environments]
 
 
-def _cannot_mask(all_failed: bool, log_metric: Any) -> str | None:
+def _why_not_maskable(all_failed: bool, log_metric: Any) -> str | None:
     if all_failed:
         return "Every rollout of the batch failed, so there is nothing to train on."
     # TRL adds up the functions that gave a number, so one unmasked function turns the missing reward into 0.
@@ -135,15 +147,15 @@ def _masked(function: Callable[..., Any]) -> Callable[..., Any]:
     if not callable(function) or hasattr(function, "state_dict"):
         raise SpecError("reward_funcs takes functions.", hint="Wrap a reward model in one.")
 
-    def mask(scores: list[Any], faults: list[FleetError | None]) -> list[Any]:
-        return [None if fault else score for score, fault in zip(scores, faults, strict=True)]
+    def mask(scores: list[Any], errors: list[FleetError | None]) -> list[Any]:
+        return [score if error is None else None for score, error in zip(scores, errors, strict=True)]
 
     def blocking(**given: Any) -> list[Any]:
-        return mask(function(**given), _settle(given["completions"], given["environments"]))
+        return mask(function(**given), _score_all(given["completions"], given["environments"]))
 
     async def awaiting(**given: Any) -> list[Any]:
         scores = await function(**given)
-        return mask(scores, await asyncio.to_thread(_settle, given["completions"], given["environments"]))
+        return mask(scores, await asyncio.to_thread(_score_all, given["completions"], given["environments"]))
 
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
     wrapper: Any = awaiting if is_async else blocking

@@ -7,7 +7,8 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Union
 
-from envfleet.play.chat import Described
+from envfleet.chat import DescribedTool
+from envfleet.errors import printable
 
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
 _SECTIONS = {"Args:": "Arguments:", "Returns:": "Result:", "Raises:": "Errors:"}
@@ -15,7 +16,8 @@ _SAID_BY_HINTS = {"type", "description", "title", "enum"}
 _MAX_DEPTH = 8
 
 
-def method_for(tool: Described, call: Callable[[Any, str, dict[str, Any]], Awaitable[str]]) -> Callable[..., Any]:
+def method_for(tool: DescribedTool, call: Callable[[Any, str, dict[str, Any]], Awaitable[str]]) -> Callable[..., Any]:
+    """An async method that describes a tool, and that runs it through `call(self, name, arguments)`."""
     properties = tool.input_schema.get("properties") or {}
     required = tool.input_schema.get("required") or []
     names: dict[str, str] = {}
@@ -90,9 +92,11 @@ def _describe(name: str, schema: dict[str, Any]) -> str:
     if rest := {key: value for key, value in schema.items() if key not in _SAID_BY_HINTS}:
         text += f" {json.dumps(rest, ensure_ascii=False)}"
     # Transformers reads a closing "(choices: ...)" as JSON.
-    return _prose(" ".join(text.split())) + "." * text.rstrip().endswith(")")
+    if text.rstrip().endswith(")"):
+        text = f"{text.rstrip()}."
+    return _prose(" ".join(text.split()))
 
 
 def _prose(text: str) -> str:
     """Transformers cuts a docstring at its section headings, wherever they stand."""
-    return re.sub("|".join(_SECTIONS), lambda found: _SECTIONS[found[0]], text)
+    return re.sub("|".join(_SECTIONS), lambda found: _SECTIONS[found[0]], printable(text))

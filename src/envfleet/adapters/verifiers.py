@@ -12,12 +12,13 @@ from verifiers.v1.dialects.chat import ChatDialect, message_to_wire
 from verifiers.v1.envs.single_agent import SingleAgentEnvConfig
 from verifiers.v1.runtimes import ProgramResult
 
-from envfleet.adapters.episode import Episode, Row
-from envfleet.adapters.link import shared_link
+from envfleet.adapters.lazy_fleet import shared_fleet
 from envfleet.adapters.relay import Relay
+from envfleet.adapters.trainer_rollout import DatasetRow, TrainerRollout
 from envfleet.adapters.verifiers_tools import FleetState, FleetToolset
+from envfleet.chat import BadArguments, ChatMessage, arguments_of, function_of, opening_messages, text_for_model
+from envfleet.defaults import SLOT_WAIT
 from envfleet.errors import FleetError, SpecError
-from envfleet.play.chat import Message, arguments_of, function_of, opening, shown
 from envfleet.play.model import Model
 from envfleet.play.tasks import read_tasks
 
@@ -25,20 +26,24 @@ __all__ = ["FleetEnv", "FleetHarness", "FleetTaskset"]
 
 MAX_TURNS = 64
 
-_episodes: dict[str, Episode] = {}  # By trace. A trace's state is serialized, so it cannot hold one.
+_rollouts: dict[str, TrainerRollout] = {}  # By trace. A trace's state is serialized, so it cannot hold one.
 _relay = Relay()
 
 
 class FleetTaskConfig(vf.TaskConfig):
+    """The options under `env.taskset.task`."""
+
     fleet: str = ""
     """A running fleet's name or URL (with $ENVFLEET_TOKEN), or a fleet.yaml to launch."""
-    wait: float = 600.0
+    wait: float = SLOT_WAIT
     """Seconds to wait for a slot."""
     completion: Literal["text", "messages"] = "text"
     """What the reward gets: the last reply, or every message after the prompt."""
 
 
 class FleetTasksetConfig(vf.TasksetConfig):
+    """The options under `env.taskset`."""
+
     tasks: Path | None = None
     """A task file, as `envfleet run` reads."""
     tools: vf.SharedToolsetConfig = vf.SharedToolsetConfig()
@@ -46,24 +51,26 @@ class FleetTasksetConfig(vf.TasksetConfig):
 
 
 class FleetData(vf.TaskData):
+    """A task's data. `row` holds its `task`, `ground_truth`, `extra` and `files`."""
+
     row: dict[str, Any] = {}
 
 
 def _release(trace_id: str) -> Future[None] | None:
-    episode = _episodes.pop(trace_id, None)
-    return episode.link.submit(episode.close()) if episode else None
+    rollout = _rollouts.pop(trace_id, None)
+    return rollout.fleet.submit(rollout.close()) if rollout else None
 
 
-def _messages(prompt: Any) -> list[Message]:
+def _messages(prompt: Any) -> list[ChatMessage]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}] if prompt else []
     return [message_to_wire(message) for message in prompt or []]
 
 
-def _prompt(messages: list[Message]) -> dict[str, Any]:
+def _prompt_fields(messages: list[ChatMessage]) -> dict[str, Any]:
     """As a task's data. Some harnesses take text alone, so a single user message becomes that."""
     system = messages[0]["content"] if messages and messages[0]["role"] == "system" else None
-    rest = messages[isinstance(system, str) :]
+    rest = messages[1:] if isinstance(system, str) else messages
     if len(rest) == 1 and rest[0]["role"] == "user" and isinstance(rest[0].get("content"), str):
         prompt = rest[0]["content"]
     else:
@@ -72,57 +79,65 @@ def _prompt(messages: list[Message]) -> dict[str, Any]:
 
 
 class FleetTask(vf.Task[FleetData, FleetState, FleetTaskConfig]):
+    """A task that is played in one rollout on a fleet."""
+
     async def setup(self, trace: vf.Trace, runtime: vf.Runtime) -> None:
-        link = shared_link(self.config.fleet)
-        episode = _episodes[trace.id] = Episode(link, Row.of(self.data.row))
+        """Open the trace's rollout, and add the system prompt and the observation to its prompt."""
+        fleet = shared_fleet(self.config.fleet)
+        rollout = _rollouts[trace.id] = TrainerRollout(fleet, DatasetRow.of(self.data.row))
         weakref.finalize(trace, _release, trace.id).atexit = False  # For an Env other than ours.
-        observation = await link.run(episode.open(self.config.wait))
-        trace.state.relay = await _relay.url_for(episode)
-        trace.info["envfleet"] = {"rollout": episode.rollout.id, "node": episode.rollout.node}
-        system = self.data.system_prompt or await link.run(link.ask(lambda fleet: fleet.system_prompt()))
-        update = _prompt(opening(_messages(self.data.prompt), system, observation))
+        observation = await fleet.run(rollout.open(self.config.wait))
+        trace.state.relay = await _relay.url_for(rollout)
+        trace.info["envfleet"] = {"rollout": rollout.opened.id, "node": rollout.opened.node}
+        system = self.data.system_prompt or await fleet.run(fleet.system_prompt())
+        update = _prompt_fields(opening_messages(_messages(self.data.prompt), system, observation))
         if not update["prompt"]:
             raise SpecError(f"Task {self.data.id} has no prompt, and the environment's setup returned none.")
         trace.task = trace.task.model_copy(update={"data": self.data.model_copy(update=update)})
 
     @vf.stop
     async def fleet_done(self, trace: vf.Trace) -> bool:
-        episode = _episodes[trace.id]
-        return episode.done or episode.fault is not None
+        """Whether a terminal tool or a fault has ended the rollout."""
+        rollout = _rollouts[trace.id]
+        return rollout.done or rollout.fault is not None
 
     @vf.reward
     async def fleet(self, trace: vf.Trace) -> dict[str, float]:
-        """Raises the episode's fault if it had one, which fails the trace."""
-        episode = _episodes[trace.id]
+        """The environment's scores. Raises the rollout's fault if it had one, which fails the trace."""
+        rollout = _rollouts[trace.id]
         said = _messages(trace.messages)
         first = next(iter(trace.assistant_messages), None)
         start = next((at for at, message in enumerate(trace.messages) if message is first), len(said))
-        scores = await episode.link.run(episode.score(said[start:], self.config.completion))
-        rollout = episode.rollout
-        trace.info["envfleet"].update(scored=True, recovered=rollout.recoveries > 0, logs=list(rollout.logs))
+        scores = await rollout.fleet.run(rollout.score(said[start:], self.config.completion))
+        trace.info["envfleet"].update(scored=True, recovered=rollout.opened.recoveries > 0, logs=rollout.logs)
         return scores
 
 
 class FleetTaskset(vf.Taskset[FleetTask, FleetTasksetConfig]):
+    """The tasks of a task file, with a fleet's tools."""
+
     @classmethod
     def toolsets(cls, config: FleetTasksetConfig) -> list[vf.Toolset]:
+        """The one toolset, which offers the fleet's tools over MCP."""
         return [FleetToolset(config.tools)]
 
     def load(self) -> Iterator[FleetTask]:
+        """Each task of the task file."""
         if self.config.tasks is None:
             raise SpecError("The taskset has no tasks.", hint="Set env.taskset.tasks to a task file.")
         for task in read_tasks(self.config.tasks.expanduser()):
             files = {name: str(task.local(name)) for name in task.files}
             row = {"task": task.task, "ground_truth": task.ground_truth, "extra": task.extra, "files": files}
-            yield FleetTask(FleetData(id=str(task.id), row=row, **_prompt(task.prompt)), self.config.task)
+            prompt = _prompt_fields(opening_messages(task.prompt, "", None))
+            yield FleetTask(FleetData(id=str(task.id), row=row, **prompt), self.config.task)
 
 
 class FleetHarnessConfig(vf.HarnessConfig):
-    pass
+    """The options of `FleetHarness`, which adds none."""
 
 
 class FleetHarness(vf.Harness[FleetHarnessConfig]):
-    """The default: a tool loop in the worker itself, which sends the calls of a turn together."""
+    """The default harness: a tool loop in the worker itself, which sends a turn's calls together and in order."""
 
     APPENDS_SYSTEM_PROMPT = True
     SUPPORTS_MCP = True
@@ -132,57 +147,62 @@ class FleetHarness(vf.Harness[FleetHarnessConfig]):
     async def launch(
         self, ctx: Any, trace: vf.Trace, runtime: vf.Runtime, endpoint: str, secret: str, mcp_urls: Any, data: Any
     ) -> ProgramResult:
-        episode = _episodes[trace.id]
-        tools = [function_of(tool) for tool in await episode.link.run(episode.link.ask(lambda fleet: fleet.tools()))]
-        messages = opening(_messages(data.prompt), data.system_prompt or "", None)
+        """Let the model take turns until it calls no tool. Raises the rollout's fault before the model can see it."""
+        rollout = _rollouts[trace.id]
+        tools = [function_of(tool) for tool in await rollout.fleet.run(rollout.tools())]
+        messages = opening_messages(_messages(data.prompt), data.system_prompt or "", None)
         model = Model(endpoint, ctx.model, secret, {}, timeout=None)
         try:
             while True:  # verifiers refuses the request that passes a limit or meets a stop, which ends the loop.
                 message, _, _ = await model.reply(messages, tools)
                 if not (calls := message.get("tool_calls")):
                     return ProgramResult(0, "", "")
-                messages += [message, *await asyncio.gather(*(_answer(episode, call) for call in calls))]
-                if episode.fault:
-                    raise episode.fault
+                messages += [message, *await asyncio.gather(*(_answer(rollout, call) for call in calls))]
+                if rollout.fault:
+                    raise rollout.fault
         finally:
             await model.close()
 
 
-async def _answer(episode: Episode, call: Message) -> Message:
+async def _answer(rollout: TrainerRollout, call: ChatMessage) -> ChatMessage:
     try:
         args = arguments_of(call["function"].get("arguments"))
-        text = shown(await episode.link.run(episode.call(call["function"]["name"], args)))
-    except ValueError as error:
-        text = str(error)
+        text = text_for_model(await rollout.fleet.run(rollout.call(call["function"]["name"], args)))
+    except BadArguments as mistake:
+        text = str(mistake)
     except FleetError:
-        text = ""
+        text = ""  # Never sent: the rollout keeps the fault, which ends the loop.
     return {"role": "tool", "tool_call_id": call.get("id"), "content": text}
 
 
 class FleetEnvConfig(SingleAgentEnvConfig):
+    """The options under `env`."""
+
     # The tools are sandboxed on the fleet, so the loop needs no box of its own.
     agent: vf.AgentConfig = vf.AgentConfig(runtime=vf.SubprocessConfig(), max_turns=MAX_TURNS)
 
 
 class FleetEnv(vf.Env[FleetEnvConfig]):
-    """Releases the rollouts of failed and cancelled traces, for which verifiers calls no hook of the task."""
+    """The verifiers environment. It releases the rollouts of failed and cancelled traces, which no task hook sees."""
 
     async def start(self) -> None:
+        """Launch or join the fleet, so that a wrong one fails before any task."""
         if not (source := self.taskset.config.task.fleet):
             raise SpecError("The taskset names no fleet.", hint="Set env.taskset.task.fleet.")
-        link = shared_link(source)
-        await link.run(link.ask(lambda fleet: fleet.tools()))
+        fleet = shared_fleet(source)
+        await fleet.run(fleet.tools())
 
     async def run(self, task: FleetTask, agents: Any) -> None:
+        """Play one task, and release the rollout of every try. A trace that was not scored fails."""
         tries: list[str] = []
 
-        def minted(trace: vf.Trace) -> None:
+        def on_new_trace(trace: vf.Trace) -> None:
             if tries:  # A retry, which may need the slot that the last try holds.
                 _release(tries[-1])
             tries.append(trace.id)
 
         try:
-            trace = await agents.agent.run(task, on_trace=minted)
+            trace = await agents.agent.run(task, on_trace=on_new_trace)
         finally:
             if tries and (releasing := _release(tries[-1])):
                 await asyncio.shield(asyncio.wrap_future(releasing))

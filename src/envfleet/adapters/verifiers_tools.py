@@ -8,13 +8,18 @@ from mcp.types import CallToolResult, Tool
 
 
 class FleetState(vf.State):
+    """A trace's state: the URL at which the relay takes its rollout's calls."""
+
     relay: str = ""
 
 
 class FleetToolset(vf.Toolset[vf.SharedToolsetConfig, FleetState]):
+    """The fleet's tools as a verifiers toolset, which all traces share."""
+
     TOOL_PREFIX = None
 
     async def setup(self) -> None:
+        """Open the connections to the relay."""
         # The fleet limits a call's time, and the calls in flight.
         session = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(), connector=aiohttp.TCPConnector(limit=0), raise_for_status=True
@@ -22,6 +27,7 @@ class FleetToolset(vf.Toolset[vf.SharedToolsetConfig, FleetState]):
         self._http = await self._exit_stack.enter_async_context(session)
 
     def register(self, mcp: Any) -> None:
+        """Make the MCP server pass its requests to the relay."""
         # The tools are known only at run time, so the server's two handlers are replaced.
         mcp.list_tools = self._with_state(self._list)
         mcp.call_tool = self._with_state(self._call)

@@ -4,7 +4,6 @@ import asyncio
 import json
 import textwrap
 from argparse import ArgumentParser, Namespace
-from typing import Any
 
 from envfleet.cli.text import counted, harmless
 from envfleet.client import Fleet
@@ -12,7 +11,7 @@ from envfleet.entry import launching
 from envfleet.errors import FleetError, RewardError, SpecError
 from envfleet.play.batch import Batch
 from envfleet.play.players import Script
-from envfleet.play.results import Job
+from envfleet.play.result_file import Job, ResultRow
 from envfleet.play.target import on_this_machine
 from envfleet.play.tasks import Task, read_tasks
 from envfleet.spec import Spec
@@ -20,11 +19,13 @@ from envfleet.specfile import load_spec
 
 
 def arguments(parser: ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("file", metavar="FILE", help="the fleet's spec")
     parser.add_argument("--tasks", metavar="T", help="play the first task of this file, and require a reward for it")
 
 
 def main(args: Namespace) -> None:
+    """Check the spec, then try one rollout of its environment on this machine."""
     spec = load_spec(args.file, check_folder=True)
     tasks = read_tasks(args.tasks) if args.tasks else []
     if args.tasks and not tasks:
@@ -50,11 +51,11 @@ async def _try(spec: Spec, task: Task | None) -> None:
 
 
 async def _play(fleet: Fleet, task: Task) -> None:
-    results: list[dict[str, Any]] = []
+    results: list[ResultRow] = []
     await Batch(fleet, Script(), results.append).play([Job(task, 0)], 1)
     result = results[0]
-    if result["status"] != "ok":
-        details = "\n".join(filter(None, [result["error"]["message"], result["error"].get("traceback")]))
+    if (error := result["error"]) is not None:
+        details = "\n".join(filter(None, [error["message"], error.get("traceback")]))
         raise FleetError(harmless(f"Task {result['id']} got no reward. {details}"))
     print(harmless(f"ok  rollout: task {result['id']} scored {json.dumps(result['rewards'])}"))
 

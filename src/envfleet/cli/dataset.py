@@ -14,6 +14,7 @@ from envfleet.specfile import load_spec
 
 
 def arguments(parser: ArgumentParser) -> None:
+    """Declare the command's arguments."""
     add = parser.add_argument
     add("file", metavar="FILE", help="a fleet.yaml, whose tools are read on this machine, or a running fleet's name")
     add("--data", required=True, metavar="SOURCE", help="a JSONL, CSV or Parquet file, or a Hugging Face dataset")
@@ -27,6 +28,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> None:
+    """Read the dataset, split it, and write the Parquet files."""
     share = args.test_share
     if share is not None and not 0 <= share < 1:
         raise SpecError(f"--test-share is {share:g}.", hint="Give a number from 0 to below 1, such as 0.2.")
@@ -36,7 +38,7 @@ def main(args: Namespace) -> None:
         raise SpecError(f"{source} would be overwritten.", hint="Pass another --out.")
     if source.is_dir() and source.resolve() == args.out.resolve():
         raise SpecError(f"{source} is the dataset's own folder.", hint="Pass another --out.")
-    dataset.need("pyarrow")
+    dataset.import_extra("pyarrow")
     preprocess = dataset.load_preprocess(args.preprocess) if args.preprocess else None
     beside = source.absolute() if source.is_file() else Path.cwd() / "dataset"
     parts = dataset.read_source(args.data, args.config, args.split)

@@ -14,24 +14,27 @@ from envfleet.cli.launching import launched, yes_argument
 from envfleet.client import Fleet
 from envfleet.controller import store
 from envfleet.controller.record import require
+from envfleet.defaults import SLOT_WAIT
 from envfleet.entry import connect
 from envfleet.errors import SpecError
 from envfleet.play.batch import Batch
 from envfleet.play.model import Model
 from envfleet.play.players import Player, Script, ToolLoop
 from envfleet.play.progress import progress
-from envfleet.play.results import Job, Result, ResultFile
+from envfleet.play.result_file import Job, ResultFile, ResultRow
 from envfleet.play.summary import summarize
 from envfleet.play.target import is_spec
 from envfleet.play.tasks import Task, read_tasks
 from envfleet.spec import Spec, seconds
 from envfleet.specfile import load_spec
 
-SOME_FAILED = 3
+SOME_FAILED = 3  # The exit code.
+MODEL_TIMEOUT = 600.0  # Seconds for one reply.
 MAX_ROLLOUTS = 10_000_000
 
 
 def arguments(parser: ArgumentParser) -> None:
+    """Declare the command's arguments."""
     add = parser.add_argument
     add("file", metavar="FILE", help="a fleet.yaml, or the name or address of a running fleet, which is left running")
     add("--tasks", required=True, type=Path, metavar="T", help="one JSON task a line")
@@ -39,18 +42,19 @@ def arguments(parser: ArgumentParser) -> None:
     yes_argument(parser)
     add("--rollouts-per-task", type=_count, default=1, metavar="N", help="play each task N times (default: 1)")
     add("--concurrency", type=_count, metavar="N", help="rollouts at once (default: the slots the fleet may have)")
-    add("--wait", type=_duration, default=600.0, metavar="TIME", help="the longest wait for a slot (default: 10m)")
+    add("--wait", type=_duration, default=SLOT_WAIT, metavar="TIME", help="the longest wait for a slot (default: 10m)")
     add = parser.add_argument_group("playing with a model, in place of the tasks' scripted calls").add_argument
     add("--model-url", metavar="URL", help="an OpenAI-compatible endpoint, such as http://localhost:8000/v1")
     add("--model", metavar="NAME", help="the model's name there")
     add("--api-key-var", metavar="VAR", help="the variable that holds its key (default: OPENAI_API_KEY)")
     add("--max-turns", type=_count, default=20, metavar="N", help="replies in a rollout (default: 20)")
     add("--sampling", type=_object, default={}, metavar="JSON", help='added to each request: {"temperature": 0.7}')
-    add("--model-timeout", type=_duration, default=600.0, metavar="TIME", help="for one reply (default: 10m)")
+    add("--model-timeout", type=_duration, default=MODEL_TIMEOUT, metavar="TIME", help="for one reply (default: 10m)")
     add("--completion", choices=("text", "messages"), default="text", help="what the reward gets (default: text)")
 
 
 def main(args: Namespace) -> int:
+    """Play the tasks that have no `ok` result yet, and return the exit code."""
     if bool(args.model_url) != bool(args.model):
         raise SpecError("--model-url and --model go together.", hint="Give both, or neither to play scripted calls.")
     spec = load_spec(args.file, check_folder=True) if is_spec(args.file) else None
@@ -59,15 +63,15 @@ def main(args: Namespace) -> int:
         raise SpecError(f"{args.out} is the task file.", hint="Pass another --out.")
     with closing(ResultFile(args.out)) as results:
         pending = results.pending(jobs, args.model)
-        if results.briefs:
-            torn = " Its unfinished last line is dropped." * results.torn
+        if results.outcomes:
+            torn = " Its unfinished last line is dropped." if results.torn else ""
             print(f"Resuming {args.out}: {len(pending):,} of {len(jobs):,} rollouts are left.{torn}", file=sys.stderr)
         if pending:
             asyncio.run(_run(spec, jobs, pending, results, args))
         else:
-            results.make_room([])
+            results.drop_replaced([])
             _report(jobs, results, None)
-        return 0 if all(results.briefs[job.key]["status"] == "ok" for job in jobs) else SOME_FAILED
+        return 0 if all(results.outcomes[job.key]["status"] == "ok" for job in jobs) else SOME_FAILED
 
 
 def _jobs(tasks: list[Task], args: Namespace) -> list[Job]:
@@ -87,12 +91,12 @@ async def _run(spec: Spec | None, jobs: list[Job], pending: list[Job], results: 
         player = await _player(args, stack)
         fleet = await stack.enter_async_context(launched(spec, args.yes) if spec else connect(args.file))
         concurrency = args.concurrency or await _capacity(fleet, spec, args.file)
-        results.make_room(pending)
+        results.drop_replaced(pending)
         began = time.monotonic()
         try:
             with progress(len(jobs), len(jobs) - len(pending)) as advance:
 
-                def finished(result: Result) -> None:
+                def finished(result: ResultRow) -> None:
                     results.add(result)
                     advance(result["status"])
 
@@ -120,7 +124,7 @@ async def _capacity(fleet: Fleet, spec: Spec | None, name: str) -> int:
 
 
 def _report(jobs: list[Job], results: ResultFile, took: float | None) -> None:
-    found = [results.briefs[job.key] for job in jobs if job.key in results.briefs]
+    found = [results.outcomes[job.key] for job in jobs if job.key in results.outcomes]
     lines = summarize(found, len(jobs))
     if found:
         lines.append(f"Results are in {results.path}" + ("." if took is None else f", played in {took:,.1f} s."))

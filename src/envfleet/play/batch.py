@@ -1,4 +1,4 @@
-"""Plays jobs on a fleet, several at once. Each ends in one result, whatever goes wrong with it."""
+"""Plays jobs on a fleet, several at once. Each that starts ends in one row, whatever goes wrong with it."""
 
 import asyncio
 import shutil
@@ -7,42 +7,40 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
+from envfleet import faults
 from envfleet.client import Fleet, Rollout
-from envfleet.errors import (
-    FleetBusy,
-    FleetError,
-    LaunchError,
-    RolloutLost,
-    SpecError,
-    Unauthorized,
-    WorkspaceError,
-    to_wire,
-)
+from envfleet.defaults import SLOT_WAIT
+from envfleet.errors import FleetError, RolloutLost, WorkspaceError, to_wire
 from envfleet.play.players import Player, Transcript
-from envfleet.play.results import VERSION, Job, Result
+from envfleet.play.result_file import VERSION, Job, ResultRow, Status
 
 
 @dataclass
 class Batch:
+    """Jobs in play on one fleet. `finished` gets each one's row as it ends."""
+
     fleet: Fleet
     player: Player
-    finished: Callable[[Result], None]
+    finished: Callable[[ResultRow], None]
     collected: Path | None = None  # With None, `collect` is skipped.
-    wait: float = 600.0
+    wait: float = SLOT_WAIT
     before_release: Callable[[], Awaitable[None]] | None = None
-    open: int = 0
+    _holding: int = 0  # Rollouts that have a slot now.
     _released: int = 0
-    _fatal: FleetError | None = None
+    _stopped_by: FleetError | None = None
 
     async def play(self, jobs: list[Job], concurrency: int) -> None:
-        """After a failure that every later job would share, lets the open rollouts finish and raises it."""
+        """Play the jobs. After a fault that every later job would share, let the open rollouts end, and raise it.
+
+        The jobs that had no slot by then get no row.
+        """
         queue = iter(jobs)
 
         async def work() -> None:
-            while self._fatal is None and (job := next(queue, None)):
-                self.finished(await self._play(job))
+            while self._stopped_by is None and (job := next(queue, None)):
+                if (row := await self._play(job)) is not None:
+                    self.finished(row)
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -50,11 +48,12 @@ class Batch:
                     group.create_task(work())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        if self._fatal is not None:
-            raise self._fatal
+        if self._stopped_by is not None:
+            raise self._stopped_by
 
-    async def _play(self, job: Job) -> Result:
-        result = _blank(job, self.player.model)
+    async def _play(self, job: Job) -> ResultRow | None:
+        """The job's row, or None if the batch stopped before the job had a slot."""
+        row = _blank_row(job, self.player.model)
         transcript, rollout = Transcript(), None
         began = granted = time.monotonic()
         try:
@@ -62,60 +61,63 @@ class Batch:
                 rollout = await self._open(job)
             finally:
                 granted = time.monotonic()
-            self.open += 1
+            self._holding += 1
             try:
-                await self._episode(rollout, job, transcript, result)
+                await self._play_and_score(rollout, job, transcript, row)
             finally:
-                self.open -= 1
+                self._holding -= 1
                 self._released += 1
                 await rollout.close()
         except FleetError as error:
-            # A setup that raises is the environment's mistake, and no loss of a server.
-            status = "lost" if isinstance(error, RolloutLost) and error.reason != "setup" else "error"
-            result.update(status=status, rewards=None, error=to_wire(error))
-            if _dooms_the_rest(error) or (rollout is None and error.reason == "disconnected"):
-                self._fatal = self._fatal or error
+            if faults.of(error).ends_fleet or _found_no_slot(error):
+                self._stopped_by = self._stopped_by or error
+                if rollout is None:
+                    return None
+            row.update({"status": _status_of(error), "rewards": None, "error": to_wire(error)})
         if rollout is not None:
-            result.update(rollout=rollout.id, node=rollout.node, recovered=rollout.recoveries > 0)
-            result.update(observation=rollout.observation, logs=list(rollout.logs))
+            row.update({"rollout": rollout.id, "node": rollout.node, "recovered": rollout.recoveries > 0})
+            row.update({"observation": rollout.observation, "logs": list(rollout.logs)})
         tools = sum(message.get("running", 0.0) for message in transcript.messages if message["role"] == "tool")
-        timings = {"open": granted - began, "model": transcript.model_seconds, "tools": tools, **result["timings"]}
+        timings = {"open": granted - began, "model": transcript.model_seconds, "tools": tools, **row["timings"]}
         timings["total"] = time.monotonic() - began
-        result["timings"] = {name: round(seconds, 4) for name, seconds in timings.items()}
-        result.update(transcript=transcript.messages, stop=transcript.stop, usage=dict(transcript.usage) or None)
-        return result
+        row["timings"] = {name: round(seconds, 4) for name, seconds in timings.items()}
+        row.update(
+            {"transcript": transcript.messages, "stop": transcript.stop, "usage": dict(transcript.usage) or None}
+        )
+        return row
 
     async def _open(self, job: Job) -> Rollout:
         while True:
             released, began = self._released, time.monotonic()
             try:
                 return await self.fleet.rollout(task=job.task.task, wait=self.wait)
-            except FleetBusy:
+            except FleetError as error:
                 # Waiting behind this run's own rollouts is no fault.
-                if not self.open and self._released == released:
+                behind_our_own = self._holding > 0 or self._released != released
+                if not (_found_no_slot(error) and behind_our_own and self._stopped_by is None):
                     raise
                 await asyncio.sleep(1 - (time.monotonic() - began))  # A full queue refuses at once.
 
-    async def _episode(self, rollout: Rollout, job: Job, transcript: Transcript, result: Result) -> None:
+    async def _play_and_score(self, rollout: Rollout, job: Job, transcript: Transcript, row: ResultRow) -> None:
         task = job.task
         try:
             for name in task.files:
                 await rollout.upload(task.local(name), name)
-            result["completion"] = await self.player.play(self.fleet, rollout, task, transcript)
+            row["completion"] = await self.player.play(self.fleet, rollout, task, transcript)
             began = time.monotonic()
-            rewards = await rollout.reward(result["completion"], task.ground_truth, extra=task.extra)
-            result["timings"]["reward"] = time.monotonic() - began
+            rewards = await rollout.reward(row["completion"], task.ground_truth, extra=task.extra)
+            row["timings"]["reward"] = time.monotonic() - began
         except FleetError as error:
             if not isinstance(error, RolloutLost):
                 # The files of a rollout that failed are what its author needs to see. The first error stands.
-                await asyncio.gather(self._collect(rollout, job, result), return_exceptions=True)
+                await asyncio.gather(self._collect(rollout, job, row), return_exceptions=True)
             raise
-        await self._collect(rollout, job, result)
-        result.update(status="ok", rewards=rewards)
+        await self._collect(rollout, job, row)
+        row.update({"status": "ok", "rewards": rewards})
         if self.before_release:
             await self.before_release()
 
-    async def _collect(self, rollout: Rollout, job: Job, result: Result) -> None:
+    async def _collect(self, rollout: Rollout, job: Job, row: ResultRow) -> None:
         if self.collected is None or not job.task.collect:
             return
         folder = self.collected / job.folder
@@ -125,18 +127,22 @@ class Batch:
                 await rollout.download(name, folder / name)
             except (WorkspaceError, OSError) as error:
                 # Usually the model did not write the file, which is for the reward to judge.
-                result["uncollected"][name] = str(error)
+                row["uncollected"][name] = str(error)
             else:
-                result["collected"][name] = (self.collected.name / job.folder / name).as_posix()
+                row["collected"][name] = (self.collected.name / job.folder / name).as_posix()
 
 
-def _dooms_the_rest(error: FleetError) -> bool:
-    if isinstance(error, Unauthorized | LaunchError) or error.reason == "budget":
-        return True
-    return isinstance(error, FleetBusy) or (isinstance(error, SpecError) and error.reason == "model")
+def _found_no_slot(error: FleetError) -> bool:
+    """Whether the fleet was full. The class does not tell, since a tool or a `setup` may raise a FleetBusy too."""
+    return faults.of(error) in (faults.BUSY, faults.NODE_FULL)
 
 
-def _blank(job: Job, model: str | None) -> dict[str, Any]:
+def _status_of(error: FleetError) -> Status:
+    # A setup that raises is the environment's mistake, and no loss of a server.
+    return "lost" if isinstance(error, RolloutLost) and faults.of(error) is not faults.SETUP else "error"
+
+
+def _blank_row(job: Job, model: str | None) -> ResultRow:
     return {
         "version": VERSION,
         "id": job.task.id,

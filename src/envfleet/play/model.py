@@ -8,17 +8,17 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from envfleet.chat import ChatMessage
 from envfleet.errors import FleetError, SpecError
-from envfleet.play.chat import Message
 
 ATTEMPTS = 5
 MAX_PAUSE = 60.0
 MAX_REPLY = 64 * 2**20
-_PASSING = (408, 409, 429)
+_RETRIED_STATUSES = (408, 409, 429)
 
 
 class Model:
-    """Failures of one request raise FleetError with reason "model"; a wrong key, name or URL raises SpecError."""
+    """A client of one chat endpoint. A failed request raises FleetError, and a wrong key, name or URL SpecError."""
 
     def __init__(self, url: str, name: str, key: str, sampling: dict[str, Any], timeout: float | None) -> None:
         try:
@@ -31,7 +31,7 @@ class Model:
         self.name = name
         self._chat = base.with_path(f"{prefix}/chat/completions").with_query(base.query)
         self._listing = base.with_path(f"{prefix}/models").with_query(base.query)
-        self._shown = self._chat.with_user(None).with_query(None)
+        self._public_url = self._chat.with_user(None).with_query(None)
         self._sampling, self._key = sampling, key
         self._http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key and not base.user else {},
@@ -41,19 +41,21 @@ class Model:
         )
 
     async def check(self) -> None:
-        """Anything that answers passes, since not every server lists its models."""
+        """Raise SpecError if nothing answers. Any answer passes, since not every server lists its models."""
         try:
             async with self._http.get(self._listing, timeout=aiohttp.ClientTimeout(total=30)):
                 pass
         except (aiohttp.ClientConnectorError, TimeoutError) as error:
             raise SpecError(
-                f"Nothing answers at {self._shown}: {str(error) or 'timed out'}.",
+                f"Nothing answers at {self._public_url}: {str(error) or 'timed out'}.",
                 hint="Start the model's server, or correct --model-url.",
             ) from None
         except aiohttp.ClientError:
             pass
 
-    async def reply(self, messages: list[Message], tools: list[dict[str, Any]]) -> tuple[Message, str, dict[str, Any]]:
+    async def reply(
+        self, messages: list[ChatMessage], tools: list[dict[str, Any]]
+    ) -> tuple[ChatMessage, str, dict[str, Any]]:
         """The assistant's message, why it stopped, and the tokens used."""
         body = {**self._sampling, "model": self.name, "messages": messages, **({"tools": tools} if tools else {})}
         for attempt in range(1, ATTEMPTS + 1):
@@ -68,15 +70,16 @@ class Model:
                 problem = f"answered {status}: {(text.replace(self._key, '***') if self._key else text)[:500]}"
                 if status in (401, 403, 404, 405):
                     hint = "Check --model-url, --model and --api-key-var."
-                    raise SpecError(f"{self._shown} {problem}", hint=hint, reason="model")
-                if status < 500 and status not in _PASSING:
+                    raise SpecError(f"{self._public_url} {problem}", hint=hint, reason="model")
+                if status < 500 and status not in _RETRIED_STATUSES:
                     break
                 pause = min(float(retry_after), MAX_PAUSE) if retry_after.isdecimal() else pause
             if attempt < ATTEMPTS:
                 await asyncio.sleep(pause)
-        raise FleetError(f"The model at {self._shown} {problem}", reason="model")
+        raise FleetError(f"The model at {self._public_url} {problem}", reason="model")
 
     async def close(self) -> None:
+        """Close the connections."""
         await self._http.close()
 
     async def _post(self, body: dict[str, Any]) -> tuple[int, str, str]:
@@ -88,7 +91,7 @@ class Model:
                     raise FleetError(f"The model's reply is over {MAX_REPLY >> 20} MiB.", reason="model")
             return response.status, data.decode(errors="replace"), response.headers.get("Retry-After", "")
 
-    def _parse(self, text: str) -> tuple[Message, str, dict[str, Any]]:
+    def _parse(self, text: str) -> tuple[ChatMessage, str, dict[str, Any]]:
         try:
             answer = json.loads(text)
             choice = answer["choices"][0]
@@ -96,8 +99,8 @@ class Model:
             if not all(isinstance(call["function"]["name"], str) for call in message.get("tool_calls", [])):
                 raise TypeError
             stop, usage = choice.get("finish_reason") or "stop", dict(answer.get("usage") or {})
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise FleetError(f"{self._shown} sent no chat completion: {text[:500]}", reason="model") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise FleetError(f"{self._public_url} sent no chat completion: {text[:500]}", reason="model") from None
         if stop in ("abort", "error"):  # The server gave up, so half an answer is not the model's own.
-            raise FleetError(f"The model at {self._shown} stopped with reason {stop!r}.", reason="model")
+            raise FleetError(f"The model at {self._public_url} stopped with reason {stop!r}.", reason="model")
         return {"role": "assistant", "content": None if "tool_calls" in message else "", **message}, stop, usage

@@ -15,7 +15,7 @@ LOG_EVERY = 10.0
 
 @contextmanager
 def progress(total: int, already: int) -> Iterator[Callable[[str], None]]:
-    """Gives a function to call with each result's status. A terminal gets a bar, and a log a line now and then."""
+    """A display of progress, as a function to call with each status. A terminal gets a bar, and a log a few lines."""
     console = Console(stderr=True, highlight=False)
     statuses = Counter(ok=already)
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())

@@ -14,7 +14,7 @@ from envfleet.entry import launching
 from envfleet.errors import LaunchError, SpecError
 from envfleet.play.batch import Batch
 from envfleet.play.players import Script
-from envfleet.play.results import Job, Result
+from envfleet.play.result_file import Job, ResultRow
 from envfleet.play.target import on_this_machine
 from envfleet.play.tasks import read_tasks
 from envfleet.spec import Spec
@@ -28,7 +28,7 @@ _MAX_POLLS = 60
 
 
 async def measure(spec: Spec, tasks_path: str | Path, count: int) -> Sample:
-    """Plays the scripted calls of `count` tasks, drawn evenly at random, and again if the file has fewer."""
+    """What a rollout uses, from the scripted calls of `count` tasks. They are drawn at random, and repeated if few."""
     if count < 1:
         raise SpecError(f"A sample of {count} rollouts measures nothing.", hint="Ask for 1 or more.")
     tasks = [task for task in read_tasks(tasks_path) if task.calls or task.completion is not None]
@@ -70,7 +70,7 @@ async def _stats(fleet: Fleet) -> dict[str, Any]:
 
 
 async def _measure(fleet: Fleet, jobs: list[Job], at_once: int, idle: int) -> Sample:
-    results: list[Result] = []
+    results: list[ResultRow] = []
     peak, sharing = 0, 1
 
     async def weigh() -> None:
@@ -97,7 +97,7 @@ async def _measure(fleet: Fleet, jobs: list[Job], at_once: int, idle: int) -> Sa
         await asyncio.gather(watcher, return_exceptions=True)
     good = [result for result in results if result["status"] == "ok"]
     if not good:
-        cause = results[0]["error"]["message"]
+        cause = next(result["error"]["message"] for result in results if result["error"])
         raise LaunchError(f"Every rollout of the sample failed, the first with: {cause}", hint="Mend that first.")
     return Sample(
         rollouts=len(good),

@@ -1,20 +1,24 @@
 """What a run came to."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from statistics import fmean
+from typing import Any
 
-from envfleet.play.results import STATUSES, Result
+from envfleet.play.result_file import STATUSES, JobOutcome
 
 MAX_LINES = 12  # Of rewards, and of failures.
 
 
 def counts(statuses: Counter[str]) -> str:
+    """The number of rollouts of each status, as in "2 ok, 1 lost, 0 error"."""
     return ", ".join(f"{statuses[status]:,} {status}" for status in STATUSES)
 
 
-def summarize(results: list[Result], wanted: int) -> list[str]:
-    """Means are over `ok` results alone: the others have no reward."""
-    lines = [f"{wanted:,} rollout{'s' * (wanted != 1)}: {counts(Counter(result['status'] for result in results))}"]
+def summarize(results: list[JobOutcome], wanted: int) -> list[str]:
+    """The lines that end a run. Means are over `ok` results alone: the others have no reward."""
+    noun = "rollout" if wanted == 1 else "rollouts"
+    lines = [f"{wanted:,} {noun}: {counts(Counter(result['status'] for result in results))}"]
     if len(results) < wanted:
         lines[0] += f", {wanted - len(results):,} not played"
     if recovered := sum(bool(result.get("recovered")) for result in results if result["status"] == "ok"):
@@ -26,7 +30,8 @@ def summarize(results: list[Result], wanted: int) -> list[str]:
             for name, score in (result.get("rewards") or {}).items():
                 scores[name].append(score)
         else:
-            error = result["error"] if isinstance(result.get("error"), dict) else {}
+            stored = result.get("error")
+            error: Mapping[str, Any] = stored if isinstance(stored, dict) else {}
             failures[f"{result['status']} ({error.get('reason', 'unknown')})"].append(error.get("message", ""))
     for name, values in sorted(scores.items())[:MAX_LINES]:
         lines.append(f"  reward {_one_line(name)}: mean {fmean(values):.3f} over {len(values):,}")

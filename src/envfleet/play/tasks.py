@@ -43,7 +43,9 @@ def _prompt(value: Any) -> Any:
 WorkspacePath = Annotated[str, AfterValidator(_inside_workspace)]
 
 
-class _Line(BaseModel):
+class TaskLine(BaseModel):
+    """An object on a line of the task file. An unknown key is a mistake, and null is the same as leaving a key out."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
@@ -54,12 +56,16 @@ class _Line(BaseModel):
         return {key: item for key, item in value.items() if item is not None}
 
 
-class Call(_Line):
+class ScriptedCall(TaskLine):
+    """A tool call that a task makes in place of a model."""
+
     tool: str
     args: dict[str, Any] = {}
 
 
-class Task(_Line):
+class Task(TaskLine):
+    """One task. docs/run.md explains each key, and `source` is the file that it came from."""
+
     id: Annotated[str | int, BeforeValidator(_identifier)]
     prompt: Annotated[list[dict[str, Any]], BeforeValidator(_prompt)] = []
     task: Any = None
@@ -67,7 +73,7 @@ class Task(_Line):
     extra: dict[str, Any] = {}
     files: dict[WorkspacePath, str] = {}
     collect: Annotated[list[WorkspacePath], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = []
-    calls: list[Call] = []
+    calls: list[ScriptedCall] = []
     completion: Any = None
     source: Path = Field(Path(), exclude=True)
 
@@ -76,7 +82,7 @@ class Task(_Line):
         return self.source.parent / Path(self.files[name]).expanduser()
 
     def digest(self) -> str:
-        """Tells a resumed run whether a result is still this task's. How the file is laid out does not count."""
+        """A hash by which a resumed run knows that a result is still this task's. The file's layout does not count."""
         fields = self.model_dump(exclude={"id"}, exclude_defaults=True)
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
 
@@ -109,6 +115,7 @@ def read_tasks(path: str | Path) -> list[Task]:
 
 
 def check_task(value: Any, position: int, source: Path) -> tuple[Task | None, list[str]]:
+    """The task that a JSON value holds, or None, and its mistakes."""
     if isinstance(value, Exception):
         return None, [str(value)]
     if not isinstance(value, dict):
@@ -130,17 +137,18 @@ def check_task(value: Any, position: int, source: Path) -> tuple[Task | None, li
 def _unknown(key: str, keys: list[str]) -> str:
     if nearest := difflib.get_close_matches(key.lower(), keys, 1):
         return f"unknown key {key!r}; did you mean {nearest[0]!r}?"
-    return f"unknown key {key!r}; the keys are {', '.join(keys)}" + " (your own go under `extra`)" * ("extra" in keys)
+    advice = " (your own go under `extra`)" if "extra" in keys else ""
+    return f"unknown key {key!r}; the keys are {', '.join(keys)}{advice}"
 
 
 def _explain(detail: dict[str, Any]) -> str:
     place = [str(part) for part in detail["loc"] if part != "[key]"]
     if detail["type"] == "extra_forbidden":
-        return f"{'.'.join(place[:-1])}: {_unknown(place[-1], list(Call.model_fields))}"
+        return f"{'.'.join(place[:-1])}: {_unknown(place[-1], list(ScriptedCall.model_fields))}"
     return f"{'.'.join(place)}: {detail['msg'].removeprefix('Value error, ')}"
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
@@ -157,7 +165,7 @@ def _finite(word: str) -> float:
 
 def json_values(text: str) -> Iterator[tuple[int, Any]]:
     """Each value with its first line, or what is wrong with it. Values may span lines, or sit in one array."""
-    decoder = json.JSONDecoder(object_pairs_hook=_once_each, parse_constant=_finite, parse_float=_finite)
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeated_keys, parse_constant=_finite, parse_float=_finite)
 
     def skip(start: int) -> int:
         gap = _GAP.match(text, start)

@@ -11,18 +11,55 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, NotRequired, TypedDict, cast
 
-from envfleet.errors import SpecError
+from envfleet.chat import ChatMessage
+from envfleet.errors import SpecError, WireError
 from envfleet.play.tasks import Task
 
 VERSION = 1
 STATUSES = ("ok", "lost", "error")
-_BRIEF = ("status", "rewards", "recovered", "error", "task_digest", "model")
-_ANOTHER = "Pass another --out, or remove the file to start again."
+_START_AGAIN = "Pass another --out, or remove the file to start again."
 
-Result = dict[str, Any]
-Key = tuple[str, int]
+Status = Literal["ok", "lost", "error"]
+JobKey = tuple[str, int]
+
+
+class ResultRow(TypedDict):
+    """One line of the result file: all that is kept of one rollout. docs/run.md explains each key."""
+
+    version: int
+    id: str | int
+    index: int
+    status: Status
+    rewards: dict[str, float] | None
+    error: WireError | None
+    recovered: bool
+    completion: Any
+    stop: str | None
+    observation: Any
+    transcript: list[ChatMessage]
+    logs: list[str]
+    collected: dict[str, str]
+    uncollected: dict[str, str]
+    rollout: str | None
+    node: str | None
+    model: str | None
+    usage: dict[str, int] | None
+    task_digest: str
+    started: str
+    timings: dict[str, float]
+
+
+class JobOutcome(TypedDict):
+    """The keys of a row that stay in memory, to resume and to sum up. A file that was edited may lack most of them."""
+
+    status: Status
+    rewards: NotRequired[dict[str, float] | None]
+    recovered: NotRequired[bool]
+    error: NotRequired[WireError | None]
+    task_digest: NotRequired[str]
+    model: NotRequired[str | None]
 
 
 @dataclass(frozen=True)
@@ -33,12 +70,13 @@ class Job:
     index: int = 0
 
     @property
-    def key(self) -> Key:
+    def key(self) -> JobKey:
+        """What tells its row from the others in a result file."""
         return str(self.task.id), self.index
 
     @property
     def folder(self) -> Path:
-        """A relative path that no other job has, whatever the id holds."""
+        """Where its collected files go: a relative path that no other job has, whatever the id holds."""
         name = str(self.task.id)
         if not re.fullmatch(r"\w[\w.-]{0,79}", name, re.ASCII):
             digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
@@ -46,18 +84,21 @@ class Job:
         return Path(name, str(self.index))
 
 
-def _key(result: Result) -> Key:
+def _key(result: ResultRow) -> JobKey:
     return str(result["id"]), result.get("index", 0)
 
 
 class ResultFile:
-    """Holds the file's lock until closed. `briefs` has the latest result of each rollout, less its bulk."""
+    """An open result file, locked until it is closed.
+
+    `outcomes` has the latest of each job. `torn` says that the last line was half written.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.briefs: dict[Key, Result] = {}
+        self.outcomes: dict[JobKey, JobOutcome] = {}
         self.torn = False
-        self._spans: dict[Key, tuple[int, int]] = {}
+        self._spans: dict[JobKey, tuple[int, int]] = {}
         self._clean = True
         self._new = not path.exists()
         if not self._new and not path.is_file():
@@ -81,43 +122,43 @@ class ResultFile:
         """The jobs with no `ok` result yet. Refuses a file that mixes in the results of other work."""
         waiting = []
         for job in jobs:
-            brief = self.briefs.get(job.key)
-            if brief is None or brief["status"] != "ok":
+            outcome = self.outcomes.get(job.key)
+            if outcome is None or outcome["status"] != "ok":
                 waiting.append(job)
-            elif brief.get("task_digest") not in (None, job.task.digest()):
-                raise SpecError(f"Task {job.task.id!r} has changed since its result in {self.path}.", hint=_ANOTHER)
-            elif brief.get("model", model) != model:
-                player = brief["model"] or "the tasks' scripted calls"
-                raise SpecError(f"{self.path} holds results played by {player}.", hint=_ANOTHER)
+            elif outcome.get("task_digest") not in (None, job.task.digest()):
+                raise SpecError(f"Task {job.task.id!r} has changed since its result in {self.path}.", hint=_START_AGAIN)
+            elif outcome.get("model", model) != model:
+                player = outcome["model"] or "the tasks' scripted calls"
+                raise SpecError(f"{self.path} holds results played by {player}.", hint=_START_AGAIN)
         return waiting
 
-    def make_room(self, jobs: list[Job]) -> None:
+    def drop_replaced(self, jobs: list[Job]) -> None:
         """Drop a torn last line, and the failed results that these jobs will replace."""
-        stale = [job.key for job in jobs if job.key in self.briefs]
+        stale = [job.key for job in jobs if job.key in self.outcomes]
         for key in stale:
-            del self.briefs[key], self._spans[key]
+            del self.outcomes[key], self._spans[key]
         if stale or not self._clean:
             with self._writing():
                 self._rewrite()
 
-    def add(self, result: Result) -> None:
-        try:
-            line = json.dumps(result, ensure_ascii=False).translate(_LINE_BREAKS).encode()
-        except UnicodeEncodeError:  # A lone surrogate, which only an escape can carry.
-            line = json.dumps(result).encode()
+    def add(self, result: ResultRow) -> None:
+        """Append a row, and flush it."""
+        line = _encoded(result)
         with self._writing():
             self._file.write(line + b"\n")
             self._file.flush()
         self._note(result)
 
     def close(self) -> None:
+        """Write the file to disk and unlock it. A new file that got no row is removed."""
         with self._writing(), self._file:
             os.fsync(self._file.fileno())
-            if self._new and not self.briefs:
+            if self._new and not self.outcomes:
                 self.path.unlink(missing_ok=True)
 
-    def _note(self, result: Result) -> None:
-        self.briefs[_key(result)] = {name: result[name] for name in _BRIEF if name in result}
+    def _note(self, result: ResultRow) -> None:
+        kept = {name: value for name, value in result.items() if name in JobOutcome.__annotations__}
+        self.outcomes[_key(result)] = cast(JobOutcome, kept)
 
     def _scan(self) -> None:
         self._file.seek(0)
@@ -132,12 +173,12 @@ class ResultFile:
                 result = json.loads(line)
             except ValueError:
                 # Alone in the file, it must look like ours: anything else is somebody's data.
-                if end == os.fstat(self._file.fileno()).st_size and (self.briefs or _begins_a_result(line)):
+                if end == os.fstat(self._file.fileno()).st_size and (self.outcomes or _begins_a_result(line)):
                     self.torn, self._clean = True, False
                     return
                 result = None
             self._check(result, number)
-            self._clean &= _key(result) not in self.briefs
+            self._clean &= _key(result) not in self.outcomes
             self._note(result)
             self._spans[_key(result)] = start, len(line)
 
@@ -203,6 +244,15 @@ class ResultFile:
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
+def _encoded(row: ResultRow) -> bytes:
+    try:
+        text = json.dumps(row, ensure_ascii=False, allow_nan=False)
+    except ValueError:  # JSON has no infinity and no NaN, so they are written as text.
+        text = json.dumps(json.loads(json.dumps(row), parse_constant=str), ensure_ascii=False)
+    # A lone surrogate has no UTF-8 form, and its Python escape is also its JSON one.
+    return text.translate(_LINE_BREAKS).encode(errors="backslashreplace")
+
+
 def _begins_a_result(line: bytes) -> bool:
-    opening = b'{"version": '
-    return opening.startswith(line.rstrip(b"\0")[: len(opening)])
+    start = b'{"version": '
+    return start.startswith(line.rstrip(b"\0")[: len(start)])
