@@ -9,6 +9,7 @@ import tomllib
 import pytest
 import uv
 
+from envfleet.chat import TOO_DEEP
 from support import ROOT, peer_python, write_files
 from trainers.model import script
 from trainers.tools import EXAMPLES, HERE, read_lines, run, write_lines
@@ -180,12 +181,13 @@ SCORED = {"right": {"match": 1.0}, "wrong": {"match": 0.0}, "terminal": {"match"
 def test_verifiers_fails_the_trace_of_a_fault_and_releases_every_slot(fleet_url, tmp_path, model):
     # More traces fail for the model's sake than there are slots, so the last tasks need theirs back.
     refused = {f"refused-{n}": script(400, f"{n}") for n in range(9)}
-    tasks = conversations(**refused, overlaps=script([["meet", {}], ["meet", {}]], "met"))
+    deep = script([["add", '{"n": ' + "[" * 200 + "]" * 200 + "}"]], "sorry")
+    tasks = conversations(**refused, overlaps=script([["meet", {}], ["meet", {}]], "met"), deep=deep)
     tasks[0]["task"] = {"hint": "Hint."}
     traces = evaluate(fleet_url, tmp_path, model, tasks, "-c", 2, "--env.taskset.task.wait", 60)
-    assert outcomes(traces) == SCORED | dict.fromkeys(refused) | {"overlaps": {"match": 0.0}}
+    assert outcomes(traces) == SCORED | dict.fromkeys(refused) | {"overlaps": {"match": 0.0}, "deep": {"match": 0.0}}
     assert traces["right"]["info"]["envfleet"]["logs"] == ["total 2, completion 'two'"]
-    assert model.tool_outputs() == {"1", "2", "met"}
+    assert model.tool_outputs() == {"1", "2", "met", TOO_DEEP}
     assert any(body["messages"][1]["content"].endswith("Hint.") for body in model.requests)
 
 

@@ -8,9 +8,12 @@ import sys
 import psutil
 import pytest
 
+from rig import Rig
 from support import ROOT, cli, until
 from trainers.model import script
-from trainers.tools import calls, left_behind, read_lines, tally_spec, write_lines
+from trainers.tools import TALLY, calls, left_behind, read_lines, tally_spec, write_lines
+
+LONG_RUN = [{"calls": calls(1)}, {"calls": calls("meet")}, *[{"calls": calls(1)}] * 50]
 
 
 def play(fleet, folder, tasks, *options, code=0):
@@ -129,6 +132,13 @@ def test_a_refused_key_stops_the_run(fleet_url, tmp_path, model):
     assert "401" in done.stderr and "5 not played" in done.stdout and results[1]["rewards"] is None
 
 
+def test_a_fault_that_the_environment_reports_does_not_stop_the_run(fleet_url, tmp_path):
+    kinds = ["FleetBusy", "LaunchError", "Unauthorized", "LimitExceeded"]
+    tasks = [*({"id": kind, "task": {"fault": kind}} for kind in kinds), {"id": "sound", "ground_truth": 0}]
+    _, results = play(fleet_url, tmp_path, tasks, "--concurrency", 1, code=3)
+    assert {name: each["status"] for name, each in results.items()} == dict.fromkeys(kinds, "error") | {"sound": "ok"}
+
+
 def test_mistakes_are_found_before_anything_is_launched(tmp_path):
     spec = tally_spec(tmp_path)
     done, _ = play(spec, tmp_path, [{"prompt": "6 * 7?"}], code=2)
@@ -148,10 +158,54 @@ def start(fleet, folder, tasks, *options):
         cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
     )
+
+
+def play_until_the_fleet_ends(fleet, folder, end):
+    """The output of a run whose first task is scored, whose second never ends, and whose other 50 wait behind it."""
+    out = folder / "out.jsonl"
+    process = start(fleet, folder, LONG_RUN, "--concurrency", "1")
+    try:
+        until(lambda: process.poll() is not None or (out.exists() and out.read_text().endswith("\n")))
+        end()
+        output, _ = process.communicate(timeout=200)
+    finally:
+        process.kill()
+    first, *cut_off = read_lines(out)
+    assert process.returncode == 1 and first["status"] == "ok", output
+    assert [(each["id"], each["rewards"]) for each in cut_off] in ([], [(2, None)])
+    assert f"{51 - len(cut_off)} not played" in output
+    return output
+
+
+@pytest.mark.slow
+def test_a_run_stops_at_the_fleets_lifetime_and_a_resume_plays_the_rest(fleet_url, tmp_path):
+    output = play_until_the_fleet_ends(tally_spec(tmp_path, max_lifetime=20), tmp_path, lambda: None)
+    assert "reached its lifetime" in output.partition("error:")[2]
+    done, results = play(fleet_url, tmp_path, [LONG_RUN[0]] * 52)
+    assert "51 of 52 rollouts are left" in done.stderr and len(results) == 52
+
+
+@pytest.mark.slow
+def test_a_run_stops_when_its_fleet_is_taken_down(tmp_path):
+    cli("up", tally_spec(tmp_path))
+    try:
+        output = play_until_the_fleet_ends("tally", tmp_path, lambda: cli("down", "tally"))
+    finally:
+        cli("down", "tally")
+    assert "was taken down" in output.partition("error:")[2]
+
+
+@pytest.mark.slow
+def test_a_run_stops_when_its_balancer_is_gone(tmp_path, monkeypatch):
+    with Rig(tmp_path / "rig", TALLY, servers_per_node=1) as rig:
+        monkeypatch.setenv("ENVFLEET_TOKEN", rig.token())
+        output = play_until_the_fleet_ends(rig.url, tmp_path, rig.balancer.kill)
+    assert "has not answered" in output.partition("error:")[2]
 
 
 @pytest.mark.slow

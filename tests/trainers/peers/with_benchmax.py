@@ -65,16 +65,35 @@ def worker(fleet, n):
     return fleet.compute_reward_sync(f"r{n}", "", n + 1)
 
 
+async def calls_keep_their_order(fleet):
+    # Ray passes an argument over 100 KiB through its object store, and the calls behind it arrive first.
+    large = "x" * 200_000
+    for n in range(20):
+        await fleet.init_rollout(f"o{n}")
+        turn = fleet.run_tool(f"o{n}", "echo", rollout_id=large), fleet.run_tool(f"o{n}", "finish")
+        assert await asyncio.gather(*turn) == [large, "finished"]
+        await fleet.release_rollout(f"o{n}")
+    await fleet.init_rollout("o")
+    assert await asyncio.gather(fleet.run_tool("o", "meet"), fleet.run_tool("o", "meet")) == ["met", "met"]
+    await fleet.release_rollout("o")
+
+
 def our_wrapper():
     fleet = share(URL)
     assert ray.get([worker.remote(fleet, n) for n in range(4)]) == [{"match": 1.0}] * 4
     raises(envfleet.SpecError, share, "another")
+    asyncio.run(calls_keep_their_order(fleet))
     copy = pickle.loads(pickle.dumps(fleet))
     for name in ("slow", "dies", "orphan"):
         copy.init_rollout_sync(name)
     raises(envfleet.CallTimeout, fleet.with_timeout(0.2).run_tool_sync, "slow", "meet")
     raises(envfleet.WorkspaceError, fleet.copy_from_workspace_sync, "dies", "absent", "absent")
     assert type(raises(envfleet.RolloutLost, fleet.run_tool_sync, "dies", "die")) is envfleet.RolloutLost
+    raises(envfleet.RolloutLost, fleet.compute_group_reward_sync, ["orphan", "dies"], ["", ""], [0, 0])
+    deep = []
+    for _ in range(5000):
+        deep = [deep]
+    assert "more than 200" in fleet.run_tool_sync("orphan", "add", n=deep)
     raises(envfleet.RolloutLost, fleet.compute_reward_sync, "dies", "", 0)
     fleet.shutdown_sync()
     raises(envfleet.RolloutLost, fleet.compute_reward_sync, "orphan", "", 0)
@@ -84,6 +103,7 @@ def our_wrapper():
     with envfleet.sync.connect(URL) as direct:
         while direct.status()["busy"]:
             time.sleep(0.1)
+    raises(envfleet.RolloutLost, impatient.compute_group_reward_sync, ["abandoned"], [""], [0])
     raises(envfleet.RolloutLost, impatient.compute_reward_sync, "abandoned", "", 0)
     impatient.shutdown_sync()
 

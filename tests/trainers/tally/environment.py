@@ -11,6 +11,8 @@ class Tally(envfleet.Environment):
 
     def setup(self, task):
         self.total, self.met = task.get("start", 0), 0
+        if "fault" in task:
+            raise getattr(envfleet, task["fault"])("The database is down.", reason="environment")
         return task.get("hint")
 
     @envfleet.tool
