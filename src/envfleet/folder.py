@@ -18,7 +18,7 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 def shipped(folder: Path) -> list[Path]:
-    """Relative paths, sorted, under Git's ignore rules. `.git`, `.env` and virtualenvs always stay."""
+    """The files to ship, sorted and relative, under Git's ignore rules and never `.git`, `.env` or a virtualenv."""
     if not folder.is_dir():
         raise SpecError(f"The environment folder {folder} does not exist.", hint="`env` is relative to the spec file.")
     repository = next((above for above in (folder, *folder.parents) if (above / ".git").exists()), folder)
@@ -34,7 +34,7 @@ def shipped(folder: Path) -> list[Path]:
 
 
 def fingerprint(folder: Path) -> str:
-    """Changes when a shipped file's name, content or executable bit does."""
+    """A short digest of the folder, which changes when a shipped file's name, content or executable bit does."""
     digest = hashlib.sha256()
     for name in shipped(folder):
         with open(folder / name, "rb") as file:
@@ -44,7 +44,7 @@ def fingerprint(folder: Path) -> str:
 
 
 def copy_shipped(folder: Path, target: Path) -> None:
-    """Links are followed, since what they point at does not exist on a node."""
+    """Copy the shipped files. Links are followed, since what they point at does not exist on a node."""
     target.mkdir(parents=True, exist_ok=True)
     for name in shipped(folder):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -63,12 +63,16 @@ def _rules(folder: Path) -> _Rules:
     return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig", errors="replace").splitlines()))]
 
 
+def _as_git_writes(name: str, is_folder: bool) -> str:
+    return f"{name}/" if is_folder else name
+
+
 def _ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
     for base, spec in reversed(rules):
         if base in path.parents:
-            verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
-            if verdict is not None:
-                return verdict
+            matched = spec.check_file(_as_git_writes(path.relative_to(base).as_posix(), is_folder)).include
+            if matched is not None:
+                return matched
     return False
 
 
@@ -81,7 +85,7 @@ def _walk(folder: Path, rules: _Rules, trail: tuple[Path, ...]) -> Iterator[Path
     rules = rules + _rules(folder)
     for path in sorted(folder.iterdir()):
         is_folder = path.is_dir()
-        if _ALWAYS.match_file(path.name + "/" * is_folder) or _ignored(path, is_folder, rules):
+        if _ALWAYS.match_file(_as_git_writes(path.name, is_folder)) or _ignored(path, is_folder, rules):
             continue
         if is_folder and not (path / "pyvenv.cfg").exists():
             yield from _walk(path, rules, (*trail, real))

@@ -1,5 +1,6 @@
 """What `fleet.yaml` may say. `fleet.schema.json` is made from these models."""
 
+import ipaddress
 import math
 import re
 from pathlib import Path
@@ -19,6 +20,7 @@ from pydantic import (
 )
 
 MAX_NODES = 1000
+MAX_SERVERS = 4096  # On one node.
 NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}"
 RENTED_LIMITS = {"idle_timeout": 30 * 60.0, "max_lifetime": 24 * 3600.0}
 
@@ -30,6 +32,7 @@ _VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
 def seconds(value: Any) -> float:
+    """The seconds in a duration such as 90, "90s" or "1h30m". Raises ValueError."""
     text = str(value).lower().strip()
     if isinstance(value, float) and math.isfinite(value):
         return value
@@ -56,7 +59,7 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _dollars(value: Any) -> Any:
+def _without_dollar_sign(value: Any) -> Any:
     return value.removeprefix("$") if isinstance(value, str) else _number(value)
 
 
@@ -82,7 +85,7 @@ def _without_nul(value: Any) -> Any:
 
 
 def host_and_port(text: str) -> tuple[str, int]:
-    """`host`, `host:port` or `[v6]:port`. Port 0 stands for none."""
+    """The two parts of `host`, `host:port` or `[v6]:port`. Port 0 stands for none. Raises ValueError."""
     try:
         parts = urlsplit(f"//{text}")
         if parts.netloc == text and re.fullmatch(r"[\w:][\w.:-]*", parts.hostname or "") and "@" not in text:
@@ -92,10 +95,20 @@ def host_and_port(text: str) -> tuple[str, int]:
     raise ValueError(f"{text!r} is not an address; write it like 10.0.0.5:8700")
 
 
+def is_loopback(host: str) -> bool:
+    """Whether a host's name or address stands for this machine alone."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def url_of(host: str, port: int) -> str:
-    """Servers use TLS everywhere but on loopback."""
-    local = host in ("localhost", "::1") or re.fullmatch(r"127(?:\.\d+){3}", host)
-    return f"{'http' if local else 'https'}://{f'[{host}]' if ':' in host else host}:{port}"
+    """The URL of one of a fleet's servers. They use TLS everywhere but on loopback."""
+    scheme = "http" if is_loopback(host) else "https"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{port}"
 
 
 def _listen(text: str) -> str:
@@ -108,7 +121,7 @@ def _node_url(text: str) -> str:
     host, port = host_and_port(rest)
     if scheme not in ("", "http", "https") or not port:
         raise ValueError(f"{text!r} is not a node's address; write it like 10.0.0.5:8700")
-    if scheme == "http" and url_of(host, port).startswith("https"):
+    if scheme == "http" and not is_loopback(host):
         raise ValueError(f"{text!r} should start with https://, since nodes use TLS off loopback")
     return f"{scheme}://{rest}" if scheme else url_of(host, port)
 
@@ -122,17 +135,27 @@ Duration = Annotated[
     float, Field(gt=0), BeforeValidator(seconds), _number_or(rf"^(?:{_NUMBER}|(?:{_NUMBER} *{_UNIT} *)+)$")
 ]
 Size = Annotated[int, BeforeValidator(_size), _number_or(rf"^{_NUMBER} *[kmgtKMGT]?i?[bB]?$")]
-Dollars = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_dollars), _number_or(rf"^\$?{_NUMBER}$")]
+Dollars = Annotated[
+    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_without_dollar_sign), _number_or(rf"^\$?{_NUMBER}$")
+]
 Variable = Annotated[str, AfterValidator(_variable), WithJsonSchema({"type": "string", "pattern": f"^{_VARIABLE}$"})]
 Value = Annotated[str, BeforeValidator(_without_nul), WithJsonSchema({"type": ["string", "number", "boolean"]})]
-Place = Annotated[Path, BeforeValidator(_without_nul), WithJsonSchema({"type": "string"})]
+Folder = Annotated[Path, BeforeValidator(_without_nul), WithJsonSchema({"type": "string"})]
+
+
+def _missing_rented_limits(keys: dict[str, Any]) -> dict[str, float]:
+    return {key: limit for key, limit in RENTED_LIMITS.items() if keys.get(key) is None}
 
 
 class _Section(BaseModel):
+    """A part of a spec: it cannot be changed, and refuses keys that it does not know."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Nodes(_Section):
+    """The bounds on the number of nodes."""
+
     min: Count = Field(default=1, ge=0, le=MAX_NODES, description="The fleet never shrinks below this.")
     max: Count = Field(ge=1, le=MAX_NODES, description="The fleet never grows above this.")
 
@@ -144,6 +167,8 @@ class Nodes(_Section):
 
 
 class Budget(_Section):
+    """What a fleet may spend."""
+
     total: Dollars | None = Field(default=None, description="The fleet ends before it has spent this.")
     hourly: Dollars | None = Field(default=None, description="No node is launched that would take the fleet over this.")
 
@@ -157,13 +182,15 @@ class Limits(_Section):
 
 
 class Spec(_Section):
+    """A fleet: its environment, its machines and its limits."""
+
     name: Annotated[str, AfterValidator(_name), WithJsonSchema({"type": "string", "pattern": f"^{NAME}$"})]
-    env: Place = Field(description="The environment folder, relative to this file.")
+    env: Folder = Field(description="The environment folder, relative to this file.")
     provider: Literal["local", "skypilot", "ray", "attach"] = Field(
         default="local", description="Where nodes come from."
     )
     nodes: Nodes = Field(default=Nodes(min=1, max=1), description="A count, or {min, max} for an elastic fleet.")
-    servers_per_node: Count = Field(default=4, ge=1, le=4096, description="Tool-serving processes on each node.")
+    servers_per_node: Count = Field(default=4, ge=1, le=MAX_SERVERS, description="Tool-serving processes on each node.")
     rollouts_per_server: Count = Field(default=1, ge=1, le=65536, description="Above 1, rollouts share a process.")
     resources: dict[str, Any] | list[dict[str, Any]] = Field(
         default={}, description="What a node needs of its provider."
@@ -184,7 +211,7 @@ class Spec(_Section):
     recovery: Literal["none", "replay"] = Field(default="none", description="`replay` rebuilds lost rollouts.")
     sandbox: Literal["auto", "required", "none"] = Field(default="auto", description="Whether tools run in namespaces.")
     network: bool = Field(default=True, description="Whether sandboxed tools reach the network.")
-    readable: list[Place] = Field(default=[], description="More of the node's folders that sandboxed tools may read.")
+    readable: list[Folder] = Field(default=[], description="More of the node's folders that sandboxed tools may read.")
     limits: Limits = Limits()
     envs: dict[Variable, Value] = Field(default={}, description="Variables for the environment's processes.")
     secrets: list[Variable] = Field(
@@ -195,7 +222,7 @@ class Spec(_Section):
     @classmethod
     def _bound_rented_machines(cls, keys: Any) -> Any:
         if isinstance(keys, dict) and keys.get("provider") == "skypilot":
-            return keys | {key: limit for key, limit in RENTED_LIMITS.items() if keys.get(key) is None}
+            return keys | _missing_rented_limits(keys)
         return keys
 
     @field_validator("nodes", mode="before", json_schema_input_type=Annotated[int, Field(ge=1, le=MAX_NODES)] | Nodes)
@@ -225,4 +252,10 @@ class Spec(_Section):
 
     @property
     def slots_per_node(self) -> int:
+        """How many rollouts one node holds at once."""
         return self.servers_per_node * self.rollouts_per_server
+
+
+def with_rented_limits(spec: Spec) -> Spec:
+    """The spec with the time limits that a rented machine must have, where it sets none of its own."""
+    return spec.model_copy(update=_missing_rented_limits(dict(spec)))

@@ -33,20 +33,20 @@ def load_spec(path: str | Path, *, check_folder: bool = False) -> Spec:
     path = Path(os.path.expanduser(path))
     if path.is_dir():
         path /= "fleet.yaml"
-    reading = _Reading(path)
-    keys = reading.parse(read_text(path))
+    reader = _Reader(path)
+    keys = reader.parse(read_text(path))
     if isinstance(keys.get("env"), str) and "\0" not in keys["env"]:
         keys["env"] = _folder(path.parent, keys["env"])
         if check_folder and keys.get("provider") != "attach" and not os.path.isdir(keys["env"]):
-            reading.blame(("env",), f"{keys['env']} is not a folder; the path is relative to this file")
+            reader.add_mistake(("env",), f"{keys['env']} is not a folder; the path is relative to this file")
     try:
         spec = Spec.model_validate(keys)
     except ValidationError as invalid:
         for error in invalid.errors():
-            reading.blame(tuple(part for part in error["loc"] if part != "[key]"), _explain(error))
-        raise reading.failure() from None
-    if reading.mistakes:
-        raise reading.failure()
+            reader.add_mistake(tuple(part for part in error["loc"] if part != "[key]"), _explain(error))
+        raise reader.failure() from None
+    if reader.mistakes:
+        raise reader.failure()
     return spec
 
 
@@ -56,8 +56,11 @@ def _folder(base: Path, text: str) -> str:
     return os.path.realpath(base / os.path.expanduser(text))
 
 
-class _Reading:
-    """Builds plain values from YAML's nodes, since a loader would forget lines and keep the last of two equal keys."""
+class _Reader:
+    """Builds plain values from one file's YAML nodes, and collects its mistakes.
+
+    A YAML loader would forget lines, and keep the last of two equal keys.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -66,6 +69,7 @@ class _Reading:
         self._values = 0
 
     def parse(self, text: str) -> dict[str, Any]:
+        """The top-level keys and their values. Raises SpecError if the text is not YAML, or is too large."""
         if len(text) > MAX_CHARACTERS:
             raise SpecError(f"{self.path} is over {MAX_CHARACTERS:,} characters long.", hint="Is it a fleet.yaml?")
         try:
@@ -85,12 +89,14 @@ class _Reading:
         keys = self._mapping(root, (), 0).items()
         return {key: value for key, value in keys if value is not None or key not in Spec.model_fields}
 
-    def blame(self, key: _Key, message: str, line: int = 0) -> None:
+    def add_mistake(self, key: _Key, message: str, line: int = 0) -> None:
+        """Note a mistake, by default on the line of the key, or of the nearest key above it."""
         line = line or next(self._lines[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self._lines)
         dotted = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
         self.mistakes.append((line, f"{dotted[:100]}: {message[:300]}" if key else message))
 
     def failure(self) -> SpecError:
+        """One error that lists the mistakes in the order of their lines."""
         lines = [f"{self.path}:{line}: {text}" for line, text in sorted(set(self.mistakes))]
         if len(lines) == 1:
             return SpecError(lines[0])
@@ -103,7 +109,7 @@ class _Reading:
             raise self._too_big()
         self._lines.setdefault(key, node.start_mark.line + 1)
         if not node.tag.startswith(_TAG) or node.tag.startswith(f"{_TAG}python"):
-            self.blame(key, "a value that starts with ! needs quotes; tags are not supported")
+            self.add_mistake(key, "a value that starts with ! needs quotes; tags are not supported")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth)
         if isinstance(node, yaml.SequenceNode):
@@ -117,15 +123,15 @@ class _Reading:
         for name, value in node.value:
             line = name.start_mark.line + 1
             if not isinstance(name, yaml.ScalarNode):
-                self.blame(above, "a key should be a word; is a {{ template }} left unfilled?", line)
+                self.add_mistake(above, "a key should be a word; is a {{ template }} left unfilled?", line)
             elif name.tag == f"{_TAG}merge":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if isinstance(keys := self._build(source, above, depth + 1), dict):
                         merged = keys | merged
                     else:
-                        self.blame(above, "<< should be followed by keys and values", line)
+                        self.add_mistake(above, "<< should be followed by keys and values", line)
             elif (key := (*above, _text(name)))[-1] in own:
-                self.blame(key, f"is given twice, first on line {self._lines[key]}", line)
+                self.add_mistake(key, f"is given twice, first on line {self._lines[key]}", line)
             else:
                 self._lines[key] = line
                 own[_text(name)] = self._build(value, key, depth + 1)

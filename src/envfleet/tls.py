@@ -22,13 +22,24 @@ _AUTHORITY = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "envfleet a
 def authority(secret: str) -> str:
     """The authority's certificate, as PEM. It is public."""
     key = _authority_key(secret)
-    usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    usage = x509.KeyUsage(
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=True,
+        crl_sign=True,
+        encipher_only=False,
+        decipher_only=False,
+    )
     draft = _draft(_AUTHORITY, key).add_extension(x509.BasicConstraints(ca=True, path_length=0), True)
     certificate = draft.add_extension(usage, True).sign(key, hashes.SHA256())
     return certificate.public_bytes(serialization.Encoding.PEM).decode()
 
 
 def server_context(secret: str, hosts: Iterable[str] = ()) -> ssl.SSLContext:
+    """A TLS context for a server, with a new certificate for `hosts` that the fleet's authority has signed."""
     signer, key = _authority_key(secret), ec.generate_private_key(ec.SECP256R1())
     certificate = (
         _draft(x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, SERVER_NAME)]), key)
@@ -49,6 +60,7 @@ def server_context(secret: str, hosts: Iterable[str] = ()) -> ssl.SSLContext:
 
 @functools.lru_cache(maxsize=16)
 def client_context(authority_pem: str) -> ssl.SSLContext:
+    """A TLS context for a client, which trusts this authority alone."""
     return ssl.create_default_context(cadata=authority_pem)
 
 

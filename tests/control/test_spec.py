@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from control import write_schema
 from envfleet import SpecError
-from envfleet.spec import Spec
+from envfleet.spec import Spec, is_loopback, with_rented_limits
 from envfleet.specfile import load_spec
 from support import ROOT
 
@@ -170,3 +170,13 @@ def test_the_schema_and_the_code_agree(read, line):
 def test_every_key_is_documented():
     page = (ROOT / "docs/spec.md").read_text()
     assert [key for key in Spec.model_fields if f"| `{key}" not in page] == []
+
+
+def test_rented_limits_fill_only_what_the_spec_leaves_open():
+    limited = with_rented_limits(Spec(name="a", env=".", idle_timeout=5))
+    assert (limited.idle_timeout, limited.max_lifetime) == (5, 86400)
+
+
+def test_only_this_machine_is_loopback():
+    hosts = ["localhost", "127.0.0.1", "127.9.9.9", "::1", "127.0.0.999", "127.example.com", "0.0.0.0", ""]
+    assert list(filter(is_loopback, hosts)) == hosts[:4]
