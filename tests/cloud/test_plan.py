@@ -3,11 +3,11 @@ import json
 import sys
 
 import pytest
-from rich.console import Console
 
-from envfleet.controller.providers.base import Offer
+from envfleet.cli.offers import show_offers
 from envfleet.controller.providers.skypilot import bridge
 from envfleet.cost import plan
+from envfleet.cost.offer import Offer
 from envfleet.spec import Spec
 from support import ROOT, cli
 
@@ -19,10 +19,10 @@ def spec(**keys):
     return Spec.model_validate({"name": "math", "env": ".", "provider": "skypilot", "servers_per_node": 5, **keys})
 
 
-def shown(spec, offers, width=200):
-    console = Console(file=io.StringIO(), width=width)
-    plan.show_offers(spec, offers, console=console)
-    return console.file.getvalue()
+def shown(spec, offers):
+    file = io.StringIO()
+    show_offers(spec, offers, file=file)
+    return file.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -47,9 +47,10 @@ def test_one_unknown_price_makes_the_total_unknown():
     assert "$0.00" not in shown(spec(), offers)
 
 
-def test_a_narrow_terminal_loses_no_figure():
-    text = shown(spec(nodes=3), [CHEAP, CHEAP, DEAR], width=40)
-    assert "aws us-east-1 m6i.2xlarge spot 8 32 2 $0.50 $0.05" in " ".join(text.split())
+def test_a_narrow_terminal_loses_no_figure(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    text = shown(spec(nodes=3), [CHEAP, CHEAP, DEAR])
+    assert "aws us-east-1 m6i.2xlarge spot 8 32 2 $0.50 $0.050" in " ".join(text.split())
     assert "About $1.00 an hour" in text
 
 

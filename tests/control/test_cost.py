@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.simulation import Policy, Workload, simulate
 from envfleet.cost import ledger
 from envfleet.cost.budget import Allowance
 from envfleet.cost.ledger import Rental
+from envfleet.cost.money import dollars
 from envfleet.cost.scaling import LONGEST_PAUSE, Scaler
-from envfleet.cost.simulation import Policy, Workload, simulate
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 
@@ -63,6 +64,11 @@ def test_the_ledger_sums_by_cloud_and_market():
     cost = ledger.summary(shifts, now=7200, shutdown=100)
     assert [tuple(row.values()) for row in cost["markets"]] == [("aws", "spot", 2, 2, 2), ("gcp", "on-demand", 1, 2, 6)]
     assert [cost[key] for key in ("spent_usd", "hourly_usd", "usd_per_1000_rollouts", "idle_share")] == [8, 3, 4, 0.75]
+
+
+def test_a_small_price_never_reads_as_free():
+    amounts = [None, 0, 0.00004, 0.0075, 0.06, 0.1, 1234.5]
+    assert list(map(dollars, amounts)) == ["unknown", "$0.00", "$0.000040", "$0.0075", "$0.060", "$0.10", "$1,234.50"]
 
 
 def test_the_simulation_agrees_with_arithmetic_and_finishes_all_work():

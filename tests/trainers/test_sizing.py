@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envfleet import SpecError
-from envfleet.controller.providers.base import Offer
-from envfleet.cost.sizing import Sample, recommend
+from envfleet.cost.offer import Offer
+from envfleet.cost.sizing import Usage, recommend
 from envfleet.play.sample import measure
 from envfleet.specfile import load_spec
 from support import write_files
@@ -15,11 +15,11 @@ from trainers.tools import calls, write_lines
 MB = 2**20
 COMPUTE = Offer(0.30, "aws", "us-east-2", "c", cpus=8, memory_gb=16)
 MEMORY = Offer(0.40, "aws", "us-east-2", "r", cpus=8, memory_gb=64)
-SAMPLE = Sample(rollouts=10, cpu_seconds=0.1, seconds=1.0, memory_bytes=1024 * MB, turns=2)
+USAGE = Usage(rollouts=10, cpu_seconds=0.1, seconds=1.0, memory_bytes=1024 * MB, turns=2)
 
 
 def test_heavy_memory_picks_the_dearer_machine_that_holds_more():
-    found = recommend(SAMPLE, [COMPUTE, MEMORY], 100, model_seconds=4)
+    found = recommend(USAGE, [COMPUTE, MEMORY], 100, model_seconds=4)
     # 64 GB * 0.8 - 1 GB holds 50. A rollout lasts 9 s, so 100 slots play 40,000 an hour.
     assert (found.offer, found.nodes, found.servers_per_node, found.limited_by) == (MEMORY, 2, 50, "memory")
     assert found.usd_per_1000_rollouts == pytest.approx(0.80 / 40)
@@ -27,22 +27,22 @@ def test_heavy_memory_picks_the_dearer_machine_that_holds_more():
 
 
 def test_heavy_cpu_picks_the_cheapest_cores():
-    found = recommend(replace(SAMPLE, cpu_seconds=1.0, memory_bytes=MB), [MEMORY, COMPUTE], 10, model_seconds=0)
+    found = recommend(replace(USAGE, cpu_seconds=1.0, memory_bytes=MB), [MEMORY, COMPUTE], 10, model_seconds=0)
     assert (found.offer, found.nodes, found.servers_per_node, found.limited_by) == (COMPUTE, 2, 5, "CPU")
 
 
 def test_an_unknown_price_is_not_free_and_a_cloud_without_access_comes_last():
     unknown, foreign = replace(MEMORY, hourly_usd=None), replace(MEMORY, hourly_usd=0.01, launchable=False)
-    assert recommend(SAMPLE, [unknown, foreign, COMPUTE], 10).offer == COMPUTE
-    assert "cannot launch" in recommend(SAMPLE, [foreign], 10).lines()[-1]
+    assert recommend(USAGE, [unknown, foreign, COMPUTE], 10).offer == COMPUTE
+    assert "cannot launch" in recommend(USAGE, [foreign], 10).lines()[-1]
     with pytest.raises(SpecError, match="No offer"):
-        recommend(SAMPLE, [unknown, replace(COMPUTE, memory_gb=2)], 10)
+        recommend(USAGE, [unknown, replace(COMPUTE, memory_gb=2)], 10)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.floats(0, 8), st.integers(0, 2000), st.integers(0, 500), st.integers(1, 200), st.integers(1, 4000))
 def test_what_is_recommended_holds_the_concurrency_within_its_machines(cpu, each, server, sharing, concurrency):
-    sample = Sample(10, cpu, 1.0, each * MB, 2, server_bytes=server * MB, rollouts_per_server=sharing)
+    sample = Usage(10, cpu, 1.0, each * MB, 2, server_bytes=server * MB, rollouts_per_server=sharing)
     found = recommend(sample, [COMPUTE, MEMORY], concurrency)
     slots = found.servers_per_node * found.rollouts_per_server
     assert found.nodes * slots >= concurrency and found.rollouts_per_server <= sharing

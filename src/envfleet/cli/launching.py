@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
 from envfleet.cli.cost import headline
+from envfleet.cli.offers import show_offers
 from envfleet.client import Fleet
 from envfleet.controller.follower import Report
 from envfleet.controller.providers.base import Offer
@@ -36,8 +37,6 @@ def yes_argument(parser: ArgumentParser) -> None:
 
 def consent(spec: Spec, yes: bool, offers: Sequence[Offer]) -> bool:
     """Show the offers, and say whether the user agrees to rent them."""
-    from envfleet.cost.plan import show_offers  # Rich is slow to import, and local fleets never ask.
-
     show_offers(spec, offers)
     if yes:
         return True

@@ -8,13 +8,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from rich.console import Console
-
+from envfleet.cli.offers import show_offers
 from envfleet.controller import offer_choice
-from envfleet.controller.providers.base import Offer
 from envfleet.controller.providers.skypilot import market
-from envfleet.controller.providers.skypilot.bridge import passing_bridge
+from envfleet.controller.providers.skypilot.bridge import temporary_bridge
 from envfleet.cost import plan, sizing
+from envfleet.cost.offer import Offer
 from envfleet.errors import SpecError
 from envfleet.spec import Spec
 from envfleet.specfile import load_spec
@@ -23,6 +22,7 @@ _RUNNERS_UP = 5
 
 
 def arguments(parser: ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("file", metavar="FILE", help="a fleet.yaml")
     parser.add_argument("--json", action="store_true", help="print every offer as JSON")
     sizes = parser.add_argument_group("right-sizing")
@@ -39,6 +39,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> None:
+    """Print the prices for a spec, or with --tasks a recommended size."""
     spec = load_spec(args.file)
     if args.tasks:
         asyncio.run(_size(spec, args))
@@ -54,7 +55,7 @@ def main(args: Namespace) -> None:
 
 
 async def _price(spec: Spec, as_json: bool) -> None:
-    async with passing_bridge() as bridge:
+    async with temporary_bridge() as bridge:
         found = await market.survey(bridge, spec, compare=True)
         for cloud, why in found.skipped.items():
             print(f"Left out {cloud}: {why}", file=sys.stderr)
@@ -68,16 +69,19 @@ async def _price(spec: Spec, as_json: bool) -> None:
         report = {
             "name": spec.name,
             **plan.totals(spec, chosen),
-            "problem": found.problem and str(found.problem),
+            "problem": str(found.problem) if found.problem else None,
             "chosen": [dataclasses.asdict(offer) for offer in chosen],
-            "offers": [plan.as_json(spec, offer, count) | {"in_spec": allowed} for offer, allowed in listed],
+            "offers": [
+                dataclasses.asdict(offer) | {"fleet": plan.totals(spec, [offer] * count), "in_spec": allowed}
+                for offer, allowed in listed
+            ],
             "skipped": found.skipped,
         }
         print(json.dumps(report, indent=2))
         return
     others = [(offer, "") for offer in _best([offer for offer in found.offers if offer not in chosen], _RUNNERS_UP)]
     others += [(offer, f"with use_spot: {str(offer.spot).lower()}") for offer in _best(elsewhere, 1)]
-    plan.show_offers(spec, chosen, others, Console())
+    show_offers(spec, chosen, others, sys.stdout)
     if found.problem:
         print(f"This cannot be launched yet. {found.problem}", file=sys.stderr)
 
@@ -86,9 +90,8 @@ def _choose(spec: Spec, offers: list[Offer], count: int) -> list[Offer]:
     """What a launch would take. Where it could take nothing, what it would take with credentials and more budget."""
     served = {offer.entry for offer in offers if offer.launchable}
     pool = [offer for offer in offers if offer.launchable or offer.entry not in served]
-    return offer_choice.choose(pool, [], count, spec.budget.hourly or math.inf) or offer_choice.choose(
-        pool, [], count, math.inf
-    )
+    within_budget = offer_choice.choose(pool, [], count, spec.budget.hourly or math.inf)
+    return within_budget or offer_choice.choose(pool, [], count, math.inf)
 
 
 def _best(offers: list[Offer], count: int) -> list[Offer]:
@@ -101,12 +104,12 @@ async def _size(spec: Spec, args: Namespace) -> None:
     from envfleet.play.sample import measure
 
     concurrency = spec.nodes.max * spec.slots_per_node if args.concurrency is None else args.concurrency
-    async with passing_bridge() as bridge:
+    async with temporary_bridge() as bridge:
         offers = await market.across_sizes(bridge, spec)
     # Only now, so that SkyPilot's start does not compete with the sample for the CPUs.
-    sample = await measure(spec, args.tasks, args.sample)
-    advice = sizing.recommend(sample, offers, concurrency, model_seconds=args.model_seconds)
+    usage = await measure(spec, args.tasks, args.sample)
+    advice = sizing.recommend(usage, offers, concurrency, model_seconds=args.model_seconds)
     if args.json:
-        print(json.dumps(dataclasses.asdict(advice) | {"sample": dataclasses.asdict(sample)}, indent=2))
+        print(json.dumps(dataclasses.asdict(advice) | {"sample": dataclasses.asdict(usage)}, indent=2))
     else:
         print("\n".join(advice.lines()))

@@ -10,10 +10,12 @@ from envfleet.specfile import load_spec
 
 
 def arguments(parser: ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("file", metavar="FILE", help="a fleet.yaml")
 
 
 def main(args: Namespace) -> None:
+    """Print the file, and on standard error the settings that it cannot keep."""
     spec = load_spec(args.file, check_folder=True)
     sys.stdout.write(rendered(spec))
     for caveat in _caveats(spec):

@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from envfleet.controller.providers.base import Offer
+from envfleet.cost.offer import Offer
 from envfleet.errors import LaunchError
 from envfleet.spec import Budget
 
 
 def usable(offers: Sequence[Offer], budget: Budget) -> list[Offer]:
-    """In the provider's order, which is best first. Raises if the fleet could not have even one node."""
+    """The offers that can be launched under this budget, in the provider's order. Raises if there is none."""
     found = [offer for offer in offers if offer.launchable]
     if not found:
         raise LaunchError("No cloud that you can launch on has such a machine.", hint="See `envfleet plan`.")

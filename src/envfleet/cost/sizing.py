@@ -3,23 +3,21 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from envfleet.cost.money import dollars
+from envfleet.cost.offer import Offer
 from envfleet.errors import SpecError
-
-if TYPE_CHECKING:
-    from envfleet.controller.providers.base import Offer
+from envfleet.spec import MAX_NODES, MAX_SERVERS
 
 CPU_SHARE = 0.7
 MEMORY_SHARE = 0.8
 SYSTEM_BYTES = 2**30  # The operating system and the provider's own daemons.
 MODEL_SECONDS = 5.0
-MAX_NODES, MAX_SERVERS = 1000, 4096  # What a spec accepts.
 
 
 @dataclass(frozen=True)
-class Sample:
-    """CPU, duration and turns are means for one rollout. Memory is from the peak."""
+class Usage:
+    """What one rollout uses, as measured on a sample. CPU, duration and turns are means, and memory is the peak."""
 
     rollouts: int
     cpu_seconds: float
@@ -34,7 +32,9 @@ class Sample:
 
 @dataclass(frozen=True)
 class Recommendation:
-    offer: "Offer"
+    """A machine and a fleet size that hold a wanted number of rollouts, and what they cost."""
+
+    offer: Offer
     nodes: int
     servers_per_node: int
     rollouts_per_server: int
@@ -45,49 +45,48 @@ class Recommendation:
     assumptions: tuple[str, ...]
 
     def lines(self) -> list[str]:
+        """The recommendation and its assumptions, as lines of text."""
         offer = self.offer
-        place = ", ".join(filter(None, [offer.cloud, offer.region, "spot" if offer.spot else "on-demand"]))
-        sharing = f", rollouts_per_server: {self.rollouts_per_server}" * (self.rollouts_per_server > 1)
+        place = ", ".join(filter(None, [offer.cloud, offer.region, offer.market]))
+        sharing = f", rollouts_per_server: {self.rollouts_per_server}" if self.rollouts_per_server > 1 else ""
         return [
             f"For {self.concurrency:,} rollouts at once: {self.nodes} x {offer.machine or 'machine'} "
             f"({offer.cpus:g} CPUs, {offer.memory_gb:g} GB; {place}), limited by {self.limited_by}.",
             f"  nodes: {self.nodes}, servers_per_node: {self.servers_per_node}{sharing}",
-            f"  {_dollars(self.hourly_usd)} an hour, {_dollars(self.usd_per_1000_rollouts)} per 1,000 rollouts",
+            f"  {dollars(self.hourly_usd)} an hour, {dollars(self.usd_per_1000_rollouts)} per 1,000 rollouts",
             "Assumptions:",
             *(f"  - {assumption}" for assumption in self.assumptions),
         ]
 
 
 def recommend(
-    sample: Sample, offers: Iterable["Offer"], concurrency: int, *, model_seconds: float = MODEL_SECONDS
+    usage: Usage, offers: Iterable[Offer], concurrency: int, *, model_seconds: float = MODEL_SECONDS
 ) -> Recommendation:
     """The cheapest fit, on a cloud the user can launch on if any fits. `model_seconds` is the wait in each turn."""
     if concurrency < 1 or not 0 <= model_seconds < math.inf:
         raise SpecError("The concurrency must be 1 or more, and the model's time a turn 0 or more seconds.")
-    seconds = max(sample.seconds + sample.turns * model_seconds, 0.001)
-    fits = [fit for offer in offers if (fit := _fit(sample, offer, concurrency, seconds, model_seconds))]
+    seconds = max(usage.seconds + usage.turns * model_seconds, 0.001)
+    fits = [fit for offer in offers if (fit := _fit(usage, offer, concurrency, seconds, model_seconds))]
     if not fits:
         raise SpecError(
             f"No offer with a known price and size holds {concurrency:,} rollouts on {MAX_NODES:,} nodes, when each "
-            f"uses {_size(sample.memory_bytes)} and {sample.cpu_seconds / seconds:.2g} CPUs.",
+            f"uses {_size(usage.memory_bytes)} and {usage.cpu_seconds / seconds:.2g} CPUs.",
             hint="Allow larger machines in `resources`, or ask for fewer rollouts at once.",
         )
     return min(fits, key=lambda fit: (not fit.offer.launchable, round(fit.hourly_usd, 6), fit.nodes))
 
 
-def _fit(
-    sample: Sample, offer: "Offer", concurrency: int, seconds: float, model_seconds: float
-) -> Recommendation | None:
+def _fit(usage: Usage, offer: Offer, concurrency: int, seconds: float, model_seconds: float) -> Recommendation | None:
     if offer.hourly_usd is None or not offer.cpus or not offer.memory_gb:
         return None
-    cores = max(sample.cpu_seconds / seconds, 1e-9)
-    memory = offer.memory_gb * 2**30 * MEMORY_SHARE - SYSTEM_BYTES - sample.node_bytes
+    cores = max(usage.cpu_seconds / seconds, 1e-9)
+    memory = offer.memory_gb * 2**30 * MEMORY_SHARE - SYSTEM_BYTES - usage.node_bytes
     # A shared server gets no more rollouts than are wanted, than one core serves, or than the machine's memory holds.
-    most = min(CPU_SHARE / cores, (memory - sample.server_bytes) / max(sample.memory_bytes, 1))
-    each = max(1, min(sample.rollouts_per_server, concurrency, math.floor(most)))
+    most = min(CPU_SHARE / cores, (memory - usage.server_bytes) / max(usage.memory_bytes, 1))
+    each = max(1, min(usage.rollouts_per_server, concurrency, math.floor(most)))
     room = {
         "CPU": offer.cpus * CPU_SHARE / (cores * each),
-        "memory": memory / max(sample.server_bytes + each * sample.memory_bytes, 1),
+        "memory": memory / max(usage.server_bytes + each * usage.memory_bytes, 1),
         "the most servers a node may have": MAX_SERVERS,
     }
     limit = min(room, key=lambda name: room[name])
@@ -104,29 +103,26 @@ def _fit(
         hourly_usd=hourly,
         usd_per_1000_rollouts=hourly / 3600 * seconds / concurrency * 1000,
         limited_by=limit,
-        assumptions=_assumptions(sample, offer, seconds, model_seconds),
+        assumptions=_assumptions(usage, offer, seconds, model_seconds),
     )
 
 
-def _assumptions(sample: Sample, offer: "Offer", seconds: float, model_seconds: float) -> tuple[str, ...]:
-    failed = f" ({sample.failed} more failed)" if sample.failed else ""
-    return (
-        f"Measured here on {sample.rollouts} scripted rollouts{failed}: each took {sample.seconds:.3g} s, "
-        f"{sample.cpu_seconds:.3g} CPU s and {_size(sample.memory_bytes)}, beside {_size(sample.server_bytes)} "
-        f"a server and {_size(sample.node_bytes)} a node.",
-        f"The model takes {model_seconds:g} s in each of {sample.turns:.3g} turns, so a rollout lasts {seconds:.3g} s. "
+def _assumptions(usage: Usage, offer: Offer, seconds: float, model_seconds: float) -> tuple[str, ...]:
+    failed = f" ({usage.failed} more failed)" if usage.failed else ""
+    assumptions = [
+        f"Measured here on {usage.rollouts} scripted rollouts{failed}: each took {usage.seconds:.3g} s, "
+        f"{usage.cpu_seconds:.3g} CPU s and {_size(usage.memory_bytes)}, beside {_size(usage.server_bytes)} "
+        f"a server and {_size(usage.node_bytes)} a node.",
+        f"The model takes {model_seconds:g} s in each of {usage.turns:.3g} turns, so a rollout lasts {seconds:.3g} s. "
         "A faster model needs more CPUs.",
         f"A rented CPU is as fast as one here. Nodes are filled to {CPU_SHARE:.0%} of CPU and {MEMORY_SHARE:.0%} of "
         f"memory, less {_size(SYSTEM_BYTES)} for the system.",
         "Every slot is always in use. Start-up, idle time, preemptions, disk and egress are left out.",
-        *([] if offer.launchable else [f"You cannot launch on {offer.cloud} yet, nor on any other cloud that fits."]),
-    )
+    ]
+    if not offer.launchable:
+        assumptions.append(f"You cannot launch on {offer.cloud} yet, nor on any other cloud that fits.")
+    return tuple(assumptions)
 
 
 def _size(count: int) -> str:
     return f"{count / 2**30:.3g} GB" if count >= 1000 * 2**20 else f"{count / 2**20:.3g} MB"
-
-
-def _dollars(amount: float) -> str:
-    """Two significant digits below a dime, so that a small price never reads as free."""
-    return f"${amount:,.{1 - math.floor(math.log10(amount)) if 0 < amount < 0.1 else 2}f}"

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from envfleet.client import Fleet
-from envfleet.cost.sizing import Sample
+from envfleet.cost.sizing import Usage as Sample
 from envfleet.entry import launching
 from envfleet.errors import LaunchError, SpecError
 from envfleet.play.batch import Batch

@@ -6,27 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from envfleet.cost.offer import Offer
 from envfleet.spec import Spec
 
-
-@dataclass(frozen=True)
-class Offer:
-    """One way to get a node. `hourly_usd` is None where the price is unknown, which is never the same as free."""
-
-    hourly_usd: float | None
-    cloud: str = ""
-    region: str = ""
-    machine: str = ""
-    spot: bool = False
-    cpus: float | None = None
-    memory_gb: float | None = None
-    launchable: bool = True
-    entry: int = 0  # Which entry of the spec's `resources` list this answers.
+__all__ = ["Machine", "Offer", "Provider"]
 
 
 @dataclass
 class Machine:
-    """A node as the controller records it. It is saved before `launch` is called, and after every `report`."""
+    """A node as its provider knows it. A fleet's record stores these fields by name.
+
+    Only its provider writes it. The controller makes it, reads it, and saves it before `launch` is called and after
+    every `report`.
+    """
 
     id: str
     offer: Offer
@@ -35,6 +27,8 @@ class Machine:
 
 
 class Provider(ABC):
+    """One way to get machines, start an agent on each, and give them back."""
+
     rents = False  # Whether machines cost money, and so need consent and time limits.
     grows = True  # Whether it can add nodes.
     parallel = 8  # Launches at once.
@@ -48,7 +42,7 @@ class Provider(ABC):
         self.spec, self.secret, self.folder = spec, secret, folder
 
     async def offers(self) -> list[Offer]:
-        """Cheapest first. Raises LaunchError, before anything is rented, if no launch could work."""
+        """The offers, best first. Raises LaunchError, before anything is rented, if no launch could work."""
         return [Offer(0.0)]
 
     @abstractmethod
@@ -56,13 +50,17 @@ class Provider(ABC):
         """Start an agent and set `machine.url`. It need not answer yet.
 
         `deadline` is the Unix time at which the node must end itself unless extended. `report` takes the name of
-        each stage. A dry market raises LaunchError with reason "capacity". After any failure, or cancellation,
-        the controller calls `remove`.
+        each stage. If the offer has no machine to give, it raises the fault `CAPACITY`. After any failure, or
+        cancellation, the controller calls `remove`.
         """
 
     @abstractmethod
     async def failure(self, machine: Machine) -> str | None:
-        """Why this node's agent is gone for good, or None if it may be alive. Asked only of silent nodes."""
+        """Why this node's agent is gone for good, or None if it may be alive. Asked only of silent nodes.
+
+        None is an answer: whatever supplies the machine was really asked. If that could not be asked, this raises
+        LaunchError, which says nothing about the node, and may mean that the controller's own network is down.
+        """
 
     @abstractmethod
     async def remove(self, machine: Machine) -> None:

@@ -1,4 +1,4 @@
-"""A day of training against `Scaler`, in simulated time: `python -m envfleet.cost.simulation`.
+"""A day of training against `Scaler`, in simulated time: `PYTHONPATH=tests python -m bench.simulation`.
 
 docs/cost.md gives the assumptions and the results.
 """

@@ -1,0 +1,26 @@
+"""A machine that can be had, and its price."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One way to get a node. `hourly_usd` is None where the price is unknown, which is never the same as free.
+
+    A fleet's record stores these fields by name.
+    """
+
+    hourly_usd: float | None
+    cloud: str = ""
+    region: str = ""
+    machine: str = ""
+    spot: bool = False
+    cpus: float | None = None
+    memory_gb: float | None = None
+    launchable: bool = True
+    entry: int = 0  # Which entry of the spec's `resources` list this answers.
+
+    @property
+    def market(self) -> str:
+        """The word for how it is sold: "spot" or "on-demand"."""
+        return "spot" if self.spot else "on-demand"
