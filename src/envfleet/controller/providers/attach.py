@@ -12,6 +12,8 @@ from envfleet.wire.protocol import SUBPROTOCOL
 
 
 class AttachProvider(Provider):
+    """Uses the nodes at the spec's `addresses`."""
+
     grows = False
     parallel = 32
     boot = 2.0
@@ -19,10 +21,11 @@ class AttachProvider(Provider):
     patience = 30.0
 
     async def offers(self) -> list[Offer]:
-        """One for each address, as an entry of its own, so that spreading nodes over entries takes each once."""
+        """An offer for each address, as an entry of its own, so that spreading nodes over entries takes each once."""
         return [Offer(None, entry=entry) for entry in range(len(self.spec.addresses))]
 
     async def launch(self, machine: Machine, deadline: float | None, report: Callable[[str], None]) -> None:
+        """Check that a node at the address accepts our secret."""
         machine.url = self.spec.addresses[machine.offer.entry]
         report("connecting")
         # The balancer would keep dialling. Trying once here tells a wrong address or secret at once.
@@ -40,6 +43,7 @@ class AttachProvider(Provider):
             ) from None
 
     async def failure(self, machine: Machine) -> str | None:
+        """Always None: there is nobody to ask, and the machine's owner may start its agent again at any time."""
         return None
 
     async def remove(self, machine: Machine) -> None:
@@ -49,4 +53,5 @@ class AttachProvider(Provider):
         """The node reloads whatever its owner has put in its folder."""
 
     async def logs(self, machine: Machine) -> str:
+        """Where to find the log, which cannot be read from here."""
         return f"{machine.url} does not answer. Its log is on that machine."
