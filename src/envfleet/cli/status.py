@@ -156,7 +156,7 @@ def _brief(record: FleetRecord) -> dict[str, Any]:
 
 def _strays(known: set[str]) -> list[str] | None:
     """None if SkyPilot could not be asked, which is not the same as finding nothing."""
-    from envfleet.controller.providers.skypilot import strays
+    from envfleet.controller.providers.skypilot.provider import strays
 
     try:
         return asyncio.run(strays(known))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import importlib.metadata
-import itertools
 import json
 import os
 import re
@@ -15,16 +14,20 @@ import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, overload
 
+from envfleet import faults
 from envfleet.auth import SECRET_VARIABLE
+from envfleet.controller.providers.skypilot.driver import messages
 from envfleet.errors import LaunchError
+from envfleet.pending import Pending
 
 INSTALL = "Run `pip install 'envfleet[sky]' 'skypilot[aws]'` (or gcp, azure...), or put `sky` on the PATH."
 _MAX_REPLY = 2**28
 _MAX_LOG = 2**24
+_LOG_TAIL = 2**16
 # The working folder is dropped from the path, since it may hold anything, a folder called `sky` included.
-_START = "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; from driver.serve import main; main()"
+_START = "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; from driver.main import main; main()"
 
 
 def interpreter() -> str | None:
@@ -45,35 +48,59 @@ def interpreter() -> str | None:
 
 
 class Bridge:
+    """The link to one driver, which is started at the first request, and again if it has ended.
+
+    The driver's output goes to the file `log`. It works on without that file, since it must still remove machines.
+    """
+
     def __init__(self, log: Path) -> None:
-        self.log = log
-        self._numbers = itertools.count()
-        self._inboxes: dict[int, asyncio.Queue[dict[str, Any]]] = {}
+        self._log = log
+        self._pending: Pending[asyncio.Queue[messages.Reply]] = Pending()
         self._starting = asyncio.Lock()
         self._link: tuple[asyncio.StreamWriter, asyncio.Task[None]] | None = None
 
-    async def ask(self, op: str, limit: float, report: Callable[[str], None] | None = None, **body: Any) -> Any:
-        """Raises LaunchError, also after `limit` seconds. Cancelling this does not stop what SkyPilot is doing."""
+    @overload
+    async def ask(self, request: messages.GetPrices, limit: float) -> messages.Prices: ...
+    @overload
+    async def ask(self, request: messages.Launch, limit: float, report: Callable[[str], None]) -> messages.Launched: ...
+    @overload
+    async def ask(self, request: messages.GetAddress, limit: float) -> str | None: ...
+    @overload
+    async def ask(self, request: messages.GetJobState | messages.GetLogs, limit: float) -> str: ...
+    @overload
+    async def ask(self, request: messages.CallOff, limit: float) -> messages.Place | None: ...
+    @overload
+    async def ask(self, request: messages.Execute | messages.Remove, limit: float) -> None: ...
+    @overload
+    async def ask(self, request: messages.ListClusters, limit: float) -> list[messages.Cluster]: ...
+
+    async def ask(self, request: messages.Request, limit: float, report: Callable[[str], None] | None = None) -> object:
+        """Send a request and give its result. `report` takes each stage of a launch.
+
+        Raises LaunchError, also after `limit` seconds. Neither that nor cancelling stops what SkyPilot is doing.
+        """
         writer = await self._connect()
-        number = next(self._numbers)
-        inbox = self._inboxes[number] = asyncio.Queue()
+        inbox: asyncio.Queue[messages.Reply] = asyncio.Queue()
+        number = self._pending.add(inbox)
         try:
-            writer.write(json.dumps({"id": number, "op": op, "body": body}, default=str).encode() + b"\n")
+            writer.write(json.dumps(messages.Envelope(id=number, request=request), default=str).encode() + b"\n")
             async with asyncio.timeout(limit):
-                while "stage" in (reply := await inbox.get()):
+                while True:
+                    reply = await inbox.get()
+                    if reply["kind"] == "done":
+                        return reply["result"]
+                    if reply["kind"] == "failed":
+                        raise _error(reply)
                     if report:
                         report(reply["stage"])
         except TimeoutError:
-            raise LaunchError(
-                f"SkyPilot did not answer `{op}` within {limit:g}s.", hint="See `sky api status`."
-            ) from None
+            message = f"SkyPilot did not answer `{request['op']}` within {limit:g}s."
+            raise LaunchError(message, hint="See `sky api status`.") from None
         finally:
-            del self._inboxes[number]
-        if "result" not in reply:
-            raise LaunchError(reply["message"], reason=reply["reason"], hint=INSTALL * (reply["reason"] == "extra"))
-        return reply["result"]
+            self._pending.pop(number, None)
 
     async def close(self) -> None:
+        """Let the driver go. It ends once its launches and removals have."""
         if self._link:
             writer, reading = self._link
             reading.cancel()
@@ -83,7 +110,10 @@ class Bridge:
     async def _connect(self) -> asyncio.StreamWriter:
         async with self._starting:
             if self._link is None or self._link[1].done():
-                reader, writer = await asyncio.open_connection(sock=self._start(), limit=_MAX_REPLY)
+                try:
+                    reader, writer = await asyncio.open_connection(sock=self._start(), limit=_MAX_REPLY)
+                except OSError as error:
+                    raise LaunchError(f"SkyPilot's process could not be started: {error}") from None
                 self._link = writer, asyncio.create_task(self._read(reader, writer))
             return self._link[0]
 
@@ -91,13 +121,14 @@ class Bridge:
         python = interpreter()
         if python is None:
             raise LaunchError("SkyPilot is not installed.", hint=INSTALL, reason="extra")
-        dropped = {SECRET_VARIABLE, *(() if python == sys.executable else ("PYTHONPATH", "PYTHONHOME"))}
+        dropped = {SECRET_VARIABLE}
+        if python != sys.executable:
+            dropped |= {"PYTHONPATH", "PYTHONHOME"}
         variables = {name: value for name, value in os.environ.items() if name not in dropped}
         # SkyPilot runs the clouds' own commands, which were installed beside it.
         variables["PATH"] = os.pathsep.join((*os.get_exec_path(), os.path.dirname(python)))
         ours, theirs = socket.socketpair()
-        full = self.log.exists() and self.log.stat().st_size > _MAX_LOG
-        with theirs, open(self.log, "wb" if full else "ab") as log:
+        with theirs, self._open_log() as log:
             # Not asyncio's subprocess, which kills its child on closing: the driver ends when its input does.
             process = subprocess.Popen(
                 [python, "-c", _START, str(Path(__file__).parent)],
@@ -110,28 +141,52 @@ class Bridge:
         threading.Thread(target=process.wait, daemon=True).start()
         return ours
 
+    def _open_log(self) -> IO[bytes]:
+        try:
+            too_long = self._log.exists() and self._log.stat().st_size > _MAX_LOG
+            return open(self._log, "wb" if too_long else "ab")
+        except OSError:  # The fleet's folder is gone, or its disk is full.
+            return open(os.devnull, "wb")
+
     async def _read(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             with contextlib.suppress(ConnectionError):
                 async for line in reader:
-                    if line.startswith(b'{"id"') and (reply := json.loads(line))["id"] in self._inboxes:
-                        self._inboxes[reply["id"]].put_nowait(reply)
+                    # The interpreter's own start-up may print, and a driver that is killed may leave half a line.
+                    if line.startswith(b'{"id"') and line.endswith(b"\n"):
+                        reply: messages.Reply = json.loads(line)
+                        if reply["id"] in self._pending:
+                            self._pending[reply["id"]].put_nowait(reply)
         finally:
             writer.close()
-            last = ""
-            with contextlib.suppress(OSError, IndexError):
-                last = self.log.read_text(errors="replace").splitlines()[-1]
-            reason = "extra" if last.startswith(("ModuleNotFoundError", "ImportError")) else "launch"
-            for inbox in self._inboxes.values():
-                inbox.put_nowait({"reason": reason, "message": f"SkyPilot's process ended: {last}"})
+            failure = self._why_ended()
+            for inbox in self._pending.take_all():
+                inbox.put_nowait(failure)
+
+    def _why_ended(self) -> messages.Failed:
+        """The reply for every request that the driver left unanswered."""
+        last = "it left no log"
+        with contextlib.suppress(OSError, IndexError), open(self._log, "rb") as log:
+            size = log.seek(0, os.SEEK_END)
+            log.seek(max(0, size - _LOG_TAIL))
+            last = log.read(_LOG_TAIL).decode(errors="replace").splitlines()[-1]
+        reason: messages.Reason = "extra" if last.startswith(("ModuleNotFoundError", "ImportError")) else "launch"
+        return messages.Failed(id=0, kind="failed", reason=reason, message=f"SkyPilot's process ended: {last}")
 
 
 @contextlib.asynccontextmanager
-async def passing_bridge() -> AsyncIterator[Bridge]:
-    """For questions that belong to no fleet."""
+async def temporary_bridge() -> AsyncIterator[Bridge]:
+    """A bridge with a log that is thrown away, for questions that belong to no fleet."""
     with tempfile.TemporaryDirectory() as scratch:
         bridge = Bridge(Path(scratch, "skypilot.log"))
         try:
             yield bridge
         finally:
             await bridge.close()
+
+
+def _error(reply: messages.Failed) -> LaunchError:
+    error = LaunchError(reply["message"], reason=reply["reason"])
+    if faults.of(error) is faults.EXTRA:
+        error.hint = INSTALL
+    return error

@@ -1,31 +1,34 @@
 """What a spec's `resources` can be had for, and why not when they cannot."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Container
+from dataclasses import dataclass
 from typing import Any
 
-from envfleet.controller.providers.base import Offer
+from envfleet import faults
 from envfleet.controller.providers.skypilot import task
 from envfleet.controller.providers.skypilot.bridge import Bridge
+from envfleet.controller.providers.skypilot.driver.messages import GetPrices, Prices, Resources
+from envfleet.cost.offer import Offer
 from envfleet.errors import FleetError, LaunchError, SpecError
 from envfleet.spec import Spec
 
 _WAIT = 600  # The first use downloads catalogs, starts SkyPilot's API server and checks credentials.
 _SIZES = [(cpus, cpus * each) for cpus in (2, 4, 8, 16, 32, 64) for each in (2, 4, 8)]
 
-_Entries = list[list[dict[str, Any]]]
-
 
 @dataclass(frozen=True)
 class Survey:
+    """What the catalog has for one spec."""
+
     offers: list[Offer]  # Best first.
     skipped: dict[str, str]  # Clouds that could not be priced, and why.
     problem: FleetError | None  # What would stop a launch.
-    entries: int
+    entries: int  # How many `resources` has.
 
 
 async def survey(bridge: Bridge, spec: Spec, *, compare: bool = False) -> Survey:
-    """With `compare`, clouds that the user cannot launch on are priced too."""
+    """Price the spec's `resources`. With `compare`, also on clouds that the user cannot launch on."""
     entries = task.entries(spec)
     reply = await _ask(bridge, [task.choices(entry) for entry in entries], compare)
     offers = _sorted(reply, ordered={number for number, entry in enumerate(entries) if "ordered" in entry})
@@ -54,27 +57,29 @@ async def across_sizes(bridge: Bridge, spec: Spec) -> list[Offer]:
     return _sorted(await _ask(bridge, [sized], True))
 
 
-async def _ask(bridge: Bridge, entries: _Entries, compare: bool) -> dict[str, Any]:
+async def _ask(bridge: Bridge, entries: list[list[Resources]], compare: bool) -> Prices:
     try:
-        return dict(await bridge.ask("offers", _WAIT, entries=entries, compare=compare))
+        return await bridge.ask(GetPrices(op="prices", entries=entries, compare=compare), _WAIT)
     except LaunchError as error:
-        if error.reason == "spec":
+        if faults.of(error) is faults.RESOURCES_REFUSED:
             raise SpecError(f"SkyPilot refuses `resources`: {error.message}") from None
         raise
 
 
-def _sorted(reply: dict[str, Any], ordered: set[int] | None = None) -> list[Offer]:
+def _sorted(reply: Prices, ordered: Container[int] = ()) -> list[Offer]:
+    """The offers, cheapest first. In the entries that are `ordered`, the user's order comes before the price."""
     ranked = []
-    for fields in reply["offers"]:
-        choice = fields.pop("choice")
-        offer = Offer(**fields)
-        if offer.hourly_usd is not None:
-            offer = replace(offer, hourly_usd=round(offer.hourly_usd, 6))
-        ranked.append((choice if offer.entry in (ordered or ()) else 0, offer.hourly_usd or math.inf, offer))
+    for match in reply["matches"]:
+        fields = match["offer"]
+        if fields["hourly_usd"] is not None:
+            fields["hourly_usd"] = round(fields["hourly_usd"], 6)
+        offer = Offer(**fields, launchable=match["launchable"], entry=match["entry"])
+        rank = match["choice"] if offer.entry in ordered else 0
+        ranked.append((rank, offer.hourly_usd or math.inf, offer))
     return list(dict.fromkeys(offer for _, _, offer in sorted(ranked, key=lambda each: each[:2])))
 
 
-def _problem(entry: dict[str, Any], number: int, reply: dict[str, Any]) -> FleetError:
+def _problem(entry: dict[str, Any], number: int, reply: Prices) -> FleetError:
     clouds, enabled = reply["clouds"][number], reply["enabled"]
     if not enabled or not ("" in clouds or set(clouds) & set(enabled)):
         named = list(filter(None, clouds))

@@ -1,20 +1,20 @@
 """One SkyPilot cluster for each node: autodown runs on a cluster's head, so only a head is sure to end itself."""
 
 import asyncio
-import dataclasses
+import contextlib
 import hmac
 import os
 import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
-from envfleet import tls
+from envfleet import faults, tls
 from envfleet.controller.providers.base import Machine, Offer, Provider
 from envfleet.controller.providers.skypilot import market, payload, sealing, task
-from envfleet.controller.providers.skypilot.bridge import Bridge, interpreter, passing_bridge
+from envfleet.controller.providers.skypilot.bridge import Bridge, interpreter, temporary_bridge
+from envfleet.controller.providers.skypilot.driver import messages
 from envfleet.errors import LaunchError
 from envfleet.spec import Spec
 
@@ -25,10 +25,13 @@ _REMOVE_WAIT = 540
 _ASK_WAIT = 180
 _ASK_EVERY = 20
 _BLOCKED_AFTER = 45
+_LOG_LINES = 500
 _ALIVE = ("INIT", "PENDING", "SETTING_UP", "RUNNING", "UNKNOWN")
 
 
 class SkyProvider(Provider):
+    """Rents through SkyPilot. A machine's `handle` holds its `cluster`, and once launched its `job` and `place`."""
+
     rents = True
     shutdown = 240.0  # Autodown looks once a minute, and wants a whole idle minute first.
 
@@ -37,81 +40,90 @@ class SkyProvider(Provider):
         self._bridge = Bridge(folder / "skypilot.log")
 
     async def offers(self) -> list[Offer]:
+        """The catalog's offers on the clouds that have credentials."""
         found = await market.survey(self._bridge, self.spec)
         if found.problem:
             raise found.problem
         return found.offers
 
     async def launch(self, machine: Machine, deadline: float | None, report: Callable[[str], None]) -> None:
+        """Launch a cluster of one machine, and wait until its agent's port answers."""
         sealed = sealing.seal(self.secret, {name: os.environ[name] for name in self.spec.secrets})
         cluster = machine.handle["cluster"] = self._cluster(machine)
         report("provisioning")
-        packed = await self._pack(machine)
-        await asyncio.to_thread(payload.pack_agent, self.secret, packed)
+        outbox = await self._fill_outbox(machine)
+        await asyncio.to_thread(payload.pack_agent, self.secret, outbox)
+        offer = machine.offer
+        request = messages.Launch(
+            op="launch",
+            cluster=cluster,
+            task=payload.launch_task(machine, outbox, sealed, deadline),
+            choices=task.choices(task.entries(self.spec)[offer.entry]),
+            target=messages.Target(cloud=offer.cloud, region=offer.region, machine=offer.machine, spot=offer.spot),
+            lock=self._lock(),
+        )
         try:
-            machine.handle |= await self._bridge.ask(
-                "launch",
-                _LAUNCH_WAIT,
-                report,
-                cluster=cluster,
-                task=payload.launch_task(machine, packed, sealed, deadline),
-                choices=task.choices(task.entries(self.spec)[machine.offer.entry]),
-                offer=dataclasses.asdict(machine.offer),
-                lock=self._lock(),
-            )
+            launched = await self._bridge.ask(request, _LAUNCH_WAIT, report)
         except LaunchError as error:
             raise _launch_failed(machine, error) from None
-        payload.discard(packed)
+        machine.handle.update(job=launched["job"], place=launched["place"])
+        payload.discard(outbox)
         report("installing")
         await self._await_port(machine)
 
     async def failure(self, machine: Machine) -> str | None:
-        try:
-            state = await self._ask("job_state", machine, job=machine.handle.get("job"))
-        except LaunchError:
-            return None  # Not being able to ask says nothing about the node.
-        if state in _ALIVE:
-            return None
-        if state == "GONE":
-            return f"Its machine in {machine.offer.cloud} {machine.offer.region} is gone."
-        what = "Installing envfleet failed" if state == "FAILED_SETUP" else "Its agent ended"
-        return "\n".join([f"{what}:", *(await self.logs(machine)).splitlines()[-40:]])
+        """Ask the machine for the state of the agent's job, and the cloud if the machine does not answer."""
+        return await self._explain(machine, await self._job_state(machine))
 
     async def remove(self, machine: Machine) -> None:
+        """Call off the launch, and whether or not that worked, take the cluster down."""
+        cluster, problem = self._cluster(machine), None
         try:
-            place = await self._ask("call_off", machine, lock=self._lock()) or machine.handle.get("place")
-            machine.handle["place"] = place
-            await self._ask("remove", machine, _REMOVE_WAIT, place=place)
+            call_off = messages.CallOff(op="call_off", cluster=cluster, lock=self._lock())
+            if place := await self._bridge.ask(call_off, _ASK_WAIT):
+                machine.handle["place"] = place
         except LaunchError as error:
-            raise LaunchError(
-                f"Node {machine.id} may still be running: {error.message}",
-                hint=error.hint
-                or f"Run `envfleet down {self.spec.name}` again, or `sky down {self._cluster(machine)}`.",
-            ) from None
-        payload.discard(self._outbox(machine))
+            if "job" not in machine.handle:  # Its launch was not seen to end, so it may yet make a machine.
+                problem = LaunchError(f"its launch could not be called off: {error.message}", hint=error.hint)
+        payload.discard(self._outbox(machine))  # First, since SkyPilot needs some room on the disk.
+        try:
+            remove = messages.Remove(op="remove", cluster=cluster, place=machine.handle.get("place"))
+            await self._bridge.ask(remove, _REMOVE_WAIT)
+        except LaunchError as error:
+            problem = error
+        if problem:
+            hint = problem.hint or f"Run `envfleet down {self.spec.name}` again, or `sky down {cluster}`."
+            raise LaunchError(f"Node {machine.id} may still be running: {problem.message}", hint=hint)
 
     async def update(self, machine: Machine) -> None:
-        packed = await self._pack(machine)
+        """Upload the spec and the environment, as a second job on the cluster."""
+        outbox = await self._fill_outbox(machine)
         try:
-            await self._ask("execute", machine, _LAUNCH_WAIT, task=payload.update_task(packed))
+            request = messages.Execute(op="execute", cluster=self._cluster(machine), task=payload.update_task(outbox))
+            await self._bridge.ask(request, _LAUNCH_WAIT)
         finally:
-            payload.discard(packed)
+            payload.discard(outbox)
 
     async def logs(self, machine: Machine) -> str:
+        """The end of the output of the agent's job."""
+        job = machine.handle.get("job")
+        request = messages.GetLogs(op="logs", cluster=self._cluster(machine), job=job, lines=_LOG_LINES)
         try:
-            return str(await self._ask("logs", machine, job=machine.handle.get("job"), lines=500))
+            return await self._bridge.ask(request, _ASK_WAIT)
         except LaunchError as error:
             return f"SkyPilot cannot read this node's log: {error.message}"
 
     async def close(self) -> None:
+        """Let the driver go."""
         await self._bridge.close()
 
     async def _await_port(self, machine: Machine) -> None:
-        """Waiting here tells a failed install from a blocked port, which look alike to the balancer."""
+        """Set `machine.url` once the port answers. This tells a failed install from a blocked port."""
         began = asked = time.monotonic()
         url, listening = "", None
+        get_address = messages.GetAddress(op="address", cluster=self._cluster(machine), port=task.PORT)
         while (now := time.monotonic()) < began + _START_WAIT:
-            if not url and (address := await self._ask("address", machine, port=task.PORT)):
+            if not url and (address := await self._bridge.ask(get_address, _ASK_WAIT)):
                 url = f"https://{address.rpartition('://')[2]}"
             if url and await _accepts(url, self.secret):
                 machine.url = url
@@ -124,25 +136,44 @@ class SkyProvider(Provider):
                     reason="blocked",
                 )
             if now > asked + _ASK_EVERY:
-                if why := await self.failure(machine):
-                    # A spot machine that is taken back this early is one more dry market.
-                    taken = machine.offer.spot and why.startswith("Its machine")
-                    raise LaunchError(f"Node {machine.id} did not start. {why}", reason="capacity" * taken)
+                await self._check_starting(machine)
                 if not listening and url and task.LISTENING in await self.logs(machine):
                     listening = time.monotonic()
                 asked = time.monotonic()
             await asyncio.sleep(1 if url else 10)
         raise LaunchError(f"Node {machine.id} did not listen within {_START_WAIT}s:\n{await self.logs(machine)}")
 
-    async def _ask(self, op: str, machine: Machine, limit: float = _ASK_WAIT, **body: Any) -> Any:
-        return await self._bridge.ask(op, limit, cluster=self._cluster(machine), **body)
+    async def _check_starting(self, machine: Machine) -> None:
+        """Raise if the node is known to have failed."""
+        state = "UNKNOWN"
+        with contextlib.suppress(LaunchError):  # Not being able to ask says nothing about the node.
+            state = await self._job_state(machine)
+        if why := await self._explain(machine, state):
+            # A spot machine that is taken back this early counts as no capacity, so that another offer is tried.
+            reason = "capacity" if machine.offer.spot and state == "GONE" else "launch"
+            raise LaunchError(f"Node {machine.id} did not start. {why}", reason=reason)
 
-    async def _pack(self, machine: Machine) -> Path:
-        packed = self._outbox(machine)
-        payload.discard(packed)
-        packed.mkdir(mode=0o700)
-        await asyncio.to_thread(payload.pack_environment, self.spec, packed)
-        return packed
+    async def _job_state(self, machine: Machine) -> str:
+        job, place = machine.handle.get("job"), machine.handle.get("place")
+        request = messages.GetJobState(op="job_state", cluster=self._cluster(machine), job=job, place=place)
+        return await self._bridge.ask(request, _ASK_WAIT)
+
+    async def _explain(self, machine: Machine, state: str) -> str | None:
+        """Why a job in this state is over, or None if it is not."""
+        if state in _ALIVE:
+            return None
+        if state == "GONE":
+            return f"Its machine in {machine.offer.cloud} {machine.offer.region} is gone."
+        what = "Installing envfleet failed" if state == "FAILED_SETUP" else "Its agent ended"
+        return "\n".join([f"{what}:", *(await self.logs(machine)).splitlines()[-40:]])
+
+    async def _fill_outbox(self, machine: Machine) -> Path:
+        """Make the folder that SkyPilot uploads to this node, with the spec and the environment in it."""
+        outbox = self._outbox(machine)
+        payload.discard(outbox)
+        outbox.mkdir(mode=0o700)
+        await asyncio.to_thread(payload.pack_environment, self.spec, outbox)
+        return outbox
 
     def _cluster(self, machine: Machine) -> str:
         # The unique part comes first, since some clouds keep only the first twenty characters or so.
@@ -160,8 +191,8 @@ async def strays(known: set[str]) -> list[str]:
     """A line for each cluster that envfleet launched and that is not named in `known`."""
     if interpreter() is None or not Path("~/.sky").expanduser().exists():
         return []
-    async with passing_bridge() as bridge:
-        clusters = await bridge.ask("listed", _ASK_WAIT, prefix=_PREFIX)
+    async with temporary_bridge() as bridge:
+        clusters = await bridge.ask(messages.ListClusters(op="list", prefix=_PREFIX), _ASK_WAIT)
     return [
         "{cluster} ({status}, {cloud} {region}): remove it with `sky down {cluster}`".format(**each)
         for each in clusters
@@ -171,21 +202,20 @@ async def strays(known: set[str]) -> list[str]:
 
 def _launch_failed(machine: Machine, error: LaunchError) -> LaunchError:
     offer = machine.offer
-    if error.reason == "capacity":
+    if faults.of(error) is faults.CAPACITY:
         return LaunchError(
-            f"{offer.cloud} {offer.region} has no {'spot' if offer.spot else 'on-demand'} {offer.machine} to give "
-            "(no capacity, or no quota).",
+            f"{offer.cloud} {offer.region} has no {offer.market} {offer.machine} to give (no capacity, or no quota).",
             hint="Allow more regions, clouds or markets in `resources`.",
             reason="capacity",
         )
-    if error.reason == "credentials":
+    if faults.of(error) is faults.CREDENTIALS:
         hint = f"Log in again, then run `sky check {offer.cloud}`."
         return LaunchError(f"{offer.cloud} refused the credentials.", hint=hint, reason="credentials")
     return LaunchError(f"Node {machine.id} could not be launched: {error.message}", hint=error.hint)
 
 
 async def _accepts(url: str, secret: str) -> bool:
-    """By a TLS handshake, since a Kubernetes load balancer accepts connections before any pod does."""
+    """Whether a TLS handshake succeeds. A Kubernetes load balancer accepts connections before any pod does."""
     parts, context = urlsplit(url), tls.client_context(tls.authority(secret))
     try:
         async with asyncio.timeout(10):

@@ -9,8 +9,8 @@ from envfleet.auth import SECRET_VARIABLE
 from envfleet.controller.providers.skypilot import task
 from envfleet.spec import Spec
 
-_KEEP_HOME = "--config aws.remote_identity=NO_UPLOAD --config gcp.remote_identity=NO_UPLOAD"
-_MADE = "Run it from the root of the checkout. Written by `python -m envfleet.controller.providers.skypilot.recipes`."
+_NO_UPLOAD = "--config aws.remote_identity=NO_UPLOAD --config gcp.remote_identity=NO_UPLOAD"
+_ORIGIN = "Run it from the root of the checkout. Written by `python -m envfleet.controller.providers.skypilot.recipes`."
 _BIG_THREE = [{"infra": cloud} for cloud in ("aws", "gcp", "azure")]
 _FLEETS: dict[str, tuple[str, dict[str, Any]]] = {
     "fleet": ("A fleet on whichever of AWS, GCP and Azure is cheapest.", {"cpus": "4+", "any_of": _BIG_THREE}),
@@ -30,15 +30,17 @@ bash -c "$TRAIN"
 
 
 def rendered(spec: Spec) -> str:
+    """The file that `envfleet render` prints for a spec."""
     return _fleet(f"The fleet {spec.name}, with no controller.", f"{spec.name}.yaml", spec, checkout=False)
 
 
 def recipes() -> dict[str, str]:
+    """The text of each file in `sky/`, by name."""
     files = {}
     for name, (summary, resources) in _FLEETS.items():
         values = {"name": name, "env": "sky/counter", "nodes": 2, "resources": resources}
         spec = Spec.model_validate(values | {"recovery": "replay" if name == "spot" else "none"})
-        files[f"{name}.yaml"] = _fleet(f"{summary}\n{_MADE}", f"sky/{name}.yaml", spec, checkout=True)
+        files[f"{name}.yaml"] = _fleet(f"{summary}\n{_ORIGIN}", f"sky/{name}.yaml", spec, checkout=True)
     return files | {"trainer.yaml": _trainer()}
 
 
@@ -48,7 +50,7 @@ def _fleet(summary: str, file: str, spec: Spec, *, checkout: bool) -> str:
 
   export {SECRET_VARIABLE}=$(openssl rand -hex 32)
   sky launch -d -c {shlex.quote(spec.name)} {file} {secrets} \\
-    {_KEEP_HOME}
+    {_NO_UPLOAD}
   sky status --endpoint {task.PORT} {spec.name}
 
 Change it with --num-nodes M, --env SERVERS_PER_NODE=K and --workdir ENVIRONMENT_FOLDER.
@@ -58,12 +60,12 @@ Any node serves the whole fleet: envfleet.connect("https://ADDRESS:{task.PORT}",
 
 def _trainer() -> str:
     header = f"""A trainer on a GPU machine, beside a fleet of CPU machines launched from another recipe.
-{_MADE}
+{_ORIGIN}
 
   sky launch -c trainer sky/trainer.yaml --secret {SECRET_VARIABLE} --infra CLOUD/REGION \\
     --env FLEET_URL=https://$(sky status --endpoint {task.PORT} fleet) \\
     --workdir TRAINER_FOLDER --env TRAIN='python train.py' \\
-    {_KEEP_HOME}
+    {_NO_UPLOAD}
 
 The folder's requirements.txt is installed beside envfleet. The machine and its disk are deleted ten minutes
 after TRAIN ends, so write checkpoints to a bucket."""

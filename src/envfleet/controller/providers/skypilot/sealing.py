@@ -20,6 +20,7 @@ KEY_FILE = "secret"
 
 
 def seal(secret: str, values: dict[str, str]) -> str:
+    """The variables, encrypted with the fleet's secret."""
     return _cipher(secret).encrypt(json.dumps(values).encode()).decode()
 
 

@@ -1,20 +1,18 @@
 """The one template behind the provider's launches, `envfleet render` and the recipes."""
 
-import importlib.metadata
 import shlex
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-import envfleet
 from envfleet.auth import SECRET_VARIABLE
+from envfleet.controller.providers.shipping import PACKAGE, requirements
 from envfleet.errors import SpecError
-from envfleet.spec import RENTED_LIMITS, Spec
+from envfleet.spec import Spec, with_rented_limits
 
 PORT = 8443
 LISTENING = "envfleet: the agent is listening"
-PACKAGE = Path(envfleet.__file__).parent
 POWER_OFF_AFTER = 600
 AUTODOWN = {"idle_minutes": 1, "down": True, "wait_for": "jobs"}
 
@@ -25,6 +23,7 @@ for ip in $SKYPILOT_NODE_IPS; do flags+=(--peer "https://$ip:@PORT@"); done"""
 
 
 def entries(spec: Spec) -> list[dict[str, Any]]:
+    """The spec's `resources` as a list, which is never empty."""
     return (spec.resources if isinstance(spec.resources, list) else [spec.resources]) or [{}]
 
 
@@ -52,21 +51,18 @@ def choices(entry: dict[str, Any]) -> list[dict[str, Any]]:
 def node_spec(spec: Spec, env: str) -> str:
     """The part of the spec that an agent reads, with the time limits that a rented machine must have."""
     launcher_only = {"provider", "nodes", "resources", "budget", "env", "addresses", "listen"}
-    values = spec.model_dump(mode="json", exclude=launcher_only, exclude_defaults=True)
-    limits = {key: getattr(spec, key) or default for key, default in RENTED_LIMITS.items()}
+    values = with_rented_limits(spec).model_dump(mode="json", exclude=launcher_only, exclude_defaults=True)
+    limits = {key: values.pop(key) for key in ("idle_timeout", "max_lifetime")}
     return dump(values | {"env": env} | limits)
 
 
-def requirements() -> list[str]:
-    return [line for line in importlib.metadata.requires("envfleet") or [] if "extra ==" not in line]
-
-
 def install_script(requirements_file: str) -> str:
+    """Shell code that installs envfleet, with the dependencies in this file under `~/envfleet`."""
     return _script("install.sh").replace("@REQUIREMENTS@", requirements_file)
 
 
 def serve_script(flags: str) -> str:
-    """`flags` is shell code that names the agent's spec file, and whatever else differs between the two uses."""
+    """Shell code that runs the agent. `flags` is shell code that names its spec file and adds other arguments."""
     return _script("serve.sh").replace("@FLAGS@", flags).replace("@PORT@", str(PORT)).replace("@LISTENING@", LISTENING)
 
 
@@ -90,7 +86,7 @@ def cluster_task(spec: Spec, *, checkout: bool = False) -> dict[str, Any]:
     if len(options) > 1:
         own = [{key: value for key, value in each.items() if key not in resources} for each in options]
         resources["ordered" if "ordered" in entries(spec)[0] else "any_of"] = own
-    without_k = spec.model_copy(update={"servers_per_node": Spec.model_fields["servers_per_node"].default})
+    default_servers = spec.model_copy(update={"servers_per_node": Spec.model_fields["servers_per_node"].default})
     return {
         "name": spec.name,
         "num_nodes": count,
@@ -98,7 +94,7 @@ def cluster_task(spec: Spec, *, checkout: bool = False) -> dict[str, Any]:
         "workdir": str(spec.env),
         "envs": {
             "SERVERS_PER_NODE": str(spec.servers_per_node),
-            "ENVFLEET_SPEC": node_spec(without_k, "."),
+            "ENVFLEET_SPEC": node_spec(default_servers, "."),
             "ENVFLEET_SPOT": str(int(all(each.get("use_spot") for each in options))),
             "ENVFLEET_POWER_OFF_AFTER": str(POWER_OFF_AFTER),
         },
@@ -109,6 +105,7 @@ def cluster_task(spec: Spec, *, checkout: bool = False) -> dict[str, Any]:
 
 
 def dump(values: dict[str, Any]) -> str:
+    """The values as YAML that a person can read and edit."""
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, width=1000)
 
 
@@ -124,7 +121,10 @@ def _script(name: str) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
+    """A YAML writer that uses no aliases, and writes text of several lines as a block."""
+
     def ignore_aliases(self, data: Any) -> bool:
+        """Always: a repeated value is written out again."""
         return True
 
 

@@ -6,15 +6,17 @@ imports nothing from the rest of the package.
 
 import re
 
+from .messages import Reason
+
 
 def plain(text: object) -> str:
-    """Without SkyPilot's colours, and the name and pid that it puts before each line of a job's output."""
+    """The text without SkyPilot's colours, or the name and pid that it puts before each line of a job's output."""
     return re.sub(r"\((?:setup|agent,|update,) pid=\d+\) ?", "", re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", str(text)))
 
 
 class Refusal(Exception):
     """A failure with a cause that the user can act on."""
 
-    def __init__(self, reason: str, message: str) -> None:
+    def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.reason = reason

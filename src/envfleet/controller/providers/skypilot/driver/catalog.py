@@ -15,6 +15,7 @@ from sky.client import sdk
 from sky.utils import registry
 
 from . import Refusal, plain
+from .messages import Match, Priced, Prices, Resources, Target
 
 _COMPARED = ("aws", "gcp", "azure")
 # SkyPilot lists these at $0, but somebody pays for them.
@@ -23,7 +24,7 @@ _NEEDED = {sky.clouds.CloudImplementationFeatures.OPEN_PORTS, sky.clouds.CloudIm
 _reading = threading.Lock()  # The catalog loads lazily, and is not safe across threads.
 
 
-def offers(entries: list[list[dict[str, Any]]], compare: bool) -> dict[str, Any]:
+def prices(entries: list[list[Resources]], compare: bool) -> Prices:
     """Every offer for each entry's choices. With `compare`, also on the large clouds that have no credentials."""
     with _reading:
         parsed = [[_parse(choice) for choice in entry] for entry in entries]
@@ -31,7 +32,7 @@ def offers(entries: list[list[dict[str, Any]]], compare: bool) -> dict[str, Any]
         enabled = _enabled(named)
         allowed = [name.lower() for name in sky.skypilot_config.get_nested(("allowed_clouds",), _COMPARED)]
         anywhere = sorted(enabled | {name for name in _COMPARED if compare and name in allowed})
-        found: list[dict[str, Any]] = []
+        found: list[Match] = []
         skipped: dict[str, str] = {}
         for number, entry in enumerate(parsed):
             for rank, choice in enumerate(entry):
@@ -40,26 +41,32 @@ def offers(entries: list[list[dict[str, Any]]], compare: bool) -> dict[str, Any]
                         if not compare and cloud not in enabled:
                             continue
                         try:
-                            common = {"entry": number, "choice": rank, "launchable": cloud in enabled}
-                            found += [{**offer, **common} for offer, _ in _priced(wanted, cloud)]
+                            found += [
+                                Match(offer=offer, entry=number, choice=rank, launchable=cloud in enabled)
+                                for offer, _ in _priced(wanted, cloud)
+                            ]
                         except Exception as error:  # One cloud's missing catalog must not hide the others.
                             skipped[cloud] = _why(error)
         clouds = [sorted({_name(each.cloud) if each.cloud else "" for c in entry for each in c}) for entry in parsed]
-        return {"offers": found, "skipped": skipped, "enabled": sorted(enabled), "clouds": clouds}
+        return Prices(matches=found, skipped=skipped, enabled=sorted(enabled), clouds=clouds)
 
 
-def resolve(choices: list[dict[str, Any]], offer: dict[str, Any]) -> Any:
+def resolve(choices: list[Resources], target: Target) -> Any:
     """The resources that rent exactly this offer, so that SkyPilot cannot fail over to a dearer one."""
     with _reading:
         for wanted in (each for choice in choices for each in _parse(choice)):
-            if wanted.cloud is None or _name(wanted.cloud) == offer["cloud"]:
-                for found, resources in _priced(wanted, offer["cloud"]):
-                    if all(found[key] == offer[key] for key in ("region", "machine", "spot")):
+            if wanted.cloud is None or _name(wanted.cloud) == target["cloud"]:
+                for found, resources in _priced(wanted, target["cloud"]):
+                    if _same(found, target):
                         return resources
     raise Refusal("capacity", "SkyPilot's catalog no longer lists it.")
 
 
-def _parse(choice: dict[str, Any]) -> list[Any]:
+def _same(one: Target, other: Target) -> bool:
+    return (one["region"], one["machine"], one["spot"]) == (other["region"], other["machine"], other["spot"])
+
+
+def _parse(choice: Resources) -> list[Any]:
     try:
         return list(sky.Resources.from_yaml_config(copy.deepcopy(choice)))
     except (ValueError, AssertionError, TypeError) as error:
@@ -77,7 +84,7 @@ def _enabled(named: set[str]) -> set[str]:
     return enabled
 
 
-def _priced(wanted: Any, name: str) -> Iterator[tuple[dict[str, Any], Any]]:
+def _priced(wanted: Any, name: str) -> Iterator[tuple[Priced, Any]]:
     cloud = registry.CLOUD_REGISTRY.from_str(name)
     wanted = wanted.copy(cloud=cloud)  # With no cloud named, validating asks for credentials.
     wanted.validate()
@@ -85,29 +92,29 @@ def _priced(wanted: Any, name: str) -> Iterator[tuple[dict[str, Any], Any]]:
     for machine in cloud.get_feasible_launchable_resources(wanted).resources_list[:1]:
         cpus, memory = cloud.get_vcpus_mem_from_instance_type(machine.instance_type)
         for region in machine.get_valid_regions_for_launchable():
-            for place, price in _places(machine, region):
+            for located, price in _by_location(machine, region):
                 if price is not None and price > (wanted.max_hourly_cost or math.inf):
                     continue
-                offer = {
+                offer: Priced = {
                     "hourly_usd": price,
                     "cloud": name,
-                    "region": "/".join(filter(None, (place.region, place.zone))),
+                    "region": "/".join(filter(None, (located.region, located.zone))),
                     "machine": machine.instance_type,
                     "spot": bool(machine.use_spot),
                     "cpus": _number(cpus),
                     "memory_gb": _number(memory),
                 }
-                yield offer, place
+                yield offer, located
 
 
-def _places(machine: Any, region: Any) -> list[tuple[Any, float | None]]:
+def _by_location(machine: Any, region: Any) -> list[tuple[Any, float | None]]:
     """The region as a whole, or zone by zone where their spot prices differ."""
     whole = machine.copy(region=region.name)
     if machine.use_spot and region.zones and len(region.zones) > 1:
         zones = [whole.copy(zone=zone.name) for zone in region.zones]
-        prices = [_price(zone) for zone in zones]
-        if len(set(prices)) > 1:
-            return [(zone, prices[index]) for index, zone in enumerate(zones)]
+        by_zone = [(zone, _price(zone)) for zone in zones]
+        if len({price for _, price in by_zone}) > 1:
+            return by_zone
     return [(whole, _price(whole))]
 
 

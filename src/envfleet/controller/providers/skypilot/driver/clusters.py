@@ -18,75 +18,82 @@ from sky.server import common as server
 from sky.utils import schemas
 
 from . import Refusal, catalog, plain
+from .messages import Cluster, Launch, Launched, Place, Task
 
 closing = threading.Event()
-_abandoned: set[str] = set()
-_configuring = threading.Lock()
+_called_off: set[str] = set()
+_submitting = threading.Lock()  # Held from the look at `_called_off` until SkyPilot has the launch.
 # Where a machine has an identity of its own that autodown can use. SkyPilot reaches Azure only through `az login`.
 _SELF_SUFFICIENT = {"aws": "NO_UPLOAD", "gcp": "SERVICE_ACCOUNT", "kubernetes": "SERVICE_ACCOUNT"}
 _STAGES = {"Instance is up": "preparing", "Pod is up": "preparing", "Syncing files": "uploading"}
 _GONE_WITHIN = 300
 
 
-def launch(
-    cluster: str,
-    task: dict[str, Any],
-    choices: list[dict[str, Any]],
-    offer: dict[str, Any],
-    lock: str,
-    report: Callable[[str], None],
-) -> dict[str, Any]:
-    job = sky.Task.from_yaml_config(task)
-    job.set_resources(catalog.resolve(choices, offer))
-    with _locked(lock), _configuring, _credentials_kept_home(offer["cloud"]):
-        if cluster in _abandoned or closing.is_set():
+def launch(wanted: Launch, report: Callable[[str], None]) -> Launched:
+    """Rent a machine and submit its job. A launch that fails removes its own cluster."""
+    cluster, target = wanted["cluster"], wanted["target"]
+    job = sky.Task.from_yaml_config(wanted["task"])
+    job.set_resources(catalog.resolve(wanted["choices"], target))
+    with _locked(wanted["lock"]), _submitting, _without_uploading_credentials(target["cloud"]):
+        if cluster in _called_off or closing.is_set():
             raise Refusal("launch", "The launch was called off.")
         request = sky.launch(job, cluster_name=cluster)
     try:
         number, handle = sky.stream_and_get(request, output_stream=_Stages(report))
     except BaseException:
-        if cluster not in _abandoned:
+        if cluster not in _called_off:
             with contextlib.suppress(Exception):  # The controller's own `remove` reports what this leaves.
                 sky.get(sky.down(cluster))
         raise
-    return {"job": number, "place": _place(handle)}
+    return Launched(job=number, place=_place(handle))
 
 
 def address(cluster: str, port: int) -> str | None:
-    """None until Kubernetes has given the Service one."""
+    """Where a port of the cluster is reached, or None until Kubernetes has given the Service an address."""
     found: str | None = sky.get(sky.endpoints(cluster, port)).get(port)
     return found
 
 
-def job_state(cluster: str, job: int | None) -> str:
-    """SkyPilot's name for the job's state, or GONE when its machine is."""
+def job_state(cluster: str, job: int | None, place: Place | None) -> str:
+    """SkyPilot's name for the job's state. GONE if its machine is, and UNKNOWN if only the cloud answers."""
     try:
         states = sky.get(sky.job_status(cluster, [job] if job else None))
     except sky.exceptions.ClusterDoesNotExist:
         return "GONE"
     except (sky.exceptions.ClusterNotUpError, sky.exceptions.CommandError):
         records = sky.get(sky.status([cluster], refresh=sky.StatusRefreshMode.FORCE))
-        return "UNKNOWN" if any(record.status.name in ("INIT", "UP") for record in records) else "GONE"
+        if not any(record.status.name in ("INIT", "UP") for record in records):
+            return "GONE"
+        # When SkyPilot cannot reach the cloud, it gives its old record and no error. Asking the cloud does raise.
+        if place is not None and not _survivors(cluster, place):
+            return "GONE"
+        return "UNKNOWN"
     return next((str(state.name) for state in states.values() if state), "UNKNOWN")
 
 
 def logs(cluster: str, job: int | None, lines: int) -> str:
+    """The last lines of a job's output, without SkyPilot's decorations."""
     text = io.StringIO()
     sky.tail_logs(cluster, job, follow=False, tail=lines, output_stream=text)
     return "".join(line for line in plain(text.getvalue()).splitlines(True) if not line.startswith(("├── ", "└── ")))
 
 
-def execute(cluster: str, task: dict[str, Any]) -> None:
+def execute(cluster: str, task: Task) -> None:
+    """Run a task on the cluster, and wait for it to succeed."""
     number, _ = sky.get(sky.exec(sky.Task.from_yaml_config(task), cluster))
     text = io.StringIO()
     if sky.tail_logs(cluster, number, follow=True, output_stream=text):
         raise Refusal("launch", plain(text.getvalue())[-2000:])
 
 
-def call_off(cluster: str, lock: str) -> dict[str, Any] | None:
+def call_off(cluster: str, lock: str) -> Place | None:
     """End a launch in progress, whichever process began it. Returns where to look for its machines."""
-    _abandoned.add(cluster)
-    with _locked(lock):
+    _called_off.add(cluster)
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # A launch that cannot open the file either is never submitted.
+            held.enter_context(_locked(lock))
+        with _submitting:  # A launch in this process may hold the lock on a file that was since deleted.
+            pass
         sky.get(sky.status([cluster]))  # Starts the API server, which `api_status` does not.
         requests = [each.request_id for each in sky.api_status(cluster_name=cluster) if each.name == "sky.launch"]
         if requests:
@@ -95,7 +102,8 @@ def call_off(cluster: str, lock: str) -> dict[str, Any] | None:
     return places[0] if places else None
 
 
-def remove(cluster: str, place: dict[str, Any] | None) -> None:
+def remove(cluster: str, place: Place | None) -> None:
+    """Run SkyPilot's `down`, and return only once neither SkyPilot nor the cloud lists the cluster."""
     try:
         sky.get(sky.down(cluster))
     except sky.exceptions.ClusterDoesNotExist:
@@ -103,16 +111,17 @@ def remove(cluster: str, place: dict[str, Any] | None) -> None:
     except Exception:
         if place is None:
             raise
-        _sweep(cluster, place)
+        _terminate_survivors(cluster, place)
         with contextlib.suppress(sky.exceptions.ClusterDoesNotExist):
             sky.get(sky.down(cluster))
     if place is not None:
-        _sweep(cluster, place)
+        _terminate_survivors(cluster, place)
     if sky.get(sky.status([cluster])):
         raise Refusal("launch", "SkyPilot still lists it.")
 
 
-def listed(prefix: str) -> list[dict[str, Any]]:
+def listed(prefix: str) -> list[Cluster]:
+    """The clusters whose names start with `prefix`."""
     records = sky.get(sky.status())
     if any(record.name.startswith(prefix) for record in records):  # SkyPilot lists what autodown ended until it looks.
         records = sky.get(sky.status([f"{prefix}*"], refresh=sky.StatusRefreshMode.AUTO))
@@ -123,21 +132,23 @@ def listed(prefix: str) -> list[dict[str, Any]]:
     ]
 
 
-def _sweep(cluster: str, place: dict[str, Any]) -> None:
+def _survivors(cluster: str, place: Place) -> list[str]:
+    """The cluster's machines that the cloud itself lists as not terminated."""
+    found = provision.query_instances(place["cloud"], cluster, place["name"], place["config"])
+    return [name for name, (state, _) in found.items() if state is not None]
+
+
+def _terminate_survivors(cluster: str, place: Place) -> None:
     """Ask the cloud itself, since SkyPilot's record can be gone while a machine is not."""
     deadline = time.monotonic() + _GONE_WITHIN
-    while True:
-        found = provision.query_instances(place["cloud"], cluster, place["name"], place["config"])
-        survivors = [name for name, (state, _) in found.items() if state is not None]
-        if not survivors:
-            return
+    while survivors := _survivors(cluster, place):
         if time.monotonic() > deadline:
             raise Refusal("launch", f"{place['cloud']} still lists {', '.join(survivors)}.")
         provision.terminate_instances(place["cloud"], place["name"], place["config"])
         time.sleep(5)
 
 
-def _place(handle: Any) -> dict[str, Any] | None:
+def _place(handle: Any) -> Place | None:
     """None behind a remote API server, which alone holds the credentials to ask the cloud."""
     if not server.is_api_server_local() or not handle.cluster_yaml:
         return None
@@ -150,7 +161,7 @@ def _place(handle: Any) -> dict[str, Any] | None:
 
 
 @contextlib.contextmanager
-def _credentials_kept_home(target: str) -> Iterator[None]:
+def _without_uploading_credentials(target: str) -> Iterator[None]:
     """By default SkyPilot copies the credentials of every cloud to every node."""
     overrides = {}
     for cloud, section in schemas.get_config_schema()["properties"].items():
@@ -173,10 +184,13 @@ def _locked(path: str) -> Iterator[None]:
 
 
 class _Stages(io.TextIOBase):
+    """A stream that passes a launch's output to the log, and reports the stages that it shows."""
+
     def __init__(self, report: Callable[[str], None]) -> None:
         self._report = report
 
     def write(self, text: str) -> int:
+        """Take a piece of SkyPilot's output."""
         print(text, end="", flush=True)
         for sign, stage in _STAGES.items():
             if sign in text:

@@ -1,61 +1,86 @@
-"""Answers JSON lines: {id, op, body} gets any number of {id, stage}, then {id, result} or {id, reason, message}."""
+"""The driver's main loop: it reads requests from standard input, and answers each in a thread of its own."""
 # mypy takes the folder of recipes for the `sky` package.
 # mypy: disable-error-code="attr-defined"
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import sys
 import threading
 import traceback
-from typing import Any
 
-from . import Refusal, plain
+import sky
+
+from . import Refusal, catalog, clusters, plain
+from .messages import Done, Envelope, Failed, Reason, Reply, Request, Stage
+from .surroundings import leave_deleted_folder
 
 _OLDEST = (0, 14, 1)
-_REASONS = {
+_REASONS: dict[str, Reason] = {
     "ResourcesUnavailableError": "capacity",
     "NoCloudAccessError": "credentials",
     "CloudUserIdentityError": "credentials",
     "InvalidCloudCredentials": "credentials",
 }
+# These outlive a killed controller: a launch that fails has no autodown yet, so it must remove itself.
+_RUN_TO_THE_END = ("launch", "remove")
 
 
-def main() -> None:
-    # SkyPilot prints, so the replies get a descriptor of their own.
-    replies, writing = os.fdopen(os.dup(1), "w"), threading.Lock()
-    os.dup2(2, 1)
+class Server:
+    """Answers the bridge's requests, on the descriptor `replies`."""
 
-    def send(message: dict[str, Any]) -> None:
+    def __init__(self, replies: int) -> None:
+        self._replies = os.fdopen(replies, "w")
+        self._writing = threading.Lock()
+
+    def run(self) -> None:
+        """Serve until standard input ends."""
+        for line in sys.stdin:
+            envelope: Envelope = json.loads(line)
+            number, request = envelope["id"], envelope["request"]
+            daemon = request["op"] not in _RUN_TO_THE_END
+            threading.Thread(target=self._answer, args=(number, request), daemon=daemon).start()
+        clusters.closing.set()
+
+    def _answer(self, number: int, request: Request) -> None:
         try:
-            with writing:
-                print(json.dumps(message), file=replies, flush=True)
-        except BrokenPipeError:
-            pass
-
-    import sky
-
-    from . import catalog, clusters
-
-    def answer(request: dict[str, Any]) -> None:
-        number, op, body = request["id"], request["op"], request["body"]
-        try:
+            leave_deleted_folder()
             _check_version(sky.__version__)
-            if op == "launch":
-                body["report"] = lambda stage: send({"id": number, "stage": stage})
-            send({"id": number, "result": getattr(catalog if op == "offers" else clusters, op)(**body)})
+            self._send(Done(id=number, kind="done", result=self._dispatch(number, request)))
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             reason = error.reason if isinstance(error, Refusal) else _REASONS.get(type(error).__name__, "launch")
-            send({"id": number, "reason": reason, "message": plain(error).strip() or repr(error)})
+            self._send(Failed(id=number, kind="failed", reason=reason, message=plain(error).strip() or repr(error)))
 
-    for line in sys.stdin:
-        request = json.loads(line)
-        # These two outlive a killed controller: a launch that fails has no autodown yet, so it must remove itself.
-        threading.Thread(target=answer, args=(request,), daemon=request["op"] not in ("launch", "remove")).start()
-    clusters.closing.set()
+    def _dispatch(self, number: int, request: Request) -> object:
+        if request["op"] == "prices":
+            return catalog.prices(request["entries"], request["compare"])
+        if request["op"] == "launch":
+            return clusters.launch(request, lambda stage: self._send(Stage(id=number, kind="stage", stage=stage)))
+        if request["op"] == "address":
+            return clusters.address(request["cluster"], request["port"])
+        if request["op"] == "job_state":
+            return clusters.job_state(request["cluster"], request["job"], request["place"])
+        if request["op"] == "logs":
+            return clusters.logs(request["cluster"], request["job"], request["lines"])
+        if request["op"] == "call_off":
+            return clusters.call_off(request["cluster"], request["lock"])
+        if request["op"] == "list":
+            return clusters.listed(request["prefix"])
+        if request["op"] == "execute":
+            clusters.execute(request["cluster"], request["task"])
+        elif request["op"] == "remove":
+            clusters.remove(request["cluster"], request["place"])
+        else:
+            raise Refusal("launch", f"The driver has no request called {request['op']!r}.")
+        return None
+
+    def _send(self, reply: Reply) -> None:
+        with self._writing, contextlib.suppress(ConnectionError):  # The controller may be gone.
+            print(json.dumps(reply), file=self._replies, flush=True)
 
 
 def _check_version(version: str) -> None:

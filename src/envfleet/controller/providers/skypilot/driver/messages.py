@@ -1,0 +1,191 @@
+"""Every message between the bridge and the driver. Each is one line of JSON.
+
+The bridge sends an `Envelope`. The driver answers with any number of `Stage`, and then one `Done` or `Failed`.
+Both sides import this file, so it uses the standard library alone, and nothing newer than Python 3.9.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict, Union
+
+# In SkyPilot's own YAML formats.
+Resources = dict[str, Any]
+Task = dict[str, Any]
+
+# Each is the reason of a LaunchError in `envfleet.faults`.
+Reason = Literal["launch", "capacity", "credentials", "spec", "extra"]
+
+
+class Place(TypedDict):
+    """What it takes to ask a cloud about one cluster's machines, without SkyPilot's record. Fleets store it."""
+
+    cloud: str
+    name: str
+    config: dict[str, Any]
+
+
+class Target(TypedDict):
+    """The fields that tell one offer from another."""
+
+    cloud: str
+    region: str
+    machine: str
+    spot: bool
+
+
+class Priced(Target):
+    """An offer as the catalog has it."""
+
+    hourly_usd: float | None
+    cpus: float | None
+    memory_gb: float | None
+
+
+class Match(TypedDict):
+    """An offer, and the part of `resources` that it answers."""
+
+    offer: Priced
+    entry: int
+    choice: int
+    launchable: bool
+
+
+class Prices(TypedDict):
+    """The result of `GetPrices`."""
+
+    matches: list[Match]
+    skipped: dict[str, str]  # Clouds that could not be priced, and why.
+    enabled: list[str]  # Clouds that have credentials.
+    clouds: list[list[str]]  # Those that each entry names. "" stands for any.
+
+
+class Launched(TypedDict):
+    """The result of `Launch`."""
+
+    job: int | None
+    place: Place | None
+
+
+class Cluster(TypedDict):
+    """One cluster in the result of `ListClusters`."""
+
+    cluster: str
+    status: str
+    cloud: str
+    region: str
+
+
+class GetPrices(TypedDict):
+    """Price each entry's choices. With `compare`, also on the large clouds that have no credentials."""
+
+    op: Literal["prices"]
+    entries: list[list[Resources]]
+    compare: bool
+
+
+class Launch(TypedDict):
+    """Rent exactly `target`, and submit `task` to it. `lock` is the file that orders this and `CallOff`."""
+
+    op: Literal["launch"]
+    cluster: str
+    task: Task
+    choices: list[Resources]
+    target: Target
+    lock: str
+
+
+class GetAddress(TypedDict):
+    """Find where a port of the cluster is reached. The result is text, or None while it has no address."""
+
+    op: Literal["address"]
+    cluster: str
+    port: int
+
+
+class GetJobState(TypedDict):
+    """Ask after the agent's job. The result is SkyPilot's name for its state, UNKNOWN or GONE."""
+
+    op: Literal["job_state"]
+    cluster: str
+    job: int | None
+    place: Place | None
+
+
+class GetLogs(TypedDict):
+    """Read the last lines of a job's output. The result is text."""
+
+    op: Literal["logs"]
+    cluster: str
+    job: int | None
+    lines: int
+
+
+class Execute(TypedDict):
+    """Run a task to its end on a cluster that exists. It has no result."""
+
+    op: Literal["execute"]
+    cluster: str
+    task: Task
+
+
+class CallOff(TypedDict):
+    """End a launch in progress, whichever process began it. The result is the cluster's `Place`, or None."""
+
+    op: Literal["call_off"]
+    cluster: str
+    lock: str
+
+
+class Remove(TypedDict):
+    """Take a cluster down, and see that its machines are gone. It has no result."""
+
+    op: Literal["remove"]
+    cluster: str
+    place: Place | None
+
+
+class ListClusters(TypedDict):
+    """List the clusters whose names start with `prefix`."""
+
+    op: Literal["list"]
+    prefix: str
+
+
+Request = Union[  # noqa: UP007
+    GetPrices, Launch, GetAddress, GetJobState, GetLogs, Execute, CallOff, Remove, ListClusters
+]
+
+
+class Envelope(TypedDict):
+    """A request, with the number that its replies bring back."""
+
+    id: int
+    request: Request
+
+
+class Stage(TypedDict):
+    """A launch has reached a new stage."""
+
+    id: int
+    kind: Literal["stage"]
+    stage: str
+
+
+class Done(TypedDict):
+    """The request succeeded. `Bridge.ask` gives the type of each request's result."""
+
+    id: int
+    kind: Literal["done"]
+    result: object
+
+
+class Failed(TypedDict):
+    """The request failed."""
+
+    id: int
+    kind: Literal["failed"]
+    reason: Reason
+    message: str
+
+
+Reply = Union[Stage, Done, Failed]  # noqa: UP007
