@@ -1,5 +1,7 @@
 """Run by test_ray.py in namespaces of its own, with Ray's virtualenv. Its argument is a Python that has pytest."""
 
+import asyncio
+import contextlib
 import http.client
 import json
 import os
@@ -8,13 +10,17 @@ import ssl
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
 import ray
 
 import envfleet
+from envfleet.controller.providers.base import Machine, Offer
+from envfleet.controller.providers.ray.provider import RayProvider
 from envfleet.controller.record import load
+from envfleet.spec import Spec
 from rig import PROBE
 from support import ROOT, cli, until
 
@@ -37,6 +43,58 @@ def free_cpus():
     return ray.available_resources().get("CPU", 0)
 
 
+def ray_provider(start_within):
+    """With no owner, so that its actors are detached."""
+    provider = RayProvider(Spec(name="direct", env=PROBE, provider="ray"), "s" * 40, Path.cwd())
+    provider.start_within, provider.linger = start_within, 1
+    return provider
+
+
+async def an_actor_whose_agent_is_never_started_ends_itself():
+    class ControllerDied(Exception):
+        pass
+
+    def report(stage):
+        if stage == "copying":  # The actor is placed, and nobody will ever call it again.
+            raise ControllerDied
+
+    provider, machine = ray_provider(start_within=15), Machine("n1", Offer(None))
+    with contextlib.suppress(ControllerDied):
+        await provider.launch(machine, None, report)
+    assert not machine.url and await provider.failure(machine) is None
+    until(lambda: not ray.util.list_named_actors(all_namespaces=True))
+    until(lambda: free_cpus() == 4)
+    assert "is gone" in await provider.failure(machine)
+    assert not list(Path(tempfile.gettempdir()).glob("envfleet-node-*"))
+
+
+async def a_started_actor_stays_and_failure_raises_only_if_the_head_is_silent_too(head):
+    provider, machine = ray_provider(start_within=30), Machine("n2", Offer(None))
+    await provider.launch(machine, None, lambda stage: None)
+    time.sleep(provider.start_within + provider.linger)
+    assert await provider.failure(machine) is None
+
+    provider.answer_within = 10
+    (agent,) = (each for each in psutil.process_iter(["cmdline"]) if {"node", "n2"} <= set(each.info["cmdline"]))
+    (store,) = (each for each in psutil.Process(head.pid).children(recursive=True) if each.name() == "gcs_server")
+    actor = agent.parent()
+    actor.suspend()
+    assert await provider.failure(machine) is None
+    store.suspend()
+    provider.answer_within = 2
+    try:
+        answer = await provider.failure(machine)
+    except envfleet.LaunchError as error:
+        assert "does not answer" in error.message
+    else:
+        raise AssertionError(f"Nobody could be asked, but the answer was {answer!r}.")
+    finally:
+        store.resume()
+        actor.resume()
+    await ray_provider(start_within=30).remove(machine)
+    until(lambda: free_cpus() == 4)
+
+
 def main():
     assert os.getpid() == 1, "Ray must not be started outside the test's namespaces."
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
@@ -45,12 +103,15 @@ def main():
     os.environ.update(
         RAY_ADDRESS=f"{HEAD}:6379", RAY_prestart_worker_first_driver="0", RAY_memory_monitor_refresh_ms="0"
     )
-    start_ray(HEAD, 11000, "--head", "--include-dashboard=false")
+    head = start_ray(HEAD, 11000, "--head", "--include-dashboard=false")
     until(lambda: any(each.laddr.port == 6379 for each in psutil.net_connections("tcp")), 280)
     worker = start_ray(WORKER, 12000, "--address", f"{HEAD}:6379")
     until(lambda: Path(os.environ["RAY_TMPDIR"], "ray/ray_current_cluster").exists(), 280)
     ray.init(log_to_driver=False)
     until(lambda: free_cpus() == 4, 280)
+
+    asyncio.run(an_actor_whose_agent_is_never_started_ends_itself())
+    asyncio.run(a_started_actor_stays_and_failure_raises_only_if_the_head_is_silent_too(head))
 
     shutil.copytree(PROBE, "probe")
     spec = {"name": "onray", "env": "probe", "provider": "ray", "nodes": 2, "resources": {"cpus": 2}}

@@ -1,3 +1,1 @@
-from envfleet.controller.providers.ray.provider import RayProvider
-
-__all__ = ["RayProvider"]
+"""Nodes on a Ray cluster. Ray is imported only when it is first needed."""

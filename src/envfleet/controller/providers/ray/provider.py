@@ -3,36 +3,38 @@
 import asyncio
 import contextlib
 import hmac
-import importlib.metadata
 import importlib.util
 import io
 import logging
 import os
 import re
 import socket
-import zipfile
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from envfleet import folder
 from envfleet.auth import SECRET_VARIABLE
+from envfleet.controller.providers import shipping
 from envfleet.controller.providers.base import Machine, Offer, Provider
-from envfleet.controller.providers.ray import keeper
+from envfleet.controller.providers.ray import node_actor
 from envfleet.errors import LaunchError, SpecError
 from envfleet.spec import Spec, host_and_port, url_of
 
 NAMESPACE = "envfleet"
 MAX_ARCHIVE = 2**30
 _PLACED_WITHIN = 120.0  # Time for an autoscaler to add a machine, or for an actor that is ending to free its CPUs.
-_ANSWER_WITHIN = 60.0
-_PACKAGE = Path(folder.__file__).parent
+_GONE = "Its actor, or the Ray node under it, is gone."
 
 
 class RayProvider(Provider):
+    """Runs each node in a named actor. A machine's `handle` holds that name, as `actor`."""
+
     boot = 10.0
     shutdown = 0.0
     patience = 60.0
+    answer_within = 60.0  # Seconds for an actor, or the head of the cluster, to answer a question.
+    start_within = 900.0  # Seconds for an actor to get its files, install what it lacks and start its agent.
+    linger = 60.0  # Seconds for which an actor with no agent stays, so that its log can be fetched.
 
     def __init__(self, spec: Spec, secret: str, folder: Path) -> None:
         super().__init__(spec, secret, folder)
@@ -41,17 +43,19 @@ class RayProvider(Provider):
         self._actors: dict[str, Any] = {}
 
     async def offers(self) -> list[Offer]:
+        """One offer, of unknown price."""
         if importlib.util.find_spec("ray") is None:
             raise LaunchError("`provider: ray` needs Ray.", hint="Install envfleet[ray].", reason="extra")
         return [Offer(None, cloud="ray", cpus=_demands(self.spec)["num_cpus"])]
 
     async def launch(self, machine: Machine, deadline: float | None, report: Callable[[str], None]) -> None:
+        """Place an actor, send it envfleet and the environment, and start its agent."""
         report("joining the Ray cluster")
         ray, demands = await self._ray(), _demands(self.spec)
         machine.handle["actor"] = self._name(machine)
         report(f"waiting for {demands['num_cpus']:g} CPUs")
-        ray.cloudpickle.register_pickle_by_value(keeper)
-        kind = ray.remote(keeper.Keeper).options(
+        ray.cloudpickle.register_pickle_by_value(node_actor)
+        kind = ray.remote(node_actor.NodeActor).options(
             name=self._name(machine),
             namespace=NAMESPACE,
             # An owned fleet's actors end with this process. Others stay for the next controller to adopt.
@@ -60,9 +64,9 @@ class RayProvider(Provider):
             max_concurrency=4,
             **demands,
         )
-        actor = self._actors[machine.id] = kind.remote()
+        actor = self._actors[machine.id] = kind.remote(self.start_within, self.linger)
         try:
-            await asyncio.wait_for(actor.report.remote(), _PLACED_WITHIN)
+            host, folder, pid = await asyncio.wait_for(actor.locate.remote(), _PLACED_WITHIN)
         except TimeoutError:
             raise LaunchError(
                 f"No machine of the Ray cluster had {demands['num_cpus']:g} CPUs free within {_PLACED_WITHIN:g}s.",
@@ -70,32 +74,33 @@ class RayProvider(Provider):
                 reason="capacity",
             ) from None
         report("copying")
-        sources = (path for path in _PACKAGE.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-        package = await asyncio.to_thread(_archive, {str(path.relative_to(_PACKAGE.parent)): path for path in sources})
+        package = await asyncio.to_thread(lambda: _archive(shipping.package_files("envfleet")))
         await actor.unpack.remote("package", package)
         await self.update(machine)
         report("starting")
-        arguments = ["--id", machine.id, *(["--deadline", str(deadline)] if deadline else [])]
+        remote = PurePosixPath(folder)
+        arguments = shipping.node_arguments(
+            machine.id, remote / "fleet/fleet.json", remote, deadline=deadline, owner=pid, host=host
+        )
         variables = {name: os.environ[name] for name in self.spec.secrets} | {SECRET_VARIABLE: self.secret}
-        requirements = [line for line in importlib.metadata.requires("envfleet") or [] if "extra ==" not in line]
-        address = await actor.start.remote(arguments, variables, requirements)
-        if address is None:
+        port = await actor.start.remote(arguments, variables, shipping.requirements())
+        if port is None:
             raise LaunchError(f"Its agent did not start.\n{(await self.logs(machine))[-4000:]}".rstrip())
-        machine.url = url_of(*address)
+        machine.url = url_of(host, port)
 
     async def failure(self, machine: Machine) -> str | None:
+        """Ask the actor after its agent, and the cluster's head after an actor that does not answer."""
         ray, actor = await self._ray(), await self._actor(machine)
+        if actor is None:
+            return _GONE
         try:
-            if actor is not None:
-                code, log = await asyncio.wait_for(actor.report.remote(), _ANSWER_WITHIN)
-                return None if code is None else f"Its agent exited with code {code}.\n{log[-4000:]}".rstrip()
-        except (TimeoutError, ray.exceptions.ActorUnavailableError):
-            return None
-        except ray.exceptions.RayActorError:
-            pass
-        return "Its actor, or the Ray node under it, is gone."
+            code, log = await asyncio.wait_for(actor.report.remote(), self.answer_within)
+        except (TimeoutError, ray.exceptions.RayError):
+            return None if await self._listed(machine) else _GONE
+        return None if code is None else f"Its agent exited with code {code}.\n{log[-4000:]}".rstrip()
 
     async def remove(self, machine: Machine) -> None:
+        """Stop the agent, kill the actor, and wait until the cluster no longer lists it."""
         if "actor" not in machine.handle:
             return
         ray, actor = await self._ray(), await self._actor(machine)
@@ -105,30 +110,35 @@ class RayProvider(Provider):
                 await asyncio.wait_for(actor.stop.remote(), 30 if machine.url else 3)
             ray.kill(actor)
         self._actors.pop(machine.id, None)
-        for _ in range(int(_ANSWER_WITHIN * 10)):
-            listed = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
-            if {"name": self._name(machine), "namespace": NAMESPACE} not in listed:
+        for _ in range(int(self.answer_within * 10)):
+            if not await self._listed(machine):
                 return
             await asyncio.sleep(0.1)
         raise LaunchError(f"The Ray actor {self._name(machine)} is still there.")
 
     async def update(self, machine: Machine) -> None:
+        """Send the actor the spec and the environment."""
         spec, actor = self.spec, await self._actor(machine)
         if actor is None:
             raise LaunchError(f"The actor of node {machine.id} is gone.")
         inside = Path("env", spec.env.name)
-        files = {str(inside / name): spec.env / name for name in folder.shipped(spec.env)}
-        keys = spec.model_copy(update={"env": inside}).model_dump_json()
-        await actor.unpack.remote("fleet", await asyncio.to_thread(_archive, files, keys))
+        spec_text = spec.model_copy(update={"env": inside}).model_dump_json().encode()
+        files = await asyncio.to_thread(shipping.environment_files, spec.env, str(inside))
+        await actor.unpack.remote("fleet", await asyncio.to_thread(_archive, {**files, "fleet.json": spec_text}))
 
     async def logs(self, machine: Machine) -> str:
+        """The end of the agent's log, from its actor."""
         ray, actor = await self._ray(), await self._actor(machine)
+        if actor is None:
+            return _GONE
         try:
-            return str((await asyncio.wait_for(actor.report.remote(), _ANSWER_WITHIN))[1]) if actor else "It is gone."
+            _, log = await asyncio.wait_for(actor.report.remote(), self.answer_within)
         except (TimeoutError, ray.exceptions.RayError):
             return "Its actor does not answer."
+        return str(log)
 
     async def close(self) -> None:
+        """Leave the cluster, if this provider joined it."""
         if self._joined:
             self._joined = False
             self._actors.clear()
@@ -146,23 +156,38 @@ class RayProvider(Provider):
                     if re.fullmatch(r"[\w.-]+:\d+", address):  # Ray would go on trying for many minutes.
                         await asyncio.to_thread(lambda: socket.create_connection(host_and_port(address), 10).close())
                     await asyncio.to_thread(ray.init, address, log_to_driver=False, logging_level=logging.ERROR)
-                except OSError as error:
+                except (OSError, RuntimeError, ray.exceptions.RayError) as error:
                     hint = "Run this on a machine of the cluster, or set `resources: {address: HOST:PORT}`."
                     raise LaunchError(f"No Ray cluster answers at {address!r}: {error}", hint=hint) from None
                 self._joined = True
         return ray
 
     async def _actor(self, machine: Machine) -> Any:
+        """The handle of the machine's actor, or None if the cluster has none of that name."""
         ray = await self._ray()
+        if machine.id in self._actors:
+            return self._actors[machine.id]
         try:
-            return self._actors.get(machine.id) or await asyncio.to_thread(
-                ray.get_actor, self._name(machine), NAMESPACE
-            )
+            return await self._ask_head(lambda: ray.get_actor(self._name(machine), NAMESPACE))
         except ValueError:
             return None
 
+    async def _listed(self, machine: Machine) -> bool:
+        """Whether the cluster's head has the machine's actor as alive, or as waiting for room."""
+        ray = await self._ray()
+        listed = await self._ask_head(lambda: ray.util.list_named_actors(all_namespaces=True))
+        return {"name": self._name(machine), "namespace": NAMESPACE} in listed
+
+    async def _ask_head(self, question: Callable[[], Any]) -> Any:
+        """Run a blocking call to the cluster's head. Raises LaunchError if the head does not answer."""
+        ray = await self._ray()
+        try:
+            return await asyncio.wait_for(asyncio.to_thread(question), self.answer_within)
+        except (OSError, ray.exceptions.RayError) as error:
+            raise LaunchError(f"The Ray cluster does not answer: {error!r}", hint="See `ray status`.") from None
+
     def _name(self, machine: Machine) -> str:
-        """Two people may give their fleets one name on one cluster."""
+        """The name of a machine's actor. It has a tag, since two people may give their fleets one name."""
         return f"{self.spec.name}-{machine.id}-{hmac.digest(self.secret.encode(), b'actor', 'sha256').hex()[:8]}"
 
 
@@ -189,13 +214,10 @@ def _demands(spec: Spec) -> dict[str, Any]:
     }
 
 
-def _archive(files: Mapping[str, Path], keys: str = "") -> bytes:
-    if sum(path.stat().st_size for path in files.values()) > MAX_ARCHIVE:
+def _archive(files: shipping.Files) -> bytes:
+    """The files as an archive in memory, since it travels as the argument of a Ray call."""
+    if sum(source.stat().st_size for source in files.values() if isinstance(source, Path)) > MAX_ARCHIVE:
         raise LaunchError("The environment is over 1 GiB.", hint="Ignore its data in .gitignore; fetch it in setup.sh.")
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
-        for name, path in files.items():
-            archive.write(path, name)
-        if keys:
-            archive.writestr("fleet.json", keys)
+    shipping.pack(files, buffer)
     return buffer.getvalue()
