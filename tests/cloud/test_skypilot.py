@@ -112,5 +112,16 @@ async def test_failure_raises_when_nobody_can_be_asked(provider, cloud, fault):
         await provider.failure(launched(place=PLACE))
 
 
+async def test_a_starting_node_is_given_up_only_when_it_is_known_to_be_gone(provider, cloud):
+    machine = Machine("n1", Offer(0.1, spot=True), handle={"job": 1})
+    write_files(cloud, {"crash-job_status": ""})
+    await provider._check_starting(machine)
+    for name in ("crash-job_status", "machine"):
+        (cloud / name).unlink()
+    with pytest.raises(LaunchError, match="did not start") as raised:
+        await provider._check_starting(machine)
+    assert faults.of(raised.value) is faults.CAPACITY
+
+
 def test_every_reason_of_the_driver_is_a_fault():
     assert {(LaunchError, reason) for reason in typing.get_args(messages.Reason)} <= faults.FAULTS.keys()
