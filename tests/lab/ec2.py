@@ -2,7 +2,7 @@
 
 A host is an overlay on the node image, as the root of its own namespaces, running sshd with the key from the
 instance's cloud-init data, behind its security group. The loop writes `instances.json`, and obeys files in `faults/`:
-`terminate-ID` (a spot preemption), `dry-REGION` (no capacity) and `block-PORT` (a firewall on the way).
+`terminate-ID` (a spot preemption), `no-capacity-REGION` and `block-PORT` (a firewall on the way).
 """
 
 import itertools
@@ -101,15 +101,15 @@ def amend_moto():
     elastic_network_interfaces.random_public_ip = lambda: "198.18.{}.{}".format(*divmod(next(serial), 256))
     run_instances = EC2Backend.run_instances
 
-    def unless_dry(backend, *args, **options):
-        if (FAULTS / f"dry-{backend.region_name}").exists():
+    def unless_sold_out(backend, *args, **options):
+        if (FAULTS / f"no-capacity-{backend.region_name}").exists():
             raise EC2ClientError("InsufficientInstanceCapacity", "There is no capacity for this request.")
         reservation = run_instances(backend, *args, **options)
         for instance in reservation.instances:
             instance.began = time.time()  # Also tells the loop that moto has finished making it.
         return reservation
 
-    EC2Backend.run_instances = unless_dry
+    EC2Backend.run_instances = unless_sold_out
 
 
 def open_account():
@@ -155,6 +155,7 @@ def reconcile(hosts, records):
             region=instance.region_name,
             machine=instance.instance_type,
             spot=instance.lifecycle == "spot",
+            cluster=tags.get("skypilot-cluster-name", ""),
             head=tags.get("skypilot-head-node") == "1",
         )
         if instance.id in running:

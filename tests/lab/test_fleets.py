@@ -1,4 +1,8 @@
-"""The real SkyPilot, in one world. Tests marked `lab` run in CI, and those marked `manual` take too long for it."""
+"""The real SkyPilot, in one world. Tests marked `lab` run in CI, and those marked `manual` take too long for it.
+
+A machine takes minutes to end itself. So a fixture launches each such fleet, cuts it off from its owner and sets it
+aside, and the test that sees it end comes after the others, which run meanwhile. Any test can also run alone.
+"""
 
 import hashlib
 import json
@@ -14,16 +18,21 @@ from support import ROOT, until, write_files
 
 pytestmark = pytest.mark.timeout(3600)
 SECRET = {"ENVFLEET_SECRET": "a-made-up-secret-of-more-than-32-characters"}
-KEEP_HOME = ("--config", "aws.remote_identity=NO_UPLOAD")
+NO_UPLOAD = ("--config", "aws.remote_identity=NO_UPLOAD")
 REGIONS = [{"infra": "aws/us-east-1", "cpus": 2}, {"infra": "aws/us-west-2", "cpus": 2}]
 SPOT = {"cpus": 2, "use_spot": True}
+API_KEY = "a made-up key with 'quotes' and $signs"
+# Each pays for 450 s of one machine, several times what a launch takes, and for the 240 s set aside for its shutdown.
+BUDGETS = {"watched": 0.0192, "unwatched": 0.0211}
+IDLE_TIMEOUT = 150
 
 
 def write_tasks(lab, count, pause=0):
-    (lab.folder / "in.txt").write_text("hello")
+    if not (lab.folder / "in.txt").exists():  # An earlier test's run may be reading it.
+        (lab.folder / "in.txt").write_text("hello")
     calls = [{"tool": "add", "args": {"n": 1, "pause": pause}}] * 3 + [{"tool": "shout", "args": {}}]
     task = {"calls": calls, "ground_truth": 3, "files": {"in.txt": str(lab.folder / "in.txt")}}
-    path = lab.folder / "tasks.jsonl"
+    path = lab.folder / f"tasks-{count}-{pause}.jsonl"
     path.write_text("".join(json.dumps({"id": f"t{number}", **task}) + "\n" for number in range(count)))
     return path
 
@@ -58,12 +67,58 @@ def kill_controller_and_balancer(lab, name):
         process.kill()
 
 
-def launch_recipe(lab, file, *flags):
-    lab.run("sky", "launch", "-y", "-d", "-c", "plain", file, "--secret", "ENVFLEET_SECRET", *flags, env=SECRET)
-    instances = sorted(lab.instances("running"), key=lambda instance: not instance["head"])
+def launch_recipe(lab, name, file, *flags):
+    lab.run("sky", "launch", "-y", "-d", "-c", name, file, "--secret", "ENVFLEET_SECRET", *flags, env=SECRET)
+    instances = sorted(lab.instances("running", of=name), key=lambda instance: not instance["head"])
     for instance in instances:
         until(lambda instance=instance: (lab.disk(instance) / "home/ubuntu/envfleet/port").exists(), PATIENCE)
     return instances
+
+
+@pytest.fixture(scope="module")
+def budgeted(world):
+    """Two fleets with budgets: a `run` with more work than it can pay for, and one whose controller is killed."""
+    world.reset()
+    world.set_aside(*BUDGETS)
+    watched, unwatched = (
+        world.spec(name, ENV, resources=region, budget={"total": total})
+        for (name, total), region in zip(BUDGETS.items(), REGIONS, strict=True)
+    )
+    running, out = start_run(world, watched, write_tasks(world, 400, pause=10))
+    world.run("envfleet", "up", unwatched, "-y")
+    kill_controller_and_balancer(world, "unwatched")
+    until(lambda: running.poll() is not None or (out.exists() and out.read_text()), PATIENCE)
+    return running
+
+
+@pytest.fixture(scope="module")
+def orphan(world):
+    """A fleet of one spot machine whose controller is killed. Gives the offer planned, and what a rollout saw."""
+    world.reset()
+    world.set_aside("orphan")
+    spec = world.spec("orphan", ENV, resources=SPOT, idle_timeout=IDLE_TIMEOUT, secrets=["API_KEY"])
+    (chosen,) = json.loads(world.run("envfleet", "plan", spec, "--json").stdout)["chosen"]
+    world.run("envfleet", "up", spec, "-y", env={"API_KEY": API_KEY})
+    (rollout,) = check_rollouts(world.train("orphan", 1), 1, nodes=1)["rollouts"]
+    kill_controller_and_balancer(world, "orphan")
+    return chosen, rollout
+
+
+@pytest.fixture(scope="module")
+def headless(world):
+    """The first recipe on two machines, whose head is then lost. Gives what a trainer saw before, and after."""
+    world.reset()
+    world.set_aside("plain")
+    spec = json.dumps({"name": "plain", "env": ".", "idle_timeout": IDLE_TIMEOUT})
+    flags = ["--infra", "aws", "--cpus", "2", "--num-nodes", "2", "--workdir", ENV, *NO_UPLOAD]
+    for setting in ("SERVERS_PER_NODE=4", "ENVFLEET_POWER_OFF_AFTER=5", f"ENVFLEET_SPEC={spec}"):
+        flags += ["--env", setting]
+    head, worker = launch_recipe(world, "plain", "sky/fleet.yaml", *flags)
+    url = f"https://{worker['ip']}:8443"
+    before = check_rollouts(world.train(url, 8, env=SECRET), 8, nodes=2)
+    world.fault(f"terminate-{head['id']}")
+    until(lambda: world.instances("terminated", of="plain"))
+    return before, check_rollouts(world.train(url, 4, env=SECRET), 4, nodes=1)
 
 
 @pytest.mark.lab
@@ -105,15 +160,32 @@ def test_plan_needs_no_account_and_a_launch_says_what_it_lacks(lab):
 
 
 @pytest.mark.lab
-def test_a_plain_recipe_serves_from_any_node_over_tls(lab):
-    flags = ("--infra", "aws", "--cpus", "2", "--num-nodes", "2", "--env", "SERVERS_PER_NODE=4", "--workdir", ENV)
-    head, worker = launch_recipe(lab, "sky/fleet.yaml", *flags, *KEEP_HOME)
-    report = check_rollouts(lab.train(f"https://{worker['ip']}:8443", 8, env=SECRET), 8, nodes=2)
-    assert report["status"]["slots"] == 8
-    assert all(node["sandbox"]["namespaces"] for node in report["status"]["nodes"])
-    assert not any((lab.disk(each) / "home/ubuntu/.aws/credentials").exists() for each in (head, worker))
-    lab.run("sky", "down", "-y", "plain")
-    assert lab.all_terminated()
+def test_a_budget_does_not_rent_more_than_was_asked_for(lab, budgeted):
+    rented = [(each["region"], each["spot"]) for name in BUDGETS for each in lab.instances(of=name)]
+    assert rented == [("us-east-1", False), ("us-west-2", False)]
+
+
+@pytest.mark.lab
+def test_a_fleet_lands_on_the_cheapest_offer_and_keeps_secrets(lab, orphan):
+    chosen, rollout = orphan
+    (instance,) = lab.instances(of="orphan")
+    assert (instance["region"], instance["spot"]) == (chosen["region"], chosen["spot"]) == ("us-west-2", True)
+    assert rollout["look"]["key"] == hashlib.sha256(API_KEY.encode()).hexdigest()
+
+    secret = (lab.home / ".envfleet/fleets/orphan/secret").read_text().strip()
+    places = (lab.home / ".sky", lab.home / "sky_logs", lab.disk(instance) / "home/ubuntu")
+    search = ("grep", "-rlF", "-D", "skip", "--exclude-dir=skypilot-runtime", "--exclude-dir=.cache")
+    assert lab.run(*search, "-e", secret, "-e", "a made-up key", *places, check=False).stdout == ""
+    assert not (lab.disk(instance) / "home/ubuntu/.aws/credentials").exists()
+
+
+@pytest.mark.lab
+def test_a_plain_recipe_serves_from_a_worker_over_tls_with_or_without_its_head(lab, headless):
+    before, after = headless
+    assert before["status"]["slots"] == 8
+    assert all(node["sandbox"]["namespaces"] for node in before["status"]["nodes"])
+    assert {each["node"] for each in after["rollouts"]} == {"node-1"}
+    assert not any((lab.disk(each) / "home/ubuntu/.aws/credentials").exists() for each in lab.instances(of="plain"))
 
 
 @pytest.mark.lab
@@ -136,27 +208,40 @@ def test_ctrl_c_in_mid_launch_leaves_nothing(lab):
     assert "halted" not in lab.run("envfleet", "status").stdout
 
 
-@pytest.mark.manual
-def test_a_fleet_lands_on_the_cheapest_offer_keeps_secrets_and_outlives_no_owner(lab):
-    key = "a made-up key with 'quotes' and $signs"
-    spec = lab.spec("orphan", ENV, resources=SPOT, idle_timeout=120, secrets=["API_KEY"])
-    (chosen,) = json.loads(lab.run("envfleet", "plan", spec, "--json").stdout)["chosen"]
-    lab.run("envfleet", "up", spec, "-y", env={"API_KEY": key})
-    (rollout,) = check_rollouts(lab.train("orphan", 1), 1, nodes=1)["rollouts"]
-    kill_controller_and_balancer(lab, "orphan")
-    (instance,) = lab.instances()
-    assert (instance["region"], instance["spot"]) == (chosen["region"], chosen["spot"]) == ("us-west-2", True)
-    assert rollout["look"]["key"] == hashlib.sha256(key.encode()).hexdigest()
-
-    secret = (lab.home / ".envfleet/fleets/orphan/secret").read_text().strip()
-    places = (lab.home / ".sky", lab.home / "sky_logs", lab.disk(instance) / "home/ubuntu")
-    search = ("grep", "-rlF", "-D", "skip", "--exclude-dir=skypilot-runtime", "--exclude-dir=.cache")
-    assert lab.run(*search, "-e", secret, "-e", "a made-up key", *places, check=False).stdout == ""
-    assert not (lab.disk(instance) / "home/ubuntu/.aws/credentials").exists()
-
-    until(lambda: not lab.instances("running"), PATIENCE)
+@pytest.mark.lab
+def test_a_failing_setup_leaves_nothing(lab, tmp_path):
+    env = write_files(shutil.copytree(ENV, tmp_path / "env"), {"setup.sh": "echo no such luck; exit 7"})
+    done = lab.run("envfleet", "up", lab.spec("broken", env), "-y", check=False)
+    assert done.returncode == 1 and "no such luck" in done.stderr
     assert lab.all_terminated()
+
+
+@pytest.mark.lab
+def test_a_machine_whose_controller_was_killed_ends_itself(lab, orphan):
+    until(lambda: not lab.instances("running", of="orphan"), PATIENCE)
+    assert lab.all_terminated(of="orphan")
     lab.run("envfleet", "down", "orphan")
+
+
+@pytest.mark.lab
+def test_a_worker_that_lost_its_head_powers_off(lab, headless):
+    until(lambda: not lab.instances("running", of="plain"), PATIENCE)
+    assert {each["head"]: each["state"] for each in lab.instances(of="plain")} == {True: "terminated", False: "stopped"}
+    lab.run("sky", "down", "-y", "plain")
+    assert lab.all_terminated(of="plain")
+
+
+@pytest.mark.lab
+def test_budgets_hold_with_the_controller_alive_or_killed(lab, budgeted):
+    done = finish(budgeted, check=False)
+    assert done.returncode and "budget" in done.stderr
+    for name, budget in BUDGETS.items():
+        until(lambda name=name: not lab.instances("running", of=name), PATIENCE)
+        assert lab.all_terminated(of=name)
+        (instance,) = lab.instances(of=name)
+        print(f"{name} spent ${billed(instance):.4f} of ${budget}")
+        assert billed(instance) < budget
+    lab.run("envfleet", "down", "unwatched")
 
 
 @pytest.mark.manual
@@ -182,7 +267,7 @@ def preempt_one_in_mid_run(lab, name, folder):
     out = folder / "out.jsonl"
     running = lab.start("envfleet", "run", name, "--tasks", write_tasks(lab, 24, pause=5), "--out", out)
     until(lambda: all(node["busy"] for node in lab.status(name)["nodes"]), PATIENCE)
-    lab.fault("dry-us-west-2")
+    lab.fault("no-capacity-us-west-2")
     lab.fault(f"terminate-{lab.instances()[0]['id']}")
     finish(running)
     assert any(result["recovered"] for result in all_scored(out, 24))
@@ -205,41 +290,15 @@ def update_under_open_rollouts(lab, spec, env, folder):
 
 
 @pytest.mark.manual
-def test_budgets_hold_with_the_controller_alive_or_killed_and_a_failing_setup_leaves_nothing(lab, tmp_path):
-    budgets = {"us-east-1": 0.019, "us-west-2": 0.021}  # Under twelve minutes of one machine.
-    watched = lab.spec("watched", ENV, resources=REGIONS[0], budget={"total": budgets["us-east-1"]})
-    unwatched = lab.spec("unwatched", ENV, resources=REGIONS[1], budget={"total": budgets["us-west-2"]})
-    running, _ = start_run(lab, watched, write_tasks(lab, 400, pause=10))
-    lab.run("envfleet", "up", unwatched, "-y")
-    kill_controller_and_balancer(lab, "unwatched")
-
-    # While the budgets run down. It is the only spot machine.
-    env = write_files(shutil.copytree(ENV, tmp_path / "env"), {"setup.sh": "echo no such luck; exit 7"})
-    done = lab.run("envfleet", "up", lab.spec("broken", env, resources=SPOT), "-y", check=False)
-    print(done.stderr)
-    assert done.returncode == 1 and "no such luck" in done.stderr
-    until(lambda: {each["state"] for each in lab.instances() if each["spot"]} == {"terminated"}, 30)
-
-    done = finish(running, check=False)
-    print(done.stderr[-2000:])
-    assert done.returncode and "budget" in done.stderr
-    until(lambda: not lab.instances("running"), PATIENCE)
-    assert lab.all_terminated()
-    spent = [(each["region"], billed(each)) for each in lab.instances() if not each["spot"]]
-    print(spent)
-    assert len(spent) == 2 and all(dollars < budgets[region] for region, dollars in spent)
-
-
-@pytest.mark.manual
 def test_no_capacity_and_a_blocked_port_each_say_so(lab):
     spec = lab.spec("unlucky", ENV)
-    lab.fault("dry-us-east-1")
-    drought = lab.fault("dry-us-west-2")
+    lab.fault("no-capacity-us-east-1")
+    sold_out = lab.fault("no-capacity-us-west-2")
     done = lab.run("envfleet", "up", spec, "-y", check=False)
     assert done.returncode == 1 and "no capacity" in done.stderr
     assert not lab.instances()
 
-    drought.unlink()
+    sold_out.unlink()
     lab.fault("block-8443")
     done = lab.run("envfleet", "up", spec, "-y", check=False)
     assert done.returncode == 1 and "port 8443" in done.stderr
@@ -248,16 +307,12 @@ def test_no_capacity_and_a_blocked_port_each_say_so(lab):
 
 
 @pytest.mark.manual
-def test_a_worker_that_lost_its_head_serves_on_and_then_powers_off(lab):
+def test_a_rendered_file_launches_and_serves(lab):
     rendered = lab.folder / "rendered.yaml"
-    rendered.write_text(lab.run("envfleet", "render", lab.spec("plain", ENV, nodes=2, idle_timeout=150)).stdout)
-    head, worker = launch_recipe(lab, rendered, "--env", "ENVFLEET_POWER_OFF_AFTER=5")
-    check_rollouts(lab.train(f"https://{head['ip']}:8443", 8, env=SECRET), 8, nodes=2)
-    lab.fault(f"terminate-{head['id']}")
-    until(lambda: len(lab.instances("running")) == 1)
-    check_rollouts(lab.train(f"https://{worker['ip']}:8443", 4, env=SECRET), 4, nodes=1)
-    until(lambda: lab.instances("stopped"), PATIENCE)
-    lab.run("sky", "down", "-y", "plain")
+    rendered.write_text(lab.run("envfleet", "render", lab.spec("rendered", ENV)).stdout)
+    (head,) = launch_recipe(lab, "rendered", rendered)
+    check_rollouts(lab.train(f"https://{head['ip']}:8443", 4, env=SECRET), 4, nodes=1)
+    lab.run("sky", "down", "-y", "rendered")
     assert lab.all_terminated()
 
 

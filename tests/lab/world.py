@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from envfleet.controller.providers.skypilot.task import requirements
+from envfleet.controller.providers.shipping import requirements
 from support import ROOT, until
 
 HERE = Path(__file__).parent
@@ -91,6 +91,7 @@ class Lab:
         self.folder = Path(tempfile.mkdtemp(prefix="run-", dir=BUILT))
         self.home = self.folder / "home"
         self._world, self._earlier = None, set()
+        self._aside = set()
 
     def __enter__(self):
         for name in ("tmp", "faults"):
@@ -120,9 +121,15 @@ class Lab:
         if not os.environ.get("SKYLAB_KEEP"):
             shutil.rmtree(self.folder, ignore_errors=True)
 
+    def set_aside(self, *names):
+        """Leave these fleets to run beside later tests, which see their instances only by asking for them."""
+        self._aside.update(names)
+
     def reset(self):
+        """End every fault, and every fleet that is not set aside."""
         for record in self.home.glob(".envfleet/fleets/*"):
-            self.run("envfleet", "down", record.name)
+            if record.name not in self._aside:
+                self.run("envfleet", "down", record.name)
         for instance in self.instances("running"):
             self.fault(f"terminate-{instance['id']}")
         until(lambda: not self.instances("running"), PATIENCE)
@@ -133,9 +140,9 @@ class Lab:
 
     def log_in(self):
         (self.home / ".aws").mkdir(exist_ok=True)
-        (self.home / ".aws/credentials").write_text(
-            "[default]\naws_access_key_id = testing\naws_secret_access_key = testing\n"
-        )
+        file = self.home / ".aws/credentials"
+        if not file.exists():  # A fleet that is set aside may be reading it.
+            file.write_text("[default]\naws_access_key_id = testing\naws_secret_access_key = testing\n")
 
     def log_out(self):
         shutil.rmtree(self.home / ".aws")
@@ -169,9 +176,9 @@ class Lab:
     def train(self, *arguments, env=None):
         return self.start(sys.executable, HERE / "trainer.py", *arguments, env=env)
 
-    def all_terminated(self):
+    def all_terminated(self, of=None):
         """A moment after moto says so, `ec2.py` does."""
-        return until(lambda: {instance["state"] for instance in self.instances()} == {"terminated"}, 30)
+        return until(lambda: {instance["state"] for instance in self.instances(of=of)} == {"terminated"}, 30)
 
     def processes(self, *words):
         """The processes of this world, off its nodes, that have all these words as arguments."""
@@ -181,10 +188,15 @@ class Lab:
                 found.append(process)
         return found
 
-    def instances(self, state=None):
+    def instances(self, state=None, of=None):
+        """The instances of the fleet named `of`, or else those that this test made."""
         assert self._alive()
         listed = json.loads((self.folder / "instances.json").read_text())
-        return [each for each in listed if state in (None, each["state"]) and each["id"] not in self._earlier]
+        listed = [each for each in listed if state in (None, each["state"])]
+        if of:
+            return [each for each in listed if _belongs(each, of)]
+        recent = [each for each in listed if each["id"] not in self._earlier]
+        return [each for each in recent if not any(_belongs(each, name) for name in self._aside)]
 
     def disk(self, instance):
         """What this instance has written. It stays readable after the instance is gone."""
@@ -228,6 +240,10 @@ def finish(process, check=True):
     out, err = process.communicate(timeout=PATIENCE)
     assert not check or process.returncode == 0, f"{process.args[9:]} exited {process.returncode}:\n{out}\n{err}"
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def _belongs(instance, fleet):
+    return fleet in instance["cluster"].split("-")
 
 
 def _namespace(process):
