@@ -10,7 +10,9 @@ from pathlib import Path
 
 from envfleet import auth
 from envfleet.client import Fleet
-from envfleet.client.connection import Session
+from envfleet.client.admin import Admin
+from envfleet.client.connection import Connection
+from envfleet.wire.endpoint import Endpoint
 from support import eventually, until
 
 PROBE = Path(__file__).parent / "core" / "probe"
@@ -71,9 +73,7 @@ class Rig:
 
     @contextlib.asynccontextmanager
     async def connect(self, url=None, ready=True, **credentials):
-        session = Session(url or self.url, **(credentials or {"secret": self.secret}))
-        await session.start()
-        fleet = Fleet(session)
+        fleet = Fleet(await Connection.to(Endpoint(url or self.url, **(credentials or {"secret": self.secret}))))
 
         async def serving():
             nodes = (await fleet.status())["nodes"]
@@ -111,6 +111,11 @@ class Rig:
         until(lambda: file.exists() or process.poll() is not None, 280)
         assert file.exists(), self.log(name)
         return f"http://127.0.0.1:{file.read_text()}"
+
+
+def ask(fleet, request, target=""):
+    """Send one of the protocol's requests, past the client's own rules."""
+    return Admin(fleet).connection.request(request, target)
 
 
 def port_of(url):

@@ -29,7 +29,7 @@ class Grant:
     rollout: str = ""
 
     def require(self, scope: Scope, rollout: str = "") -> None:
-        """Raise `Unauthorized` unless the token is as wide as `scope` and, if it is one rollout's, is this rollout's."""
+        """Raise unless the token is as wide as `scope` and, if it is for one rollout, is for this one."""
         if time.time() > self.expires + SKEW:
             raise Unauthorized("The token has expired.", hint="Get one with `envfleet token`.", reason="expired")
         if self.scope == "admin" or (self.scope == "trainer" and scope != "admin"):

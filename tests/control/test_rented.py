@@ -77,15 +77,15 @@ def test_down_from_a_new_process_checks_again_and_names_survivors(site):
 def test_with_the_controller_killed_a_node_ends_within_its_share(site):
     site.rented({"offers": [{"hourly_usd": 3600}]}, budget={"total": 9})
     up = site.start("-m", "envfleet", "up", site.file, "-y")
-    record = until(lambda: (r := load("demo", ended=True)) and any(shift.started for shift in r.shifts) and r)
+    record = until(lambda: (r := load("demo", ended=True)) and any(rental.started for rental in r.rentals) and r)
     until(lambda: not (r := load("demo")) or not r.nodes or r.nodes[0].machine.handle)
     up.kill()
     up.wait()
     record.controller.signal(signal.SIGKILL)
     agents = [ProcessId(**node.machine.handle) for node in load("demo", ended=True).nodes]
     until(lambda: not any(agent.alive() for agent in agents))
-    shift = record.shifts[0]
-    assert shift.deadline + record.shutdown - shift.started <= 9
+    rental = record.rentals[0]
+    assert rental.deadline + record.shutdown - rental.started <= 9
     assert 0 < json.loads(cli("cost", "demo", "--json").stdout)["spent_usd"] <= 9
 
 

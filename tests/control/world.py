@@ -1,23 +1,49 @@
-"""Stands where the controller's I/O does, in simulated time. Its machines bill by rules of their own."""
+"""The real controller in simulated time, over a cloud, a balancer and a disk of its own.
 
+The machines bill by rules that owe nothing to the ledger.
+"""
+
+import asyncio
 import math
+import selectors
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 from envfleet import LaunchError
 from envfleet.controller import offer_choice
-from envfleet.controller.providers.base import Offer
-from envfleet.controller.record import REACHABLE, FleetRecord
-from envfleet.controller.steering import Steering
+from envfleet.controller.commands import Apply, Scale
+from envfleet.controller.loop import Controller
+from envfleet.controller.providers.base import Offer, Provider
+from envfleet.controller.record import FleetRecord
 from envfleet.spec import Spec
+from envfleet.wire import messages
+from envfleet.wire.status import FleetStatus, NodeStatus, ProcessStatus
 
-CLOUD = SimpleNamespace(rents=True, grows=True, parallel=4, boot=120.0, shutdown=180.0, patience=600.0)
 STEP = 10
+
+
+class SimulatedLoop(asyncio.SelectorEventLoop):
+    """An event loop that skips its waits."""
+
+    def __init__(self, now):
+        self.now = now
+        selector = selectors.SelectSelector()
+        selector.select = self._skip
+        super().__init__(selector)
+        self._clock_resolution = 1e-6
+
+    def time(self):
+        return self.now
+
+    def _skip(self, seconds):
+        self.now += seconds
+        return []
 
 
 @dataclass
 class Host:
+    """A rented machine and its agent."""
+
     offer: Offer
     born: float
     deadline: float
@@ -27,23 +53,163 @@ class Host:
     frozen: bool = False
     busy: int = 0
     used: float = 0.0
+    revision: object = None
+
+
+class RecordInMemory(FleetRecord, dict=True):
+    """A record whose disk is always there, and may be full."""
+
+    disk_full = False
+    on_disk = True
+
+    def save(self):
+        if self.disk_full:
+            raise OSError(28, "No space left on device")
+
+    def archive(self):
+        self.archived = True
+
+
+class Commands(dict):
+    """The queue of commands, by serial."""
+
+    def waiting(self):
+        return list(self.values())
+
+    def discard(self, serial):
+        del self[serial]
+
+
+class Cloud(Provider):
+    """The world's machines, as the controller gets them."""
+
+    rents, parallel = True, 4
+
+    def __init__(self, world):
+        super().__init__(world.spec, "secret", Path("."))
+        self.world = world
+
+    async def launch(self, machine, deadline, report):
+        world = self.world
+        world.need_network()
+        if machine.offer in world.no_capacity:
+            raise LaunchError("No capacity.", reason="capacity")
+        world.hosts[machine.id] = Host(machine.offer, world.now, deadline, revision=self.spec.envs)
+        machine.url = "https://192.0.2.1:8700"
+        await asyncio.sleep(STEP)
+        if world.broken:
+            raise LaunchError("setup.sh failed.")
+
+    async def failure(self, machine):
+        self.world.need_network()
+        return "It is gone." if self.world.hosts[machine.id].ended <= self.world.now else None
+
+    async def remove(self, machine):
+        world = self.world
+        world.need_network()
+        world.removals.append(machine.id)
+        if machine.id in world.undeletable:
+            raise LaunchError("The delete was ignored.")
+        if host := world.hosts.get(machine.id):
+            host.ended, host.removed = min(host.ended, world.now), min(host.removed, world.now)
+
+    async def update(self, machine):
+        await asyncio.sleep(STEP)
+
+    async def logs(self, machine):
+        return ""
+
+
+class Balancer:
+    """What the controller sees of the world through its balancer."""
+
+    running = True
+
+    def __init__(self, world):
+        self.world = world
+
+    async def keep_running(self, tell):
+        pass
+
+    async def exchange(self, wanted):
+        world, listed = self.world, {node.id for node in wanted.nodes}
+        nodes = [node for node in world.statuses if node.id in listed]
+        busy, waiting = sum(node.busy for node in nodes), 0 if world.network_down else world.waiting
+        return FleetStatus(
+            name="demo", url="", slots=0, busy=busy, waiting=waiting, balancer=ProcessStatus(1), nodes=nodes
+        )
+
+    async def ask_node(self, node, request, timeout=30):
+        world, host = self.world, self.world.hosts[node]
+        world.need_network()
+        if host.frozen or host.ended <= world.now:
+            raise LaunchError("It does not answer.")
+        if isinstance(request, messages.Drain):
+            host.draining = True
+        elif isinstance(request, messages.Extend):
+            host.deadline = request.deadline
+        elif world.cloud.spec.envs.get("BREAKS") == node:
+            raise LaunchError("Bad import.")
+        else:
+            host.revision = world.cloud.spec.envs
+
+    async def close(self):
+        pass
 
 
 class World:
+    """One fleet, with what a test can do to it. Each test's fixture closes it."""
+
     def __init__(self, offers=None, **keys):
         self.spec = Spec(name="demo", env=Path("."), provider="skypilot", **keys)
-        self.now = 1e6
         usable = offer_choice.usable(offers or [Offer(2.0)], self.spec.budget)
-        self.record = FleetRecord("demo", self.spec.model_dump(mode="json"), self.now, usable, CLOUD.shutdown)
-        self.hosts, self.dry, self.broken, self.demand, self.blocked = {}, set(), False, 0, False
-        self.hears_farewells = False  # A node that ends itself shows as draining for a moment.
+        self.loop, self.cloud, self.commands = SimulatedLoop(1e6), Cloud(self), Commands()
+        self.record = RecordInMemory("demo", self.spec.model_dump(mode="json"), self.now, usable, Cloud.shutdown)
+        self.hosts, self.statuses, self.removals = {}, [], []
+        self.demand = self.waiting = self.serial = 0
+        self.no_capacity, self.undeletable = set(), set()
+        self.broken = self.blocked = self.network_down = False
+        self.hears_endings = False  # A node that ends itself shows as draining for a moment.
+        self._running = None
         self.restart_controller()
 
+    @property
+    def now(self):
+        return self.loop.now
+
     def restart_controller(self):
-        self.steering = Steering(self.record, CLOUD, self.now)
+        self.kill_controller()
+        if self.record.phase != "ended":
+            self.controller = Controller(self.record, self.cloud, Balancer(self), self.commands, self.loop.time, STEP)
+            self._running = self.loop.create_task(self.controller.run())
 
     def kill_controller(self):
-        self.steering = None
+        """Any error that a task has met is raised here, so that no bug of the controller's goes unseen."""
+        running, self._running = self._running, None
+        while tasks := asyncio.all_tasks(self.loop):
+            for task in tasks:
+                task.cancel()
+            self.loop.run_until_complete(asyncio.wait(tasks))
+        if running is not None and not running.cancelled() and not isinstance(running.exception(), LaunchError):
+            running.result()
+
+    def close(self):
+        self.kill_controller()
+        self.loop.close()
+
+    def need_network(self):
+        if self.network_down:
+            raise LaunchError("The network is unreachable.")
+
+    def scale(self, size):
+        self.serial += 1
+        self.commands[self.serial] = Scale(self.serial, size)
+        return self.serial
+
+    def apply(self, **changes):
+        self.serial += 1
+        self.commands[self.serial] = Apply(self.serial, self.spec.model_dump(mode="json") | changes)
+        return self.serial
 
     def preempt(self, name):
         self.hosts[name].ended = self.hosts[name].removed = self.now
@@ -59,59 +225,34 @@ class World:
 
     def run(self, seconds):
         for _ in range(seconds // STEP):
-            self.now += STEP
-            status = self._status()
-            if self.steering and self.record.phase != "ended":
-                self.steering.observe(status, self.now)
-                self.steering.step(self.now)
-                self._do_chores()
+            self._advance_hosts()
+            self.loop.run_until_complete(asyncio.sleep(STEP))
+        return self
+
+    def stall_controller(self, seconds):
+        """Let time pass for the machines alone. What the controller sees next is still from before."""
+        seen = self.statuses
+        for _ in range(seconds // STEP):
+            self.loop.now += STEP
+            self._advance_hosts()
+        self.statuses = seen
+        self.loop.run_until_complete(asyncio.sleep(STEP))
         return self
 
     def _end(self, host):
-        return min(host.removed, min(host.ended, host.deadline) + CLOUD.shutdown)
+        return min(host.removed, min(host.ended, host.deadline) + Cloud.shutdown)
 
-    def _status(self):
-        left, views = self.demand, []
+    def _advance_hosts(self):
+        self.waiting, self.statuses = self.demand, []
         for name, host in self.hosts.items():
-            if host.busy or self.now <= host.born + CLOUD.boot:
+            if host.busy or self.now <= host.born + Cloud.boot:
                 host.used = self.now
             if self.now >= min(host.deadline, host.used + self.spec.idle_timeout) or (host.draining and not host.busy):
                 host.ended = min(host.ended, self.now)
-            state = "starting" if self.now < host.born + CLOUD.boot else "draining" if host.draining else "ready"
-            if host.ended <= self.now or host.frozen or self.blocked:
-                state = "draining" if self.hears_farewells and host.ended == self.now else "unreachable"
+            state = "starting" if self.now < host.born + Cloud.boot else "draining" if host.draining else "ready"
+            if host.ended <= self.now or host.frozen or self.blocked or self.network_down:
+                state = "draining" if self.hears_endings and host.ended == self.now else "unreachable"
             room = {"ready": self.spec.slots_per_node, "draining": max(0, host.busy - 1)}.get(state, 0)
-            host.busy = min(left, room)
-            left -= host.busy
-            views.append({"id": name, "state": state, "busy": host.busy, "slots": 4, "opened": 0, "busy_seconds": 0})
-        listed = {node.id for node in self.record.within(*REACHABLE)}
-        return {"busy": self.demand - left, "waiting": left, "nodes": [view for view in views if view["id"] in listed]}
-
-    def _do_chores(self):
-        steering, record = self.steering, self.record
-        ending = record.phase == "ending"
-        for chore, node in [("remove", node) for node in record.nodes] if ending else steering.chores():
-            host, watch = self.hosts.get(node.id), steering.watches[node.id]
-            if chore == "launch" and node.phase == "queued":
-                node.shift.started, watch.deadline = self.now, node.shift.deadline
-                steering.move(node, "starting")
-                if node.machine.offer in self.dry:
-                    steering.lose(node, LaunchError("No capacity.", reason="capacity"), self.now)
-                    record.retire(node, self.now)
-                    continue
-                self.hosts[node.id] = Host(node.machine.offer, self.now, node.shift.deadline)
-                node.machine.url = "https://192.0.2.1:8700"
-                if self.broken:
-                    steering.lose(node, LaunchError("setup.sh failed."), self.now)
-            elif chore == "probe" and host.ended <= self.now:
-                steering.lose(node, LaunchError("It is gone."), self.now)
-            elif chore == "drain":
-                host.draining = watch.told_to_drain = True
-            elif chore == "extend":
-                host.deadline = watch.deadline = node.shift.deadline
-            elif chore == "remove":
-                if host:
-                    host.ended, host.removed = min(host.ended, self.now), min(host.removed, self.now)
-                record.retire(node, self.now)
-        if ending:
-            record.phase = "ended"
+            host.busy = min(self.waiting, room)
+            self.waiting -= host.busy
+            self.statuses.append(NodeStatus(id=name, state=state, busy=host.busy, slots=4))

@@ -11,8 +11,11 @@ import pytest
 
 from core.helpers import Relay, appears, boxes, python, sh, sleeper, status_is
 from envfleet import CallTimeout, FleetBusy, LimitExceeded, RolloutLost, Unauthorized, auth
-from envfleet.client.connection import Session
-from rig import PROBE, Rig, port_of
+from envfleet.client.admin import Admin
+from envfleet.client.connection import Connection
+from envfleet.wire import messages
+from envfleet.wire.endpoint import Endpoint
+from rig import PROBE, Rig, ask, port_of
 from support import eventually, until
 
 
@@ -47,7 +50,7 @@ async def test_lost_replies_cost_no_slot_and_repeat_no_call(rig):
             call = asyncio.create_task(rollout.call("add", {"n": 1}))
 
             async def ran():
-                return (await watcher._session.request("record", rollout.id))["calls"]
+                return (await ask(watcher, messages.FindRecord(rollout.id))).calls
 
             await eventually(ran)
             relay.cut()
@@ -70,8 +73,8 @@ async def test_two_balancers_never_book_one_slot_twice(rig):
     async with rig.connect() as one, rig.connect(other) as two:
         await asyncio.gather(*(play(fleet) for fleet in [one, two] * 20))
         async with one.rollout(task={"start": 4}) as rollout:
-            reply = await two._session.request("call", rollout.id, {"tool": "add", "args": {"n": 1}})
-    assert most <= 2 and reply["structured"] == 5
+            reply = await ask(two, messages.Call("add", {"n": 1}), rollout.id)
+    assert most <= 2 and reply.structured == 5
 
 
 async def test_content_crosses_the_network_once_and_copies_are_separate(rig):
@@ -89,40 +92,39 @@ async def test_content_crosses_the_network_once_and_copies_are_separate(rig):
 
 async def test_tokens_are_scoped_on_balancer_and_node(rig):
     async with rig.connect(token=rig.token()) as fleet, fleet.rollout() as mine, fleet.rollout() as other:
-        stolen = Session(rig.url, token=mine.mcp_url.rpartition("/")[2])
-        await stolen.start()
-        assert await stolen.request("touch", mine.id) == {}
-        for op, rollout in [
-            ("touch", other.id),
-            ("close", other.id),
-            ("open", "new"),
-            ("status", ""),
-            ("fork", mine.id),
+        stolen = await Connection.to(Endpoint(rig.url, token=mine.mcp_url.rpartition("/")[2]))
+        assert await stolen.request(messages.Touch(), mine.id) == messages.Done()
+        for request, rollout in [
+            (messages.Touch(), other.id),
+            (messages.Close(), other.id),
+            (messages.Open(), "new"),
+            (messages.GetStatus(), ""),
+            (messages.Fork("twin"), mine.id),
         ]:
             with pytest.raises(Unauthorized):
-                await stolen.request(op, rollout)
+                await stolen.request(request, rollout)
         await stolen.close()
         with pytest.raises(Unauthorized):
-            await fleet._session.request("configure", body={"nodes": []})
+            await ask(fleet, messages.Configure([]))
         for path in ("/node/link", f"/node/files/{mine.id}?path=x"):
             for headers, status in [({}, 401), ({"Authorization": f"Bearer {rig.token()}"}, 403)]:
-                async with fleet._session.http.get(rig.node_urls[0] + path, headers=headers) as response:
+                async with Admin(fleet).connection.http.get(rig.node_urls[0] + path, headers=headers) as response:
                     assert response.status == status
     with pytest.raises(Unauthorized, match="not from this fleet"):
-        await Session(rig.url, secret=auth.new_secret()).start()
+        await Connection.to(Endpoint(rig.url, secret=auth.new_secret()))
 
 
 async def test_a_link_outlives_its_token_only_if_it_can_renew(rig, monkeypatch):
     lifetime = 5 - auth.SKEW
     monkeypatch.setattr("envfleet.wire.endpoint.TOKEN_LIFETIME", lifetime)
     async with rig.connect() as renewing, renewing.rollout() as rollout:
-        first_link = renewing._session._line.link
-        fixed = Session(rig.url, token=auth.mint(rig.secret, "trainer", lifetime))
-        await fixed.start()
+        first_link = Admin(renewing).connection.dialer.link
+        fixed = await Connection.to(Endpoint(rig.url, token=auth.mint(rig.secret, "trainer", lifetime)))
         with pytest.raises(Unauthorized, match="expired"):
-            await eventually(lambda: fixed.request("ping"))
+            while await fixed.request(messages.Ping()):
+                await asyncio.sleep(0.05)
         await fixed.close()
-        await eventually(lambda: renewing._session._line.link not in (None, first_link))
+        await eventually(lambda: Admin(renewing).connection.dialer.link not in (None, first_link))
         assert (await rollout.call("add", {"n": 1})).text == "1"
 
 
@@ -197,7 +199,7 @@ async def test_a_gigabyte_goes_both_ways_and_a_broken_download_leaves_no_file(ri
             await eventually(lambda: any(file.stat().st_size for file in tmp_path.glob("out/.*")))
             relay.muted = True
             with pytest.raises(RolloutLost):
-                await fleet._session.request("call", rollout.id, {"tool": "die"})
+                await ask(fleet, messages.Call("die", {}), rollout.id)
             relay.cut()
             with pytest.raises(RolloutLost):
                 await download
@@ -207,13 +209,13 @@ async def test_a_gigabyte_goes_both_ways_and_a_broken_download_leaves_no_file(ri
 async def test_leases_expire_only_when_the_owner_is_gone(tmp_path):
     with Rig(tmp_path, PROBE, servers_per_node=2, lease_timeout=3) as rig:
         async with rig.connect() as fleet, fleet.rollout() as thinking:
-            await fleet._session.request("open", "orphan")
+            orphan = await ask(fleet, messages.Open(), "orphan")
             time.sleep(9)  # Not even the trainer's event loop runs.
             async with fleet.rollout() as later:
                 assert (await later.call("add", {"n": 1})).text == "1"
             assert (await thinking.call("add", {"n": 1})).text == "1"
             with pytest.raises(RolloutLost, match="lease"):
-                await fleet._session.request("touch", "orphan")
+                await ask(fleet, messages.Touch(), orphan.id)
 
 
 async def test_a_node_restarted_on_its_port_gives_no_blank_state(tmp_path):
@@ -272,7 +274,7 @@ async def test_a_passed_deadline_reaches_the_trainer_as_the_budget(tmp_path):
     with Rig(tmp_path, PROBE, recovery="replay", budget={"total": 1}) as rig:
         async with rig.connect() as fleet:
             rollout = await fleet.rollout()
-            await fleet._session.request("node", body={"id": "n0", "op": "extend", "body": {"deadline": time.time()}})
+            await ask(fleet, messages.Extend(time.time()), "n0")
             for attempt in (rollout.call("wait_for", {"name": "never"}), fleet.rollout()):
                 with pytest.raises(LimitExceeded, match="budget ran out"):
                     await attempt

@@ -7,7 +7,8 @@ import pytest
 
 from core.helpers import python, sh, status_is
 from envfleet import CallTimeout, LaunchError, RolloutLost
-from rig import PROBE, Rig
+from envfleet.wire import messages
+from rig import PROBE, Rig, ask
 from support import write_files
 
 SOURCE = (PROBE / "environment.py").read_text()
@@ -84,14 +85,13 @@ async def test_numpy_is_preloaded_and_its_streams_differ(tmp_path):
 
 async def test_a_reload_changes_new_rollouts_and_spares_open_ones(tmp_path):
     env = write_files(tmp_path / "env", {"environment.py": SOURCE})
-    reload = {"id": "n0", "op": "reload"}
     with Rig(tmp_path, env, servers_per_node=2) as rig:
         async with rig.connect() as fleet, fleet.rollout() as old:
             write_files(env, {"environment.py": "this is not Python"})
             with pytest.raises(LaunchError, match="NameError"):
-                await fleet._session.request("node", body=reload)
+                await ask(fleet, messages.Reload(), "n0")
             write_files(env, {"environment.py": SOURCE.replace("self.total += n", "self.total += 10 * n")})
-            await fleet._session.request("node", body=reload)
+            await ask(fleet, messages.Reload(), "n0")
             async with fleet.rollout() as new:
                 assert [(await each.call("add", {"n": 1})).text for each in (old, new)] == ["1", "10"]
 

@@ -8,7 +8,8 @@ import pytest
 
 from core.helpers import sleeper
 from envfleet import CallTimeout, RewardError, RolloutLost
-from rig import Rig
+from envfleet.wire import messages
+from rig import Rig, ask
 from support import eventually, until, write_files
 
 RAW = (Path(__file__).parent / "servers" / "raw.py").read_text()
@@ -56,7 +57,7 @@ async def test_every_revision_and_untidy_output(tmp_path):
                 assert json.loads((await rollout.call(f"{name}_noisy")).text)["id"] == "mine"
             assert json.loads((await rollout.call("wrapped_about")).text) == [[REVISIONS[0], "a b; $HOME"], "hard"]
             assert (await rollout.call("about")).is_error
-            log = (await fleet._session.request("record", rollout.id))["stderr"]
+            log = (await ask(fleet, messages.FindRecord(rollout.id))).stderr
             assert "last words" in log and len(log) < 20_000
             with pytest.raises(RewardError, match="no reward_fn"):
                 await rollout.reward("", "")

@@ -1,14 +1,12 @@
 """Frames, stdio and MCP configs: what is well formed survives, and the rest is refused in so many words."""
 
-import asyncio
 import contextlib
 import json
+import math
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from aiohttp import WSMsgType
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from core.test_properties import seeded
@@ -16,7 +14,10 @@ from envfleet import SpecError
 from envfleet.runtimes import stdio
 from envfleet.runtimes.mcp import config
 from envfleet.wire import protocol
-from envfleet.wire.link import MAX_FRAME, Link
+from envfleet.wire.link import MAX_FRAME, Inbox, Outbox
+from envfleet.wire.messages import Call
+from envfleet.wire.protocol import PIECE, Envelope
+from envfleet.wire.values import check_value
 
 texts = st.text('a \n\0"\\é😀\u2028', max_size=8) | st.just("\ud800")
 leaves = (
@@ -27,65 +28,64 @@ values = st.recursive(
 )
 
 
-class Socket:
-    def __init__(self, frames=()):
-        self.frames = list(frames)
-
-    async def send_bytes(self, data):
-        self.frames.append(data)
-
-    async def receive(self):
-        if not self.frames:
-            return SimpleNamespace(type=WSMsgType.CLOSED)
-        return SimpleNamespace(type=WSMsgType.BINARY, data=self.frames.pop(0))
+def framed(envelopes):
+    outbox, frames = Outbox(), []
+    for envelope in envelopes:
+        outbox.add(envelope)
+    while outbox.size:
+        frames.append(protocol.encode(outbox.next_frame()))
+    return frames
 
 
-async def received(frames):
-    messages = []
-    await Link(Socket(frames))._read(lambda *message: messages.append(message))
-    return messages
-
-
-async def framed(messages):
-    link = Link(socket := Socket())
-    for message in messages:
-        link.send(*message)
-    writing = asyncio.create_task(link._write())
-    while link._backlog:
-        await asyncio.sleep(0)
-    writing.cancel()
-    return socket.frames
+def received(frames):
+    inbox = Inbox()
+    return [envelope for frame in frames for envelope in inbox.feed(frame)]
 
 
 @seeded
-@given(st.dictionaries(texts, values, max_size=3))
-def test_any_json_body_round_trips(body):
-    assert json.dumps(protocol.unpack(protocol.pack(body))) == json.dumps(body)
-    assert list(stdio.Lines(stdio.Tail()).feed(stdio.encode({"id": 1, "x": body}))) == [{"id": 1, "x": body}]
+@given(values | st.sampled_from([math.inf, -math.inf, math.nan]))
+def test_any_json_value_round_trips_on_a_link_and_on_a_pipe(value):
+    check_value(value, "args")
+    assert json.dumps(protocol.unpack(protocol.pack(Call("t", value)), Call).args) == json.dumps(value)
+    (line,) = stdio.Lines(stdio.Tail()).feed(stdio.encode({"id": 1, "x": value}))
+    assert json.dumps(line["x"]) == json.dumps(value)
+
+
+SIZES = [0, 1, PIECE // 2, PIECE, PIECE + 1, 3 * PIECE]
 
 
 @seeded
-@given(st.lists(st.sampled_from([0, 1, protocol.PIECE, protocol.PIECE + 1, 3 * protocol.PIECE]), max_size=8))
-def test_messages_of_any_size_arrive_whole_in_bounded_frames(sizes):
-    messages = [(number + 1, "call", "r", "k", bytes([number]) * size) for number, size in enumerate(sizes)]
-    frames = asyncio.run(framed(messages))
-    assert sorted(asyncio.run(received(frames))) == messages
+@given(st.lists(st.tuples(st.sampled_from(["a", "b", ""]), st.sampled_from(SIZES), st.booleans()), max_size=14))
+@example([("a", PIECE, False)] * 3 + [("a", PIECE + 1, False), ("a", 1, False)])
+def test_each_rollouts_messages_arrive_whole_and_in_order_in_bounded_frames(steps):
+    outbox, sent, frames = Outbox(), [], []
+    for number, (target, size, then_write) in enumerate(steps, 1):
+        sent.append(Envelope(number, "call", target, "k", bytes([number]) * size))
+        outbox.add(sent[-1])
+        if then_write:
+            frames.append(protocol.encode(outbox.next_frame()))
+    while outbox.size:
+        frames.append(protocol.encode(outbox.next_frame()))
+    arrived = received(frames)
+    assert sorted(arrived, key=lambda envelope: envelope.number) == sent
+    for target in "ab":
+        assert [each for each in arrived if each.target == target] == [each for each in sent if each.target == target]
     assert all(len(frame) <= MAX_FRAME for frame in frames)
 
 
-async def test_a_small_message_overtakes_a_large_one():
-    frames = await framed([(1, "call", "a", "", bytes(20 * protocol.PIECE)), (2, "call", "b", "", b"small")])
-    assert [message[0] for message in await received(frames[:1])] == [2]
+@pytest.mark.parametrize(("target", "order"), [("other", [2, 1]), ("same", [1, 2])])
+def test_a_small_message_overtakes_only_another_rollouts_large_one(target, order):
+    frames = framed([Envelope(1, "call", "same", "", bytes(20 * PIECE)), Envelope(2, "call", target, "", b"small")])
+    assert [envelope.number for envelope in received(frames)] == order
 
 
 @seeded
 @given(st.integers(0, 60), st.binary(max_size=6), st.integers(0, 6))
 def test_a_damaged_frame_ends_the_link_or_gives_typed_messages(at, junk, cut):
-    good = protocol.encode([(1, "call", "rollout", "key", protocol.pack({"tool": "add", "args": {"n": [1.5, None]}}))])
-    for message in asyncio.run(received([good[:at] + junk + good[at + cut :]])):
-        assert [type(part) for part in message] == [int, str, str, str, bytes]
-        with contextlib.suppress(SpecError):
-            assert isinstance(protocol.unpack(message[4]), dict)
+    good = protocol.encode([Envelope(1, "call", "rollout", "key", protocol.pack(Call("add", {"n": [1.5, None]})))])
+    with contextlib.suppress(ValueError, SpecError):
+        for envelope in received([good[:at] + junk + good[at + cut :]]):
+            assert isinstance(protocol.unpack(envelope.body, Call).tool, str)
 
 
 @seeded

@@ -140,8 +140,8 @@ def test_the_gate_keeps_its_order_and_starves_nobody(events):
 @seeded
 @given(st.lists(st.tuples(st.sampled_from(["send", "finish"]), names), max_size=60))
 def test_a_request_runs_once_and_a_dropped_reply_is_never_run_again(events):
-    shelf = replies.Shelf()
-    kept, running, runs, heard = replies.Replies(shelf), {}, [], []
+    large_replies = replies.LargeReplies()
+    kept, running, runs, heard = replies.Replies(large_replies), {}, [], []
     large = bytes(replies.MAX_KEPT_BYTES // 2)
     for event, key in events:
         if event == "finish" and key in running:
@@ -155,8 +155,8 @@ def test_a_request_runs_once_and_a_dropped_reply_is_never_run_again(events):
                 if once is not None:
                     running[key] = once
                     runs.append(key)
-        assert shelf.total <= replies.MAX_KEPT_BYTES
+        assert large_replies.total <= replies.MAX_KEPT_BYTES
     assert len(runs) == len(set(runs))
     assert all(body is large if key < "d" else body == key.encode() for key, body in heard)
     kept.clear()
-    assert shelf.total == 0
+    assert large_replies.total == 0

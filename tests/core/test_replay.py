@@ -4,7 +4,8 @@ import pytest
 
 from core.helpers import python, sh, status_is
 from envfleet import CallTimeout, RolloutLost
-from rig import PROBE, Rig
+from envfleet.wire import messages
+from rig import PROBE, Rig, ask
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +17,7 @@ def rig(tmp_path_factory):
 async def kill_server(fleet, rollout):
     """From outside the client, so that the call is not part of what is replayed."""
     with pytest.raises(RolloutLost):
-        await fleet._session.request("call", rollout._life, {"tool": "die"})
+        await ask(fleet, messages.Call("die", {}), (await ask(fleet, messages.FindRecord(rollout.id))).id)
 
 
 async def test_a_rollout_moves_when_its_node_dies(tmp_path):
@@ -31,10 +32,10 @@ async def test_a_rollout_moves_when_its_node_dies(tmp_path):
             rig.nodes[int(before[1:])].kill()
             rig.nodes[int(before[1:])].wait()
             results = await asyncio.gather(*(rollout.call("add", {"n": 1}) for _ in range(3)))
-            assert sorted(result.text for result in results) == ["4", "5", "6"]
+            assert [result.text for result in results] == ["4", "5", "6"]
             assert (rollout.id, rollout.recoveries) == (name, 1) and rollout.node != before
             assert await rollout.read("note") == b"ab\n" and len(await rollout.read("big")) == 100_000
-            assert (await fleet._session.request("record", name))["recovered"]
+            assert (await ask(fleet, messages.FindRecord(name))).recovered
 
 
 async def test_a_different_result_is_a_loss_that_says_where(rig):

@@ -11,8 +11,7 @@ import urllib.request
 from pathlib import Path
 
 from envfleet.auth import new_secret
-from envfleet.balancer.app import mount
-from envfleet.balancer.router import Hub
+from envfleet.balancer.app import mounted
 from envfleet.wire.access import application
 from support import ROOT, cli, peer_python, until, write_files
 
@@ -109,10 +108,9 @@ class Api:
 
 async def served_routes():
     """(method, path) of every route that a balancer has."""
-    hub, app = Hub("routes", secret := new_secret()), application(secret)
-    mount(app, hub)
-    await hub.close()
-    return {(route.method, route.resource.canonical) for route in app.router.routes() if route.method != "HEAD"}
+    app = application(secret := new_secret())
+    async with mounted(app, "routes", secret):
+        return {(route.method, route.resource.canonical) for route in app.router.routes() if route.method != "HEAD"}
 
 
 def run(python, script, *args, **options):

@@ -66,7 +66,7 @@ async def test_no_route_loads_a_pickle(api, tmp_path):
 
 def test_only_the_guests_that_read_an_environment_folder_unpickle():
     source = ROOT / "src" / "envfleet"
-    parts = ("balancer", "node", "wire", "runtimes")
+    parts = ("balancer", "node", "wire", "runtimes", "guest")
     files = [path for part in parts for path in (source / part).rglob("*.py")]
     users = {path.name for path in files if re.search(r"(?m)^\s*(import|from) \w*pickle", path.read_text())}
     assert users == {"bundle.py", "benchmax.py"}

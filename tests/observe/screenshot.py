@@ -15,6 +15,7 @@ from pathlib import Path
 
 from envfleet import FleetError
 from observe.browser import open_page
+from observe.notes import report_cost
 from rig import Rig
 
 SECONDS = 110
@@ -39,16 +40,14 @@ async def play(fleet, chance, delay):
 async def scene(folder):
     with Rig(folder, Path(__file__).with_name("noisy"), nodes=6, servers_per_node=8, name="demo") as rig:
         async with rig.connect() as fleet, open_page(folder / "profile") as page:
-            nodes = [{"id": node["id"], "url": node["url"]} for node in (await fleet.status())["nodes"]]
-            await fleet._session.request("configure", body={"nodes": nodes})
+            await report_cost(fleet)
             size = {"width": 1400, "height": 890, "deviceScaleFactor": 1, "mobile": False}
             await page.send("Emulation.setDeviceMetricsOverride", **size)
             await page.send("Page.navigate", url=f"{rig.url}/dashboard/#token={rig.token('viewer')}")
             players = [asyncio.create_task(play(fleet, random.Random(number), number)) for number in range(64)]
             started = time.monotonic()
             while (elapsed := time.monotonic() - started) < SECONDS:
-                cost = {"spent_usd": elapsed * 9 / 3600, "hourly_usd": 9, "budget_usd": 1}
-                await fleet._session.request("configure", body={"nodes": nodes, "notes": {"cost": cost}})
+                await report_cost(fleet, spent_usd=elapsed * 9 / 3600, hourly_usd=9, budget_usd=1)
                 if elapsed > SECONDS - 14:
                     rig.nodes[2].send_signal(signal.SIGSTOP)
                 await asyncio.sleep(2)

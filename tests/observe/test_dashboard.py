@@ -10,6 +10,7 @@ import pytest
 import envfleet
 from envfleet import auth, tls
 from observe.browser import CHROMIUM, open_page
+from observe.notes import report_cost
 from rig import Rig
 from support import ROOT, cli, eventually
 
@@ -70,9 +71,7 @@ async def test_the_page_follows_a_fleet_through_a_queue_and_failures(tmp_path, p
         await page.wait_for_text("#failing", "Nothing")
 
         async with rig.connect() as fleet:
-            nodes = [{"id": node["id"], "url": node["url"]} for node in (await fleet.status())["nodes"]]
-            notes = {"cost": {"spent_usd": 3.25, "hourly_usd": 1, "budget_usd": 20}}
-            await fleet._session.request("configure", body={"nodes": nodes, "notes": notes, "closed": None})
+            await report_cost(fleet, spent_usd=3.25, hourly_usd=1, budget_usd=20)
             holder = await fleet.rollout()
             waiter = asyncio.ensure_future(fleet.rollout())
             await page.wait_for_text("#bottleneck", "1 waiting now")

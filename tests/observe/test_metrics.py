@@ -1,7 +1,5 @@
 import json
 import time
-from collections import Counter
-from types import SimpleNamespace
 from unittest.mock import ANY
 
 import aiohttp
@@ -10,8 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import envfleet
 from envfleet.balancer.observe.monitor import Monitor
-from envfleet.wire.histogram import Histogram
-from rig import Rig
+from envfleet.balancer.router import Router
+from envfleet.wire import messages
+from observe.notes import report_cost
+from rig import Rig, ask
 from support import ROOT, eventually
 
 NOISY = ROOT / "tests/observe/noisy"
@@ -52,9 +52,7 @@ async def test_metrics_follow_the_fleet_and_outlive_its_nodes(tmp_path):
                 with pytest.raises(envfleet.FleetBusy):
                     await fleet.rollout(wait=0.01)
                 await scrape_until(rig, slots=1, busy_slots=1, **{"nodes/ready": 1, "rollouts_ended_total/busy": 1})
-            cost = {"spent_usd": 1.5, "hourly_usd": None, "budget_usd": 20}
-            nodes = [{"id": node["id"], "url": node["url"]} for node in (await fleet.status())["nodes"]]
-            await fleet._session.request("configure", body={"nodes": nodes, "notes": {"cost": cost}, "closed": None})
+            await report_cost(fleet, spent_usd=1.5, hourly_usd=None, budget_usd=20)
             before = await scrape_until(
                 rig, busy_slots=0, spent_usd=1.5, **{"rollouts_ended_total/reward": 1, "node_cpus/n0": ANY}
             )
@@ -67,7 +65,7 @@ async def test_metrics_follow_the_fleet_and_outlive_its_nodes(tmp_path):
             assert before["cpu_seconds_total"] > 0 and before["node_memory_bytes/n0"] > 2**20
             assert before["budget_usd"] == 20 and "hourly_usd" not in before
 
-            await fleet._session.request("configure", body={"nodes": [], "notes": {}, "closed": None})
+            await ask(fleet, messages.Configure([]))
             after = await scrape_until(rig, slots=0, **{"nodes/ready": 0})
             counters = [name for name in before if "_total" in name or "_bucket" in name]
             assert all(after[name] >= before[name] for name in counters)
@@ -99,14 +97,16 @@ async def test_a_replayed_rollout_is_marked(tmp_path):
 async def test_nodes_are_asked_only_for_a_watcher_and_once_for_many(monkeypatch):
     asked = []
 
-    async def ask_all(op, body):
-        asked.append(op)
+    async def ask_all(request):
+        asked.append(request.op)
         return {}
 
-    status = {"slots": 0, "busy": 0, "waiting": 0, "nodes": []}
-    monitor = Monitor(SimpleNamespace(status=lambda: status, ask_all=ask_all, waits=Histogram(), outcomes=Counter()))
+    router = Router("idle", "secret")
+    await router.nodes.close()
+    monkeypatch.setattr(router.nodes, "ask_all", ask_all)
+    monitor = Monitor(router)
     monitor.sample(0)
-    assert not asked and len(monitor.history.since(time.monotonic() - 1000)) == 1
+    assert not asked and len(monitor.samples.since(time.monotonic() - 1000)) == 1
 
     monkeypatch.setattr("envfleet.balancer.observe.monitor.FRESH_SECONDS", 1000)
     for _ in range(5):

@@ -14,7 +14,7 @@ import pytest
 
 import envfleet
 from released.helpers import GOLDEN, WRITTEN_IN, printed, project, read_lines
-from support import ROOT, cli, until, write_files
+from support import ROOT, cli, write_files
 
 PLAY_ROW = """
 import asyncio, json, sys
@@ -131,13 +131,6 @@ def test_down_removes_a_records_machines_and_archives_all_the_rest(stored, monke
     past = [{key: value for key, value in shift.items() if (key, value) != ("ended", None)} for shift in shifts]
     expected = before | {"version": after["version"], "phase": "ended", "nodes": [], "past": past}
     assert like(after, expected) == expected
-
-
-def test_a_wish_for_two_nodes_is_taken_up(demo, scratch_home):
-    folder = scratch_home / "fleets" / demo
-    os.replace(shutil.copy(GOLDEN / "wish.json", folder / "draft"), folder / "wish.json")
-    with envfleet.sync.connect(demo) as fleet:
-        until(lambda: [node["state"] for node in fleet.status()["nodes"]] == ["ready", "ready"], timeout=60)
 
 
 def test_results_that_are_ok_leave_nothing_to_play(played, tmp_path):

@@ -111,7 +111,6 @@ def records(envfleet):
             stack.enter_context(fleet.rollout())
         start("scale", "demo", 2)
         until(lambda: "draining" in stages())
-        shutil.copy(HOME / "fleets/demo/wish.json", GOLDEN)
         write_files(WORK / "rented", {"env/setup.sh": "sleep 60"})  # An update that is still under way.
         start("up", project(WORK / "rented", factor=2, nodes=3, **rented), "-y")
         until(lambda: stages() == ["draining", "serving", "updating", "uploading"])

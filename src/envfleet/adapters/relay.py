@@ -78,6 +78,6 @@ class Relay:
             # An error would be retried or shown. The rollout keeps the fault, which stops it before the next turn.
             return _text_reply("")
         reply = {"content": result.content or [{"type": "text", "text": ""}], "isError": result.is_error}
-        if isinstance(result.structured, dict):
-            reply["structuredContent"] = result.structured
+        if isinstance(result.structured_for_model, dict):
+            reply["structuredContent"] = result.structured_for_model
         return web.json_response(reply)

@@ -24,7 +24,7 @@ OnFound = Callable[[str, NodeLink | FleetError], None]
 
 
 class Nodes:
-    """Every node's link. `losses` and `outcomes` hold what this balancer knows of rollouts and their nodes cannot tell."""
+    """Every node's link. `losses` and `outcomes` hold what only this balancer knows of rollouts."""
 
     def __init__(self, secret: str, on_change: Callable[[NodeLink], None]) -> None:
         self.http = http_client()

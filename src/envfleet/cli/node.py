@@ -12,7 +12,7 @@ from envfleet import auth
 from envfleet.cli.balancer import listening_arguments
 from envfleet.errors import SpecError
 from envfleet.node.app import NodeServer, Options, scratch
-from envfleet.spec import RENTED_LIMITS, Spec
+from envfleet.spec import MAX_SERVERS, Spec, with_rented_limits
 from envfleet.specfile import load_spec
 from envfleet.system.tuning import prepare_process
 from envfleet.wire.serving import Address
@@ -35,8 +35,8 @@ def arguments(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> None:
     secret = auth.secret_from_environment()
-    if args.servers is not None and not 1 <= args.servers <= 4096:
-        raise SpecError(f"--servers is {args.servers}.", hint="Give 1 to 4096.")
+    if args.servers is not None and not 1 <= args.servers <= MAX_SERVERS:
+        raise SpecError(f"--servers is {args.servers}.", hint=f"Give 1 to {MAX_SERVERS}.")
     prepare_process()
     with scratch(args.dir) as directory:
         uvloop.run(_serve(args, secret, directory))
@@ -45,9 +45,8 @@ def main(args: Namespace) -> None:
 def _spec(args: Namespace) -> Spec:
     spec = load_spec(args.file)
     changes = {"env": args.env and args.env.resolve(), "servers_per_node": args.servers}
-    if args.rented:
-        changes |= {name: getattr(spec, name) or default for name, default in RENTED_LIMITS.items()}
-    return spec.model_copy(update={name: value for name, value in changes.items() if value})
+    spec = spec.model_copy(update={name: value for name, value in changes.items() if value})
+    return with_rented_limits(spec) if args.rented else spec
 
 
 async def _serve(args: Namespace, secret: str, directory: Path) -> None:

@@ -41,7 +41,7 @@ class Step:
 
 
 class Journal:
-    """A rollout's steps and uploads, in order. `why_incomplete` is set once something happened that it does not hold."""
+    """A rollout's steps and uploads, in order. `why_incomplete` is set once it has missed one."""
 
     def __init__(self) -> None:
         self.steps: list[Step | Upload] = []

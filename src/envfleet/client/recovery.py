@@ -144,7 +144,7 @@ class Attempts:
         self.logs += lines[: MAX_LOG_LINES - len(self.logs)]
 
     async def _take_slot(self, request: messages.Open) -> tuple[bytes, bytes]:
-        """Open an attempt, and give the packed request and reply. The balancer itself tries other nodes after a fault."""
+        """Open an attempt, and give the packed request and reply. The balancer tries other nodes if need be."""
         body, deadline, opens = pack(request), time.monotonic() + self.wait, 0
         first_body = body
         while True:
@@ -281,8 +281,9 @@ class Attempts:
                 ok, reply = await self.connection.submit(step.kind, self.opened.id, step.request)
                 read_reply(ok, reply, step.kind.reply_type)
             if not step.matches(reply):
+                what = journal.describe(step.kind, step.request)
                 raise RolloutLost(
-                    f"At step {number}, {journal.describe(step.kind, step.request)} gave another result than the first time.",
+                    f"At step {number}, {what} gave another result than the first time.",
                     hint="Replay needs tools that give the same results for the same task and calls.",
                     reason="diverged",
                 )

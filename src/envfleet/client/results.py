@@ -29,8 +29,8 @@ class Result:
     structured: Any
     queued: float
     running: float
-    # Whether `structured` is a hosted framework's outcome, which holds the reward and is not for the model.
-    hosted: bool = field(default=False, repr=False, compare=False)
+    # For the adapters. It is None where `structured` is a hosted framework's outcome, which holds the reward.
+    structured_for_model: Any = field(default=None, repr=False, compare=False)
 
     @property
     def text(self) -> str:

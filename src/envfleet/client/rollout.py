@@ -69,7 +69,13 @@ class Rollout:
         if reply.logs:
             self._attempts.add_logs(reply.logs)
         return Result(
-            reply.content, reply.is_error, reply.done, reply.structured, reply.queued, reply.running, reply.hosted
+            reply.content,
+            reply.is_error,
+            reply.done,
+            reply.structured,
+            reply.queued,
+            reply.running,
+            reply.structured_for_model,
         )
 
     async def reward(

@@ -219,7 +219,7 @@ class Controller:
         self._tell(events.TeardownEnded())
 
     async def _announce_the_end(self) -> None:
-        """Give those who wait for a slot the cause, and read the counters for the ledger while the nodes still answer."""
+        """Tell those who wait for a slot why, and read the nodes' counters for the ledger while they answer."""
         if self._balancer.running:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(5):

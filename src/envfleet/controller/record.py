@@ -149,7 +149,7 @@ class FleetRecord(Struct):
         """Raise unless this envfleet can talk to the fleet's processes."""
         if self.protocol != protocol.VERSION:
             raise LaunchError(
-                f"Fleet {self.name!r} was started by another release of envfleet, whose processes speak another protocol.",
+                f"Fleet {self.name!r} was started by another release of envfleet, which speaks another protocol.",
                 hint=f"Use that release, or run `envfleet down {self.name}` and start the fleet again.",
             )
 

@@ -69,7 +69,7 @@ def write(file: Path, data: dict[str, Any]) -> None:
 
 def damaged(file: Path, how: str) -> LaunchError:
     """The error for a stored file that cannot be read."""
-    hint = "Its fleet may still have machines. Mend it, or move it away: `envfleet status` then lists any cloud machines that it left behind."
+    hint = "Its machines may still run. Mend it, or move it away: `envfleet status` then lists those in clouds."
     return LaunchError(f"{file} is damaged: {how}.", hint=hint)
 
 

@@ -17,7 +17,7 @@ RENEW_WITHIN = 1500.0
 
 @dataclass(frozen=True)
 class Allowance:
-    """A fleet's total budget in dollars and its last moment. `shutdown` is the seconds that a node bills after it ends."""
+    """A fleet's dollars and its last moment. `shutdown` is the seconds that a node bills after it ends."""
 
     total: float | None
     shutdown: float
@@ -39,7 +39,7 @@ class Allowance:
         return None if math.isinf(deadline) else deadline
 
     def renewals(self, staying: Sequence[Rental], rentals: Sequence[Rental], now: float) -> dict[str, float]:
-        """New deadlines for those of `rentals` that are staying, by node. They are made equal, so that all end together."""
+        """New deadlines for those of `rentals` that are staying, by node. They converge, so all end together."""
         nodes = sorted(
             (each.deadline, each.hourly_usd / 3600, each.node) for each in staying if each.deadline and each.hourly_usd
         )

@@ -24,7 +24,7 @@ class Rental:
     removal_failed: bool = False  # It was asked to go and did not, so its deadline says nothing of its bill.
 
     def hours(self, now: float, shutdown: float) -> float:
-        """Its time on the bill so far. `shutdown` is the seconds for which a machine bills after its agent has ended."""
+        """Its time on the bill so far. `shutdown` is the seconds that a machine bills after its agent ends."""
         if self.started is None:
             return 0.0
         end = now if self.ended is None else self.ended

@@ -18,8 +18,8 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 class Box:
     """One server and all that it starts.
 
-    `main` is the server's pid. In a sandbox `init` heads its PID namespace, and takes the rest along when killed. `side`
-    is the socket on which a server that can be copied is handed its twin's streams.
+    `main` is the server's pid. In a sandbox `init` heads its PID namespace, and takes the rest along when killed.
+    `side` is the socket on which a server that can be copied is handed its twin's streams.
     """
 
     def __init__(self, number: int, side: socket.socket | None, origin: "Box | None" = None) -> None:

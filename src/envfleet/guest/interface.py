@@ -14,7 +14,7 @@ class Episode(ABC):
 
     @abstractmethod
     def call(self, tool: str, args: dict[str, Any]) -> Any:
-        """Run a tool, and give a `contract.ToolResult`. Any exception but a `FleetError` becomes one with `is_error`."""
+        """Run a tool, and give a `contract.ToolResult`. An exception other than a `FleetError` gives `is_error`."""
 
     @abstractmethod
     def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:

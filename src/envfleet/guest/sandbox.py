@@ -57,7 +57,7 @@ class Sandbox:
             linux.prctl(linux.AMBIENT, 2, _HARMLESS_CAPABILITY)
 
     def fork(self) -> tuple[int, int]:
-        """Fork into a new PID namespace, and give the pids of its init and of the child. The child gets 0 for itself."""
+        """Fork into a new PID namespace, and give the pids of its init and the child, which gets 0 for itself."""
         linux.call("unshare", linux.NEWPID)
         init, child = 0, -1
         try:
@@ -101,7 +101,7 @@ class Sandbox:
                         file.write(content)
 
     def remember_files(self) -> None:
-        """Note what libraries put in /tmp while they were preloaded. They expect to find it, so each box gets a copy."""
+        """Note what libraries put in /tmp when preloaded. They expect to find it, so each box gets a copy."""
         for name in set(os.listdir("/tmp")) - self._mount_points:
             for path in (Path("/tmp", name), *Path("/tmp", name).rglob("*")):
                 if path.is_dir() or path.is_file():

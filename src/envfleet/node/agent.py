@@ -127,7 +127,7 @@ class Agent:
         return messages.Forked(twin.opened())
 
     def close(self, rollout_id: str, lost: bool, respond: Respond) -> None:
-        """End a rollout at its owner's wish, and reply when its slot is free."""
+        """End a rollout for its owner, and reply when its slot is free."""
         if (rollout := self._rollouts.get(rollout_id) or self._leaving.get(rollout_id)) is None:
             respond(True, DONE)
         elif lost:

@@ -72,7 +72,7 @@ class RolloutHistory:
                 self._log_bytes += len(line)
 
     def end(self, fault: FleetError | None) -> None:
-        """The rollout has ended, by this fault or at its owner's wish."""
+        """The rollout has ended, by this fault or because its owner closed it."""
         self.ended, self.ended_by, self.error = time.time(), fault, fault or self.error
 
     def summary(self, node: str) -> RolloutSummary:

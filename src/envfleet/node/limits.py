@@ -22,7 +22,7 @@ class LimitChecker:
         self._running: dict[str, asyncio.Task[None]] = {}
 
     def check(self, pools: Iterable[Pool]) -> None:
-        """Start the checks that are due. They run apart, so that a slow walk of the disk does not hold up that of memory."""
+        """Start the checks that are due. They run apart, so that a slow walk of the disk holds up no other."""
         for name, due in self._next.items():
             if time.monotonic() >= due and name not in self._running:
                 self._running[name] = asyncio.create_task(self._timed(name, list(pools)))

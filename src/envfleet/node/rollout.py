@@ -136,7 +136,7 @@ class Rollout:
         self.end(fault)
 
     def end(self, fault: FleetError | None) -> None:
-        """End the rollout, by a fault or else at its owner's wish. Safe to repeat."""
+        """End the rollout, by a fault or else because its owner closed it. Safe to repeat."""
         self._handle(state.Ended(fault, self.pooled.alive, self.pooled.server.closes))
 
     def _operation(

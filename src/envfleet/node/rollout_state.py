@@ -148,7 +148,7 @@ class Wait(Struct, Generic[Op]):
 
 
 class Release(Struct):
-    """The rollout has ended, by this fault or at its owner's wish. No more requests are to reach it."""
+    """The rollout has ended, by this fault or because its owner closed it. No more requests are to reach it."""
 
     fault: FleetError | None
 

@@ -6,10 +6,10 @@ import random
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from envfleet.client import Fleet
-from envfleet.cost.sizing import Usage as Sample
+from envfleet.client.admin import Admin
+from envfleet.cost.sizing import Usage
 from envfleet.entry import launching
 from envfleet.errors import LaunchError, SpecError
 from envfleet.play.batch import Batch
@@ -18,8 +18,7 @@ from envfleet.play.result_file import Job, ResultRow
 from envfleet.play.target import on_this_machine
 from envfleet.play.tasks import read_tasks
 from envfleet.spec import Spec
-
-__all__ = ["Sample", "measure"]
+from envfleet.wire.status import NodeStats
 
 _SERVERS = 4
 _WEIGHED = 4
@@ -27,7 +26,7 @@ _POLL = 0.5
 _MAX_POLLS = 60
 
 
-async def measure(spec: Spec, tasks_path: str | Path, count: int) -> Sample:
+async def measure(spec: Spec, tasks_path: str | Path, count: int) -> Usage:
     """What a rollout uses, from the scripted calls of `count` tasks. They are drawn at random, and repeated if few."""
     if count < 1:
         raise SpecError(f"A sample of {count} rollouts measures nothing.", hint="Ask for 1 or more.")
@@ -57,25 +56,23 @@ async def _at_rest(fleet: Fleet) -> int:
     for _ in range(_MAX_POLLS):
         await asyncio.sleep(_POLL)
         before, last = last, await _stats(fleet)
-        if abs(last["memory_bytes"] - before["memory_bytes"]) < 2**18:
+        if abs(last.memory_bytes - before.memory_bytes) < 2**18:
             break
-    return int(last["memory_bytes"])
+    return last.memory_bytes
 
 
-async def _stats(fleet: Fleet) -> dict[str, Any]:
-    nodes = (await fleet._session.request("status", body={"stats": True}))["nodes"]
-    if not nodes or not nodes[0].get("stats"):
-        raise LaunchError("The sample's node did not report what it uses.", hint="Try `envfleet check` on the spec.")
-    return dict(nodes[0]["stats"])
+async def _stats(fleet: Fleet) -> NodeStats:
+    admin = Admin(fleet)
+    return await admin.node_stats((await admin.status()).nodes[0].id)
 
 
-async def _measure(fleet: Fleet, jobs: list[Job], at_once: int, idle: int) -> Sample:
+async def _measure(fleet: Fleet, jobs: list[Job], at_once: int, idle: int) -> Usage:
     results: list[ResultRow] = []
     peak, sharing = 0, 1
 
     async def weigh() -> None:
         nonlocal peak
-        used = (await _stats(fleet))["memory_bytes"] - idle
+        used = (await _stats(fleet)).memory_bytes - idle
         peak = max(peak, used // sharing)
 
     async def watch() -> None:
@@ -99,10 +96,10 @@ async def _measure(fleet: Fleet, jobs: list[Job], at_once: int, idle: int) -> Sa
     if not good:
         cause = next(result["error"]["message"] for result in results if result["error"])
         raise LaunchError(f"Every rollout of the sample failed, the first with: {cause}", hint="Mend that first.")
-    return Sample(
+    return Usage(
         rollouts=len(good),
         failed=len(results) - len(good),
-        cpu_seconds=max(after["cpu_seconds"] - before["cpu_seconds"], 0.0) / len(good),
+        cpu_seconds=max(after.cpu_seconds - before.cpu_seconds, 0.0) / len(good),
         seconds=fmean(result["timings"]["total"] for result in good),
         turns=1 + fmean(sum(message["role"] == "tool" for message in result["transcript"]) for result in good),
         memory_bytes=peak,

@@ -107,7 +107,7 @@ async def guest_package(venv: Path | None) -> Path:
 
 
 async def cached(kind: str, key: list[object], make: Callable[[Path], Awaitable[None]]) -> Path:
-    """The cache's folder for this key, filled by `make` if need be. Of several agents one makes it, and the rest wait."""
+    """The cache's folder for this key, filled by `make` if need be. One agent makes it, and others wait."""
     place = cache() / f"{kind}-{hashlib.sha256(repr(key).encode(errors='replace')).hexdigest()[:20]}"
     done = place.with_suffix(".done")
     if not (done.exists() and place.is_dir()):

@@ -1,7 +1,6 @@
 """A server's address, with what it takes to be let in and to verify it."""
 
 import contextlib
-import ipaddress
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,16 +10,10 @@ from yarl import URL
 
 from envfleet import auth
 from envfleet.errors import FleetError, LaunchError, SpecError, Unauthorized, from_wire
+from envfleet.spec import is_loopback
 
 TOKEN_LIFETIME = 12 * 3600
 ROLLOUT_TOKEN_LIFETIME = 7 * 86400
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Endpoint:

@@ -10,7 +10,7 @@ from aiohttp import ClientError, ClientWebSocketResponse, WSMsgType, web
 
 from envfleet.wire.protocol import FAILED, LAST_PART, MAX_MESSAGE, OK, PART, PIECE, PUSH, Envelope, decode_frame, encode
 
-MAX_FRAME = 4 * PIECE
+MAX_FRAME = 5 * PIECE  # Each of the two kinds of message may take up to two pieces of a frame.
 MAX_BACKLOG = 2 * 2**30
 _ENVELOPE_BYTES = 200  # About the most that one takes besides its body.
 _log = logging.getLogger(__name__)

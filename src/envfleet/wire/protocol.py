@@ -44,7 +44,7 @@ Respond = Callable[[bool, bytes], None]
 encode = msgspec.msgpack.Encoder().encode
 decode_frame = msgspec.msgpack.Decoder(list[Envelope]).decode
 DONE = encode(Done())
-# msgpack has no big integers and no lone surrogates, so a body with those is JSON, behind a byte that msgpack never uses.
+# msgpack has no big integers and no lone surrogates, so a body with those is JSON, after a byte that it never uses.
 _JSON = b"\xc1"
 
 

@@ -14,10 +14,10 @@ from aiohttp import web
 
 from envfleet.auth import SKEW, Grant
 from envfleet.errors import LaunchError, SpecError
+from envfleet.spec import is_loopback
 from envfleet.system.home import write_atomically
 from envfleet.system.tasks import background
 from envfleet.wire.access import GRANT, HttpConnection, as_fleet_error
-from envfleet.wire.endpoint import is_loopback
 from envfleet.wire.link import MAX_FRAME, Link
 from envfleet.wire.messages import REQUESTS, Reply, Request
 from envfleet.wire.protocol import SUBPROTOCOL, Envelope, Respond, pack, refuse

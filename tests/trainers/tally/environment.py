@@ -12,7 +12,7 @@ class Tally(envfleet.Environment):
     def setup(self, task):
         self.total, self.met = task.get("start", 0), 0
         if "fault" in task:
-            raise getattr(envfleet, task["fault"])("The database is down.", reason="environment")
+            raise getattr(envfleet, task["fault"])("The database is down.")
         return task.get("hint")
 
     @envfleet.tool

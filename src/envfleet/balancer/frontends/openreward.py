@@ -1,4 +1,4 @@
-"""The Open Reward Standard, which openreward's client speaks. Its session is a rollout, and the session's id an alias."""
+"""The Open Reward Standard, which openreward's client speaks. A session's id is an alias of its rollout."""
 
 import base64
 import binascii

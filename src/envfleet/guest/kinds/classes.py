@@ -25,7 +25,7 @@ def load(folder: Path) -> Kind:
 
 
 class ClassKind(Kind):
-    """A subclass of `Environment`, with an instance for each rollout. `make` builds one, if the class needs arguments."""
+    """A subclass of `Environment`, with an instance for each rollout. `make` builds one that needs arguments."""
 
     copies = True
 

@@ -106,7 +106,7 @@ class McpWork(Work):
 
 
 def refuse_unsendable(params: dict[str, Any]) -> ToolResult | None:
-    """The result of a call that MCP's JSON cannot carry, such as one with half an emoji. Servers drop those unanswered."""
+    """The result of a call that MCP's JSON cannot carry, as with half an emoji. Servers never answer those."""
     try:
         check_value(params["arguments"], "arguments", MAX_ARGUMENT_DEPTH)
         json.dumps(params, allow_nan=False, ensure_ascii=False).encode()
@@ -150,7 +150,7 @@ def _tool_result(result: dict[str, Any]) -> ToolResult:
 
 
 def _reported_fault(result: Any, error: dict[str, Any]) -> str | None:
-    """The message of a fault that the server marked. Text cannot mark one, since a model can make a tool repeat text."""
+    """The message of a fault that the server marked. Text cannot mark one, since a model can have it echoed."""
     places = [error.get("data")]
     if isinstance(result, dict):
         blocks = result["content"] if isinstance(result.get("content"), list) else []
