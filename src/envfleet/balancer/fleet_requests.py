@@ -44,6 +44,6 @@ async def find_record(nodes: Nodes, rollout: str) -> RolloutRecord:
 async def recent_records(nodes: Nodes, limit: int) -> list[RolloutRecord]:
     """The fleet's failures, and then its other rollouts, each with the newest first."""
     replies = await nodes.ask_all(messages.ListRecords(limit))
-    records = [*nodes.losses, *(record for reply in replies.values() for record in reply)]
+    records = nodes.with_losses([record for reply in replies.values() for record in reply])
     records.sort(key=lambda record: (record.outcome in ("open", "ok"), -record.started))
     return records[:limit]

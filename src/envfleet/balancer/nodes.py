@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from envfleet.balancer import node_health as health
 from envfleet.balancer.directory import Directory
@@ -14,10 +15,11 @@ from envfleet.system.tasks import background
 from envfleet.wire import messages
 from envfleet.wire.endpoint import Endpoint, http_client
 from envfleet.wire.messages import NodeAddress, Reply, Request
-from envfleet.wire.status import RolloutRecord
+from envfleet.wire.status import RolloutRecord, RolloutSummary
 
 ASK_TIMEOUT = 5
 MAX_LOSSES = 1000
+_Summary = TypeVar("_Summary", bound=RolloutSummary)
 
 # Takes a rollout's id with its node, or else with why no node can be asked for it.
 OnFound = Callable[[str, NodeLink | FleetError], None]
@@ -107,6 +109,12 @@ class Nodes:
 
         await asyncio.gather(*(ask(node) for node in self._links.values() if node.health.reach == "answering"))
         return replies
+
+    def with_losses(self, records: list[_Summary]) -> list[_Summary | RolloutRecord]:
+        """The nodes' records and this balancer's, with each rollout once. One that went on after all is not lost."""
+        lost = {record.id for record in self.losses}
+        kept = {record.id: record for record in records if not (record.error and record.id in lost)}
+        return [*kept.values(), *(record for record in self.losses if record.id not in kept)]
 
     async def first_contact(self) -> None:
         """Return once a balancer that has just started has heard from its nodes, or has given them time enough."""

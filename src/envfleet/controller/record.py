@@ -26,6 +26,22 @@ from envfleet.wire import protocol
 NodePhase = Literal["queued", "launching", "starting", "serving", "draining", "removing"]
 # `closing` lets open rollouts finish. `ended` has no machines, and only tells trainers why.
 FleetPhase = Literal["starting", "serving", "closing", "ending", "ended"]
+# The moves that each may make.
+FLEET_PHASES: dict[FleetPhase, tuple[FleetPhase, ...]] = {
+    "starting": ("serving", "closing", "ending"),
+    "serving": ("closing", "ending"),
+    "closing": ("ending",),
+    "ending": ("ended",),
+    "ended": (),
+}
+NODE_PHASES: dict[NodePhase, tuple[NodePhase, ...]] = {
+    "queued": ("launching", "removing"),
+    "launching": ("starting", "removing"),
+    "starting": ("serving", "draining", "removing"),
+    "serving": ("draining", "removing"),
+    "draining": ("removing",),
+    "removing": (),
+}
 PENDING: tuple[NodePhase, ...] = ("queued", "launching", "starting")
 STAYING: tuple[NodePhase, ...] = (*PENDING, "serving")
 REACHABLE: tuple[NodePhase, ...] = ("starting", "serving", "draining")

@@ -1,12 +1,7 @@
-"""The controller as a state machine. Pure: events and the time come in, the record changes, and chores come out.
-
-Idleness and silence are counted in observations, never read from the clock, so a controller that was itself stalled
-blames nobody. Deadlines and the lifetime are the clock's, since nodes keep them by that too.
-"""
+"""The controller as a state machine. Pure: events and the time come in, the record changes, and chores come out."""
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
 
 from envfleet import faults
 from envfleet.controller import events, rules
@@ -14,6 +9,8 @@ from envfleet.controller.commands import Command, Scale
 from envfleet.controller.events import Chore, Event
 from envfleet.controller.providers.base import Machine, Offer, Provider
 from envfleet.controller.record import (
+    FLEET_PHASES,
+    NODE_PHASES,
     PENDING,
     REACHABLE,
     STAYING,
@@ -23,6 +20,7 @@ from envfleet.controller.record import (
     NodePhase,
     NodeRecord,
 )
+from envfleet.controller.watch import Watch
 from envfleet.cost import ledger
 from envfleet.cost.scaling import Scaler
 from envfleet.errors import FleetError, LaunchError, to_wire
@@ -30,26 +28,7 @@ from envfleet.moves import checked_move
 from envfleet.spec import Spec
 from envfleet.wire.status import FleetStatus, NodeStatus
 
-FLEET_PHASES: dict[FleetPhase, tuple[FleetPhase, ...]] = {
-    "starting": ("serving", "closing", "ending"),
-    "serving": ("closing", "ending"),
-    "closing": ("ending",),
-    "ending": ("ended",),
-    "ended": (),
-}
-NODE_PHASES: dict[NodePhase, tuple[NodePhase, ...]] = {
-    "queued": ("launching", "removing"),
-    "launching": ("starting", "removing"),
-    "starting": ("serving", "draining", "removing"),
-    "serving": ("draining", "removing"),
-    "draining": ("removing",),
-    "removing": (),
-}
-
 TICK = 0.5
-MAX_STEP_TICKS = 4  # The most that one observation counts for.
-LOST_AFTER = 120.0  # Of silence, from a node that its provider still believes in.
-ALL_LOST_AFTER = 900.0  # When several nodes are silent and none answers, which points at our own side.
 START_LIMIT = 3600.0
 DRAIN_WINDOW = 120.0
 MAX_FAILURES = 5
@@ -57,22 +36,6 @@ MAX_BACKOFF = 1800.0
 MAX_WARNINGS = 20
 MAX_ANSWERS = 100
 WARN_AT = 0.8
-_SILENT = ("connecting", "unreachable")
-
-
-@dataclass
-class NodeView:
-    """What is known of a node that a restarted controller can learn again."""
-
-    used: float | None = None  # When it last had a rollout.
-    silent_since: float | None = None
-    silence: float = 0.0  # The seconds of it that count against the node.
-    provider_answers: bool = False  # Whether the provider could be asked about it since it fell silent.
-    answered: bool = False
-    busy: int = 0
-    deadline: float | None = None  # The last one that the node is known to hold.
-    told_to_drain: bool = False
-    not_before: dict[type[Chore], float] = field(default_factory=dict)  # Infinite while that chore runs.
 
 
 class Steering:
@@ -81,13 +44,12 @@ class Steering:
     def __init__(self, record: FleetRecord, provider: Provider, now: float, tick: float = TICK) -> None:
         """Only `provider`'s attributes are read. `tick` is the seconds from one observation to the next."""
         self.record, self.spec, self._provider = record, record.spec, provider
-        self._views: defaultdict[str, NodeView] = defaultdict(NodeView)
+        self._watch = Watch(now, tick, provider.patience)
+        self._views = self._watch.nodes
         self._scaler = Scaler(self.spec.slots_per_node)
-        self._boot, self._max_step = provider.boot, MAX_STEP_TICKS * tick
-        self._observed = self._used = now
-        self._idle = 0.0
-        self._demand = 0
-        self._all_silent = False
+        self._boot = provider.boot
+        # For each node, when each kind of chore may next be set. It is infinite while one runs.
+        self._not_before: defaultdict[str, dict[type[Chore], float]] = defaultdict(dict)
         self._ceiling = math.inf  # On the fleet's size, after nodes have ended for want of work.
         self._no_capacity_since: dict[Offer, float] = {}
         self._no_capacity: FleetError | None = None
@@ -168,6 +130,7 @@ class Steering:
         self.record.nodes.remove(node)
         self.record.past.append(node.rental)
         self._views.pop(node.id, None)
+        self._not_before.pop(node.id, None)
 
     def _warn(self, text: str, now: float) -> None:
         self.record.warnings = [*self.record.warnings, (now, text)][-MAX_WARNINGS:]
@@ -212,72 +175,41 @@ class Steering:
 
     def _finish_update(self) -> None:
         record = self.record
-        reloading = any(view.not_before.get(events.Reload) == math.inf for view in self._views.values())
-        if record.updating and not reloading and all(n.revision == record.revision for n in record.within(*STAYING)):
+        stale = (
+            node.revision != record.revision or self._not_before[node.id].get(events.Reload) == math.inf
+            for node in record.within(*STAYING)
+        )
+        if record.updating and not any(stale):
             self._answer(record.updating, record.update_error)
             record.updating, record.previous = 0, None
 
     # Observations.
 
     def _observe(self, status: FleetStatus | None, now: float) -> None:
-        step, self._observed = min(max(now - self._observed, 0), self._max_step), now
-        self._idle += step
+        nodes = self.record.within(*REACHABLE)
+        seen = self._watch.observe(status, nodes, now)
         if status is None:
             return
-        self._demand = status.busy + status.waiting
-        if self._demand:
-            self._used, self._idle = now, 0.0
         if status.waiting:
             self._ceiling = math.inf
-        reported = {each.id: each for each in status.nodes}
-        seen = [
-            (node, reported.get(node.id, NodeStatus(id=node.id, state="connecting")))
-            for node in self.record.within(*REACHABLE)
-        ]
-        silent = sum(each.state in _SILENT for _, each in seen)
-        if self._all_silent and silent < len(seen):  # The way to the nodes is back, and each gets its whole time.
-            for view in self._views.values():
-                view.silence = 0.0
-        self._all_silent = silent == len(seen)
-        for node, each in seen:
-            self._count_use(node, each, now)
+        for node in nodes:
+            view, each = self._views[node.id], seen[node.id]
+            # An attached node counts anew when it is restarted.
+            if each.opened and (each.opened >= node.rental.opened or each.state == "ready"):
+                node.rental.opened, node.rental.busy_seconds = each.opened, each.busy_seconds
             if each.state == "failed":
                 self._lose(node, LaunchError(f"Node {node.id} failed while starting.\n{each.error}"), now)
-            elif each.state in _SILENT:
-                self._see_silent(node, each, silent, step, now)
-            else:
+            elif view.silent_since is None:
                 self._see_answering(node, each, now)
-
-    def _count_use(self, node: NodeRecord, status: NodeStatus, now: float) -> None:
-        view, rental = self._views[node.id], node.rental
-        view.used = view.used or now
-        if status.busy or status.opened > rental.opened:
-            view.used, self._used, self._idle = now, now, 0.0
-        # An attached node counts anew when it is restarted.
-        if status.opened and (status.opened >= rental.opened or status.state == "ready"):
-            rental.opened, rental.busy_seconds = status.opened, status.busy_seconds
-
-    def _see_silent(self, node: NodeRecord, status: NodeStatus, silent_nodes: int, step: float, now: float) -> None:
-        view = self._views[node.id]
-        view.silent_since = view.silent_since or now
-        if node.phase == "starting" and not view.answered:
-            limit = self._provider.patience
-        elif not self._all_silent:
-            limit = LOST_AFTER
-        elif view.provider_answers:
-            limit = LOST_AFTER if silent_nodes == 1 else ALL_LOST_AFTER
-        else:
-            return  # Nothing at all answers, so it is our own network that is down.
-        view.silence += step
-        if view.silence > limit:
-            said = f" ({status.error})" if status.error else ""
-            text = f"Node {node.id} has not answered at {node.machine.url} for {now - view.silent_since:.0f}s{said}."
-            self._lose(node, LaunchError(text, hint="Check that no firewall blocks that port."), now)
+            elif view.given_up:
+                said = f" ({each.error})" if each.error else ""
+                text = (
+                    f"Node {node.id} has not answered at {node.machine.url} for {now - view.silent_since:.0f}s{said}."
+                )
+                self._lose(node, LaunchError(text, hint="Check that no firewall blocks that port."), now)
 
     def _see_answering(self, node: NodeRecord, status: NodeStatus, now: float) -> None:
         view = self._views[node.id]
-        view.silent_since, view.silence, view.provider_answers = None, 0.0, False
-        view.answered, view.busy = True, status.busy
         node.rental.slots = status.slots or node.rental.slots
         age = now - (node.rental.started or now)
         if status.state == "draining" and node.phase != "draining" and self._provider.grows:
@@ -313,7 +245,7 @@ class Steering:
             return False
         others = len(self.record.within(*STAYING))
         self._ceiling = max(1, others)
-        if not others and now - self._used > nearly and self.record.live:
+        if not others and now - self._watch.used > nearly and self.record.live:
             self._end(rules.limit_reached(self.record, self.spec, "idle"))
         return True
 
@@ -338,14 +270,12 @@ class Steering:
         if self.record.phase in ("ending", "ended"):
             return []
         chores = [
-            chore
-            for chore in self._wanted_chores()
-            if self._views[chore.machine.id].not_before.get(type(chore), now) <= now
+            chore for chore in self._wanted_chores() if self._not_before[chore.machine.id].get(type(chore), now) <= now
         ]
         for chore in chores:
             node, view = self._node(chore.machine.id), self._views[chore.machine.id]
             assert node is not None
-            view.not_before[type(chore)] = math.inf
+            self._not_before[node.id][type(chore)] = math.inf
             if isinstance(chore, events.Launch):
                 self._move(node, "launching")
                 node.rental.started, node.revision, view.deadline = now, self.record.revision, chore.deadline
@@ -375,13 +305,13 @@ class Steering:
 
     def _chore_done(self, node: NodeRecord, chore: Chore, why_gone: str | None, now: float) -> None:
         view = self._views[node.id]
-        view.not_before[type(chore)] = now
+        self._not_before[node.id][type(chore)] = now
         match chore:
             case events.Launch() if node.phase == "launching":
                 self._move(node, "starting")
             case events.Probe():
                 view.provider_answers = True
-                view.not_before[events.Probe] = now + self._provider.boot / 8
+                self._not_before[node.id][events.Probe] = now + self._provider.boot / 8
                 if why_gone is not None:
                     what = f'failed at the stage "{node.stage}"' if node.phase == "starting" else "was lost"
                     self._lose(node, LaunchError(f"Node {node.id} {what}. {why_gone}"), now)
@@ -395,15 +325,14 @@ class Steering:
                 self._retire(node, now)
 
     def _chore_failed(self, node: NodeRecord, chore: Chore, error: FleetError, now: float) -> None:
-        view = self._views[node.id]
-        view.not_before[type(chore)] = now + max(1.0, self._provider.boot / 10)
+        self._not_before[node.id][type(chore)] = now + max(1.0, self._provider.boot / 10)
         match chore:
             case events.Launch():
                 text = f'Node {node.id} failed at the stage "{node.stage}". {error.message}'
                 reason = error.reason if isinstance(error, LaunchError) else ""
                 self._lose(node, LaunchError(text, hint=error.hint, reason=reason), now)
             case events.Probe():
-                view.provider_answers = False
+                self._views[node.id].provider_answers = False
             case events.Reload():
                 node.stage = node.phase
                 if node.phase == "serving" and chore.revision == self.record.revision:
@@ -435,7 +364,7 @@ class Steering:
             self._move_fleet("ending")
         if record.live and now >= record.allowance(self.spec).ends:
             self._end(rules.limit_reached(record, self.spec, "lifetime"))
-        if record.phase == "serving" and self._idle >= (self.spec.idle_timeout or math.inf):
+        if record.phase == "serving" and self._watch.idle >= (self.spec.idle_timeout or math.inf):
             self._end(rules.limit_reached(record, self.spec, "idle"))
         if record.live:
             self._resize(now)
@@ -445,7 +374,7 @@ class Steering:
         whole = self._provider.rents or not record.within(*PENDING)
         if record.phase == "starting" and record.within("serving") and whole:
             self._move_fleet("serving")
-            self._used, self._idle = now, 0.0
+            self._watch.mark_used(now)
         if record.live:
             self._finish_update()
 
@@ -466,7 +395,7 @@ class Steering:
             least = most = self.record.pinned
         elif self.record.phase == "starting":
             least = max(1, least)
-        wanted = self._scaler.wanted(now, demand=self._demand, size=size, least=least, most=most, boot=self._boot)
+        wanted = self._scaler.wanted(now, demand=self._watch.demand, size=size, least=least, most=most, boot=self._boot)
         return int(min(wanted, self._ceiling))
 
     def _grow(self, count: int, now: float) -> str:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from envfleet import faults
 from envfleet.errors import FleetBusy, FleetError, RolloutLost, SpecError, copy_of, to_wire
 from envfleet.node import forking
 from envfleet.node.history import Histories, RolloutHistory
@@ -187,7 +188,12 @@ class Agent:
     def _why_ended(self, rollout_id: str) -> FleetError:
         if (history := self.histories.by_id.get(rollout_id)) is None:
             return RolloutLost(f"Node {self.id} has no rollout {rollout_id[:100]!r}.", reason="gone")
-        return copy_of(history.ended_by) if history.ended_by else closed(rollout_id)
+        if (fault := history.ended_by) is None:
+            return closed(rollout_id)
+        if faults.of(fault).ends_rollout:
+            return copy_of(fault)
+        # Such as a reason that the environment's author made up, from which no way in could tell that it has ended.
+        return RolloutLost(f"Rollout {rollout_id} has ended. {fault.message}", hint=fault.hint)
 
     def _count_busy_time(self) -> None:
         now = time.monotonic()

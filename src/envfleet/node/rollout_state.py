@@ -245,25 +245,20 @@ class RolloutState(Generic[Op]):
         if operation.stage == "stopping":  # It has had its answer, and this one may only tell of the interrupt.
             return self._finish(operation, now) if operation.interrupt_checks is None else []
         if event.fault is not None and (event.ends_rollout or operation.kind == "setup"):
-            actions: list[Action[Op]] = [Answer(operation, event.fault)]
-            self._retire(operation, now)
-            return [*self._end(Ended(event.fault, server_closes=True)), *actions]
+            return self._end(Ended(event.fault, server_closes=True))
         if operation.kind == "setup":
             self._move("open")
         self.episode_over |= event.ends_episode
         return [Answer(operation, event.fault), *self._finish(operation, now)]
 
     def _finish(self, operation: Op, now: float) -> list[Action[Op]]:
-        self._retire(operation, now)
-        return self._start_admitted(now)
-
-    def _retire(self, operation: Op, now: float) -> None:
         if operation.stage == "stopping":
             self._stopping -= 1
         _advance(operation, "finished")
         self._gate.finish(operation)
         for other in self._gate.running:
             other.alone_since = now
+        return self._start_admitted(now)
 
     def _time_out(self, operation: Op) -> list[Action[Op]]:
         _advance(operation, "stopping")
@@ -295,20 +290,21 @@ class RolloutState(Generic[Op]):
     def _end(self, event: Ended) -> list[Action[Op]]:
         self._ended_by = event.fault or closed(self._id)
         operations, self._gate = [*self._gate.running, *self._gate.waiting], Gate()
-        started = [operation for operation in operations if operation.stage != "queued"]
-        self._stuck = any(operation.stage == "stopping" and not operation.replied for operation in started)
+        in_server = [operation for operation in operations if operation.stage != "queued" and not operation.replied]
+        self._stuck = any(operation.stage == "stopping" for operation in in_server)
+        busy = bool(in_server) or any(operation.interrupt_checks is not None for operation in operations)
         actions: list[Action[Op]] = [Release(event.fault)]
         for operation in operations:
             if operation.stage != "stopping":
                 actions.append(Answer(operation, self._ended_by))
             _advance(operation, "finished")
         # A server of its own is about to be killed, so one that is busy is not waited for.
-        wants_close = self._shared or (event.server_closes and not started)
+        wants_close = self._shared or (event.server_closes and not busy)
         if not (wants_close and self._has_episode and event.server_alive):
             self._move("cleaning")
             return [*actions, Clean(self._stuck)]
         self._move("closing")
-        return [*actions, *(Cancel(operation) for operation in started), RunClose(self._stuck)]
+        return [*actions, *(Cancel(operation) for operation in in_server), RunClose(self._stuck)]
 
     def _after_the_end(self, event: Event[Op]) -> list[Action[Op]]:
         match event:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import time
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -82,7 +83,7 @@ def _json(value: Any) -> web.Response:
 def _view(monitor: Monitor, span: float) -> dict[str, Any]:
     now, status, totals = time.monotonic(), monitor.router.status(), monitor.totals
     recent, nodes = monitor.samples.since(now - diagnoses.WINDOW), status.nodes
-    rollouts = _rollouts([*monitor.records, *monitor.router.nodes.losses])
+    rollouts = _rollouts(monitor.router.nodes.with_losses(monitor.records))
     tools = [_tool(totals, name) for name in totals.by_label("calls")]
     failures = {f"timed out in {tool['name']}": tool["timeouts"] for tool in tools}
     outcomes = monitor.outcomes()
@@ -128,10 +129,10 @@ def _tool(totals: Totals, name: str) -> dict[str, Any]:
     }
 
 
-def _rollouts(records: list[RolloutSummary]) -> list[dict[str, Any]]:
+def _rollouts(records: Sequence[RolloutSummary]) -> list[dict[str, Any]]:
     """Failures first, then those that are open, but never so many of either that they hide the rest."""
     now = time.time()
-    rows = sorted({record.id: _row(record, now) for record in records}.values(), key=lambda row: row["ago"] or 0)
+    rows = sorted((_row(record, now) for record in records), key=lambda row: row["ago"] or 0)
     failed = [row for row in rows if row["failed"]][: LISTED // 2]
     running = [row for row in rows if not row["failed"] and row["outcome"] == "open"][: LISTED // 8]
     return [*failed, *running, *(row for row in rows if not row["failed"] and row["outcome"] == "ok")][:LISTED]

@@ -120,10 +120,7 @@ class Monitor:
         answers = await self.router.nodes.ask_all(messages.ListSummaries(limit))
         # What failed on a node just before it fell silent is the likeliest clue to why.
         silent = [record for record in self.records if record.error and record.node not in answers]
-        fresh = {record.id: record for answer in answers.values() for record in answer}
-        counted_here = {record.id for record in self.router.nodes.losses}
-        self.records = [record for record in fresh.values() if not (record.error and record.id in counted_here)]
-        self.records += silent[:LISTED]
+        self.records = [record for answer in answers.values() for record in answer] + silent[:LISTED]
         return len(answers)
 
 
