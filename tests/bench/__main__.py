@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,15 +12,17 @@ from pathlib import Path
 import conftest  # noqa: F401  It switches off the peers' calls home.
 from bench import meter
 from fronts.helpers import BENCHMAX, OPENENV, OPENREWARD, python_312
+from released.helpers import RELEASE, unpack_release
 from support import peer_python
 
 HERE = Path(__file__).parent
 COMPARED = ["workdir", "shared", "fresh", "memory"]
 ALONE = ["start", "stalls", "crowd", "endurance", "nodes"]
+UNITS = {"cpu": "CPU ms", "call": "ms", "memory": "MB", "speed": "MB/s", "grew": "MB more"}
 
 
-def figures(python, script, *args):
-    env = os.environ | {"PYTHONPATH": str(HERE.parent)}
+def figures(python, script, *args, source=HERE.parent):
+    env = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{HERE.parent}"}
     done = subprocess.run([python, HERE / script, *map(str, args)], env=env, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -34,10 +37,25 @@ def peer(name, *args):
     return package, figures(peer_python(f"bench-{package}", requirement, "psutil"), f"peers/with_{package}.py")
 
 
+def against_release(name, args, rounds=3):
+    """Print this checkout's figures beside the release's. The two take turns, and each figure is a median."""
+    with tempfile.TemporaryDirectory() as folder:
+        if not unpack_release(Path(folder), "src"):
+            sys.exit(f"The release's commit, {RELEASE}, is not in this clone.")
+        sources = (HERE.parent, Path(folder, "src"))
+        runs = [
+            [figures(sys.executable, "ours.py", name, *args, source=each) for each in sources] for _ in range(rounds)
+        ]
+    for key in runs[0][0].keys() & UNITS.keys():
+        ours, theirs = (statistics.median(run[key] for run in side) for side in zip(*runs, strict=True))
+        print(f"{name} {key}: {ours:.2f} {UNITS[key]}; {RELEASE} {theirs:.2f}; {ours / theirs - 1:+.1%}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=COMPARED + ALONE, help=", ".join(COMPARED + ALONE))
     parser.add_argument("--servers", type=int, default=100, help="for `memory`; benchmax needs 12 GB for 100")
+    parser.add_argument("--release", action="store_true", help="compare with the last release, and not with peers")
     options = parser.parse_args()
     with tempfile.NamedTemporaryFile() as big:
         for _ in range(meter.UPLOAD // 10**6):
@@ -45,18 +63,15 @@ def main():
         big.flush()
         for name in options.names:
             args = {"workdir": [big.name], "stalls": [big.name], "memory": [options.servers]}.get(name, [])
+            if options.release:
+                against_release(name, args)
+                continue
             ours = figures(sys.executable, "ours.py", name, *args)
             if name in ALONE:
                 print(name, json.dumps(ours), flush=True)
                 continue
             package, theirs = peer(name, *args)
-            for key, unit in {
-                "cpu": "CPU ms",
-                "call": "ms",
-                "memory": "MB",
-                "speed": "MB/s",
-                "grew": "MB more",
-            }.items():
+            for key, unit in UNITS.items():
                 if key in ours:
                     ratio = ours[key] / theirs[key] if key == "speed" else theirs[key] / max(ours[key], 1e-9)
                     print(

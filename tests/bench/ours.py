@@ -16,7 +16,6 @@ import psutil
 
 import envfleet
 from bench import meter
-from rig import Rig
 from support import eventually
 
 HERE = Path(__file__).parent
@@ -115,6 +114,8 @@ async def endurance():
 
 async def nodes(many="200"):
     """CPU ms per rollout with 2 nodes and with many, for both kinds of server, at the same 64 in flight."""
+    from rig import Rig  # It needs this checkout's private modules, and the other parts also run on the release.
+
     figures = {}
     for kind, rollouts, spec in (
         ("shared", 5000, {"servers_per_node": 1, "rollouts_per_server": 64}),
