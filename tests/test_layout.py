@@ -1,53 +1,38 @@
 """Imports run one way, and what is public is what the docs list."""
 
-import ast
+import graphlib
 import re
 import subprocess
 import sys
+import tomllib
+
+import grimp
 
 import envfleet
+from envfleet.runtimes.build import _SHARED_WITH_GUESTS
 from support import ROOT
 
-SOURCE = ROOT / "src" / "envfleet"
-# Each may import those on later lines, and every module that is not listed.
-LAYERS = [
-    {"cli"},
-    {"adapters"},
-    {"play", "sync"},
-    {"entry"},
-    {"controller"},
-    {"cost"},
-    {"client", "balancer", "node"},
-    {"runtimes"},
-    {"wire"},
-]
+SHARED = {f"envfleet.{name}" for name in _SHARED_WITH_GUESTS if name != "__init__"}
 
 
-def rank(part):
-    return next((number for number, layer in enumerate(LAYERS) if part in layer), len(LAYERS))
+def test_the_import_contracts_hold():
+    script = "from importlinter.cli import lint_imports_command; lint_imports_command(['--no-cache'])"
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and " kept, 0 broken" in done.stdout, done.stdout + done.stderr
 
 
-def imports(tree):
-    for node in ast.iter_child_nodes(tree):
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            continue
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        yield from imports(node)
+def test_no_circle_runs_through_a_packages_own_module():
+    graph = grimp.build_graph("envfleet", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # Raises, naming the circle.
+    assert order.index("envfleet.errors") < order.index("envfleet")
 
 
-def test_imports_run_downwards():
-    upwards, seen = [], 0
-    for file in set(SOURCE.rglob("*.py")) - {SOURCE / "__main__.py"}:
-        part = file.relative_to(SOURCE).parts[0].removesuffix(".py")
-        for name in imports(ast.parse(file.read_text())):
-            package, other, *_ = [*name.split("."), ""]
-            seen += package == "envfleet"
-            if package == "envfleet" and other != part and rank(other) <= rank(part) and rank(other) < len(LAYERS):
-                upwards.append(f"{file.relative_to(SOURCE)} imports {name}")
-    assert seen > 100 and not upwards
+def test_the_contract_for_boxes_names_what_is_shipped_into_them():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    [contract] = [each for each in contracts if each["name"] == "A box holds all that the guest imports"]
+    assert set(contract["source_modules"]) == {"envfleet.guest", *SHARED}
+    assert {line.partition(" -> ")[2] for line in contract["ignored_imports"]} <= SHARED
 
 
 def loaded_by(code):
@@ -57,9 +42,10 @@ def loaded_by(code):
 
 
 def test_what_runs_beside_an_environment_needs_no_package():
-    guests = "fork_server", "serve", "kinds.classes", "kinds.reward_functions"
-    code = "import envfleet; envfleet.Environment, envfleet.ShellTools\n"
-    assert loaded_by(code + "\n".join(f"import envfleet.guest.{name}" for name in guests)) == {"envfleet"}
+    guests = grimp.build_graph("envfleet", cache_dir=None).find_descendants("envfleet.guest")
+    assert "envfleet.guest.kinds.classes" in guests
+    code = "import envfleet; envfleet.Environment, envfleet.ShellTools, envfleet.__version__\n"
+    assert loaded_by(code + "\n".join(f"import {name}" for name in sorted(guests | SHARED))) == {"envfleet"}
 
 
 def test_help_loads_no_package():

@@ -15,6 +15,7 @@ from envfleet.errors import (
     Unauthorized,
     WorkspaceError,
 )
+from envfleet.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from envfleet import sync
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from envfleet.environment import Environment, log_env, tool
     from envfleet.shell import ShellTools
 
-__version__ = "0.1.0"
 __all__ = [
     "CallTimeout",
     "Environment",

@@ -7,8 +7,8 @@ import os
 import sys
 from typing import NoReturn
 
-from envfleet import __version__
 from envfleet.errors import FleetError, SpecError
+from envfleet.version import __version__
 
 COMMANDS = {
     "init": "write a starter environment",

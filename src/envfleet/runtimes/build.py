@@ -17,7 +17,6 @@ from pathlib import Path
 
 import uv
 
-import envfleet
 from envfleet import folder as folders
 from envfleet.errors import LaunchError, SpecError
 from envfleet.runtimes.stdio import Tail
@@ -28,7 +27,17 @@ STEP_TIMEOUT = 3600
 KEPT_UNUSED = 30 * 86400
 BASE_PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 # What a server may import besides `envfleet.guest`. These use the standard library alone.
-_SHARED_WITH_GUESTS = ("__init__", "bundling", "environment", "errors", "hosted_layout", "pending", "shell", "textfile")
+_SHARED_WITH_GUESTS = (
+    "__init__",
+    "bundling",
+    "environment",
+    "errors",
+    "hosted_layout",
+    "pending",
+    "shell",
+    "textfile",
+    "version",
+)
 _LOCAL_REFERENCE = re.compile(r"(?m)^\s*(?:-[erc]|--(?:editable|requirement|constraint|find-links)|[./])|file:")
 _in_use: dict[Path, int] = {}
 # The step's whole process group is killed when our end of its input closes, even if we were killed outright.
@@ -91,7 +100,7 @@ async def virtualenv(requirements: str, needs: Needs) -> Path:
 
 async def guest_package(venv: Path | None) -> Path:
     """A folder that holds just the part of envfleet that runs beside the environment's code."""
-    root = Path(envfleet.__file__).parent
+    root = Path(__file__).parents[1]
     files = [*(root / f"{name}.py" for name in _SHARED_WITH_GUESTS), *sorted((root / "guest").rglob("*.py"))]
     contents = {file.relative_to(root): file.read_bytes() for file in files}
 

@@ -1,6 +1,6 @@
 """The facts of the Model Context Protocol that hold for envfleet both as its client and as its server."""
 
-from envfleet import __version__
+from envfleet.version import __version__
 
 HANDSHAKE_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_REVISIONS = ("2026-07-28",)

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-import envfleet
 from envfleet.auth import Scope
 from envfleet.balancer.frontends import bodies
+from envfleet.version import __version__
 from envfleet.wire.protocol import DIGEST_HEADER
 
 
@@ -61,7 +61,7 @@ def document(routes: list[Route]) -> dict[str, Any]:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, content)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "envfleet", "version": envfleet.__version__},
+        "info": {"title": "envfleet", "version": __version__},
         "security": [{"token": []}],
         "paths": paths,
         "components": {

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import IO
 
-import envfleet
 from envfleet import folder
 
-PACKAGE = Path(envfleet.__file__).parent
+PACKAGE = Path(__file__).parents[2]
 
 # The content of an archive: for each name in it, a file to copy or the bytes themselves.
 Files = Mapping[str, Path | bytes]

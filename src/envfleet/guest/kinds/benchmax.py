@@ -6,7 +6,6 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-import envfleet
 from envfleet import hosted_layout
 from envfleet.errors import SpecError
 from envfleet.guest import values
@@ -32,7 +31,7 @@ def capture_logs() -> None:
     theirs = tracking.log_env
 
     def log_env(rollout_id: str, message: str, *args: Any, **kwargs: Any) -> None:
-        envfleet.log_env(rollout_id, str(message))
+        log_env(rollout_id, str(message))
         theirs(rollout_id, message, *args, **kwargs)
 
     tracking.log_env = base_env.log_env = log_env
