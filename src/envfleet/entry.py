@@ -35,7 +35,7 @@ async def launch(file: str | Path) -> AsyncIterator[Fleet]:
 async def launching(
     spec: Spec, *, confirm: Confirm | None = None, report: Report | None = None
 ) -> AsyncIterator[Fleet]:
-    """As `launch`. `confirm` is given an offer for each node before any is rented, and `report` hears their stages."""
+    """Launch a fleet, giving `confirm` an offer for each node before any is rented, and `report` their stages."""
     control = Control(spec.name)
     record = await control.start(spec, owned=True, confirm=confirm)
     try:

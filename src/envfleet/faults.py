@@ -30,6 +30,8 @@ class Fault:
 
 
 class _Means(enum.Flag):
+    """The flags of a `Fault`, in a form that lets a row fit on one line."""
+
     NOTHING = 0
     ENDS_ROLLOUT = enum.auto()
     ENDS_FLEET = enum.auto()

@@ -14,15 +14,18 @@ _MAX_SCANNED = 4 * 2**20
 
 
 def has_own_class(folder: Path) -> bool:
+    """Whether the folder's environment.py uses `envfleet.Environment`."""
     source = _source(folder / CLASS_FILE)
     return bool(re.search(r"\benvfleet\.Environment\b|\bfrom\s+envfleet\S*\s+import\b[^:=]*?\bEnvironment\b", source))
 
 
 def openreward_script(folder: Path) -> Path | None:
+    """The file that starts an openreward server, if the folder has one."""
     return _script(folder, "openreward", r"\bServer\s*\(", ("server.py", "main.py", "app.py"))
 
 
 def benchmax_script(folder: Path) -> Path | None:
+    """The file that defines a benchmax environment, if the folder has one."""
     if _imports(_source(folder / CLASS_FILE), "benchmax"):
         return folder / CLASS_FILE
     return _script(folder, "benchmax", r"(?m)^class\s+\w+\s*\([^)]*\bBaseEnv\b", ())

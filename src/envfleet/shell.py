@@ -24,7 +24,7 @@ _GREP = ["grep", "-HnI", "-P" if sys.platform == "linux" else "-E"]
 
 
 class ShellTools:
-    """Gives an `Environment` the tools bash, read, write, edit and search.
+    """A mixin that gives an `Environment` the tools bash, read, write, edit and search.
 
     A call leaves no thread or process behind, so the rollout can be forked between calls.
     """

@@ -169,7 +169,7 @@ def _text(node: yaml.ScalarNode) -> str:
 
 
 def _scalar(node: yaml.ScalarNode, key: _Key) -> Any:
-    """By YAML 1.2's rules for numbers: in 1.1, `010` is eight and `1:30` is ninety."""
+    """The value of a scalar, by YAML 1.2's rules for numbers: in 1.1, `010` is eight and `1:30` is ninety."""
     text = _text(node)
     if node.style or (key[0] in _TEXT and len(key) > 1):
         return text

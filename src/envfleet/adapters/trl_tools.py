@@ -49,7 +49,7 @@ def method_for(tool: DescribedTool, call: Callable[[Any, str, dict[str, Any]], A
 
 
 def _inlined(schema: Any, root: dict[str, Any], depth: int) -> Any:
-    """With local references replaced, since only the parameter's own schema is shown."""
+    """A schema with its local references replaced, since only the parameter's own schema is shown."""
     if isinstance(schema, list):
         return [_inlined(item, root, depth) for item in schema]
     if not isinstance(schema, dict):

@@ -68,7 +68,7 @@ def _messages(prompt: Any) -> list[ChatMessage]:
 
 
 def _prompt_fields(messages: list[ChatMessage]) -> dict[str, Any]:
-    """As a task's data. Some harnesses take text alone, so a single user message becomes that."""
+    """A prompt as a task's fields. Some harnesses take text alone, so a single user message becomes that."""
     system = messages[0]["content"] if messages and messages[0]["role"] == "system" else None
     rest = messages[1:] if isinstance(system, str) else messages
     if len(rest) == 1 and rest[0]["role"] == "user" and isinstance(rest[0].get("content"), str):

@@ -155,7 +155,7 @@ def _brief(record: FleetRecord) -> dict[str, Any]:
 
 
 def _strays(known: set[str]) -> list[str] | None:
-    """None if SkyPilot could not be asked, which is not the same as finding nothing."""
+    """The clusters that no fleet accounts for, or None if SkyPilot could not be asked."""
     from envfleet.controller.providers.skypilot.provider import strays
 
     try:

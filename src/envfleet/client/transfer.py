@@ -161,9 +161,11 @@ class _FileBody(aiohttp.Payload):
         self._total, self._limit = size, limit
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        """The body as text. aiohttp demands this method, and a file's body has no text."""
         raise TypeError("An upload is not text.")
 
     async def write(self, writer: Any) -> None:
+        """Stream the file into the request."""
         loop, file, sent = asyncio.get_running_loop(), self._value, 0
         direct = isinstance(file, io.FileIO) and isinstance(loop, asyncio.SelectorEventLoop)
         file.seek(0)

@@ -152,7 +152,7 @@ class FleetRecord(Struct):
         return ledger.summary(self.rentals, now, self.shutdown) | {"budget_usd": self.spec_json["budget"]["total"]}
 
     def cause(self) -> FleetError:
-        """Why it ends."""
+        """The error that says why the fleet ends."""
         return from_wire(self.error) if self.error else LaunchError(f"Fleet {self.name!r} was taken down.")
 
     def provider(self) -> Provider:
@@ -192,7 +192,7 @@ def load(name: str, *, ended: bool = False) -> FleetRecord | None:
 
 
 def require(name: str, *, ended: bool = False) -> FleetRecord:
-    """As `load`, raising if there is none."""
+    """Load a fleet's record, and raise if there is none."""
     if record := load(name, ended=ended):
         return record
     last = load(name, ended=True)

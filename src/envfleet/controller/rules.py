@@ -62,7 +62,7 @@ def plan_growth(record: FleetRecord, spec: Spec, offers: list[Offer], count: int
 
 
 def limit_reached(record: FleetRecord, spec: Spec, limit: Literal["budget", "idle", "lifetime"]) -> FleetError:
-    """Why a fleet ends that has reached one of its limits."""
+    """The error with which a fleet ends that has reached one of its limits."""
     if limit == "budget" and not record.rentals:
         text = f"budget.total of ${spec.budget.total:g} does not pay for one node to boot and shut down."
         return LaunchError(text, hint="Raise it.", reason="budget")

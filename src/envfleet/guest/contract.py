@@ -29,7 +29,7 @@ Order = Literal["plain", "concurrent", "exclusive", "terminal"]
 
 
 class Hello(TypedDict):
-    """Gives `Abilities`, once the environment is loaded."""
+    """Wait for the environment to load. Gives `Abilities`."""
 
     method: Literal["hello"]
 
@@ -42,13 +42,13 @@ class Abilities(TypedDict):
 
 
 class Describe(TypedDict):
-    """Gives the environment's tools and system prompt, as `Kind.describe` does."""
+    """Ask for the environment's tools and system prompt. Gives what `Kind.describe` does."""
 
     method: Literal["describe"]
 
 
 class Setup(TypedDict):
-    """Gives the first observation."""
+    """Begin a rollout with its task. Gives the first observation."""
 
     method: Literal["setup"]
     rollout: str
@@ -57,7 +57,7 @@ class Setup(TypedDict):
 
 
 class Call(TypedDict):
-    """Gives a `ToolResult`. `order` is None if the environment has no tool whose calls may overlap."""
+    """Call a tool. Gives a `ToolResult`. `order` is None if the environment has no tool whose calls may overlap."""
 
     method: Literal["call"]
     rollout: str
@@ -82,7 +82,7 @@ def tool_error(text: str) -> ToolResult:
 
 
 class Reward(TypedDict):
-    """Gives scores by name."""
+    """Score a rollout. Gives scores by name."""
 
     method: Literal["reward"]
     rollout: str
@@ -92,7 +92,7 @@ class Reward(TypedDict):
 
 
 class GroupReward(TypedDict):
-    """Gives scores by name for each of `rollouts`."""
+    """Score a group. Gives scores by name for each of `rollouts`."""
 
     method: Literal["group_reward"]
     rollout: str
@@ -103,7 +103,7 @@ class GroupReward(TypedDict):
 
 
 class Ask(TypedDict):
-    """Gives the answer in a hosted framework's own protocol."""
+    """Make a request in a hosted framework's own protocol. Gives its answer."""
 
     method: Literal["ask"]
     rollout: str
@@ -112,7 +112,7 @@ class Ask(TypedDict):
 
 
 class Close(TypedDict):
-    """Gives nothing. A `stuck` rollout is still in a call, so its own `close` is not run."""
+    """End a rollout. A `stuck` one is still in a call, so its own `close` is not run."""
 
     method: Literal["close"]
     rollout: str
@@ -120,7 +120,7 @@ class Close(TypedDict):
 
 
 class Copy(TypedDict):
-    """Gives None if the process was copied into the twin's box, and otherwise why it cannot be."""
+    """Copy the process into the twin's box. Gives None, or the reason why it cannot be copied."""
 
     method: Literal["copy"]
     rollout: str
@@ -234,7 +234,7 @@ class Imports(TypedDict):
 
 
 class Configure(TypedDict):
-    """The first instruction. Answers with why no sandbox can be made, or with ""."""
+    """The first instruction, which says what to run and where. Answers with why no sandbox can be made, or with ""."""
 
     do: Literal["configure"]
     entrypoint: Entrypoint

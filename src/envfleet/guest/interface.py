@@ -31,7 +31,7 @@ class Episode(ABC):
         raise NotImplementedError(f"This kind of environment has no {verb!r} request.")
 
     def move(self, rollout: str, workspace: Path) -> None:
-        """In a copy of the process, for a kind that `copies`: this is now another rollout."""
+        """Become another rollout, in a copy of the process. Only a kind that `copies` is asked to."""
         raise NotImplementedError
 
     def close(self) -> Any:  # noqa: B027

@@ -15,6 +15,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(name: str, *args: object) -> int:
+    """Call a function of the C library, and raise OSError if it fails."""
     values = [os.fsencode(a) if isinstance(a, str) else ctypes.c_long(a) if isinstance(a, int) else a for a in args]
     result: int = getattr(_libc, name)(*values)
     if result < 0:
@@ -24,18 +25,22 @@ def call(name: str, *args: object) -> int:
 
 
 def prctl(option: int, value: int, detail: int = 0) -> None:
+    """Set an option of this process, with prctl(2)."""
     call("prctl", option, value, detail, 0, 0)
 
 
 def mount(source: str, target: str, kind: str | None, flags: int, options: str | None = None) -> None:
+    """Mount a file system, with mount(2)."""
     call("mount", source, target, kind, flags, options)
 
 
 def bind(source: str, target: str) -> None:
+    """Show a path, and every mount below it, at a second place."""
     mount(source, target, None, BIND | REC)
 
 
 def make_read_only(target: str) -> None:
+    """Make a mount and all below it read-only, with set-user-id bits ignored."""
     attributes = (ctypes.c_uint64 * 4)(RDONLY | NOSUID, 0, 0, 0)
     try:
         call("syscall", _MOUNT_SETATTR, _HERE, target, _RECURSIVE, attributes, 32)
@@ -49,20 +54,23 @@ def make_read_only(target: str) -> None:
 
 
 def detach_copy(path: str) -> int:
-    """A descriptor that another mount namespace can `attach`."""
+    """Copy a mount, as a descriptor that another mount namespace can `attach`."""
     return call("syscall", _OPEN_TREE, _HERE, path, 1 | os.O_CLOEXEC)
 
 
 def attach(tree: int, target: str) -> None:
+    """Mount what `detach_copy` gave."""
     call("syscall", _MOVE_MOUNT, tree, "", _HERE, target, 4)
 
 
 def set_capabilities(effective: int, inheritable: int) -> None:
+    """Set this thread's capabilities from bit masks. The permitted ones become the effective ones."""
     words = [mask >> shift & 0xFFFFFFFF for shift in (0, 32) for mask in (effective, effective, inheritable)]
     call("capset", (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(*words))
 
 
 def write(path: str, text: str) -> None:
+    """Write to a /proc file in a single system call, as the kernel demands."""
     descriptor = os.open(path, os.O_WRONLY)
     try:
         os.write(descriptor, text.encode())
@@ -71,7 +79,7 @@ def write(path: str, text: str) -> None:
 
 
 def read(path: str) -> str:
-    """Empty where the process has gone."""
+    """The text of a /proc file, which is empty where the process has gone."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read().decode(errors="replace")
@@ -85,6 +93,7 @@ def stat(pid: int) -> list[str]:
 
 
 def children(pid: int) -> list[int]:
+    """The pids of the children of all of a process's threads."""
     found: list[int] = []
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -93,6 +102,7 @@ def children(pid: int) -> list[int]:
 
 
 def descendants(roots: list[int], spared: Container[int] = ()) -> list[int]:
+    """The pids below these processes, leaving out the `spared` ones and all below those."""
     found: list[int] = []
     queue = list(roots)
     while queue and len(found) < 100_000:

@@ -17,10 +17,12 @@ _SEQUENCES = (list, set, frozenset, tuple, collections.abc.Sequence, collections
 
 
 class BadArguments(Exception):
-    pass
+    """A value does not fit its type hint. The text is for the model to read."""
 
 
 class Shape(NamedTuple):
+    """A JSON Schema, and the function that checks a value against it and gives it its Python type."""
+
     schema: dict[str, Any]
     convert: Callable[[Any], Any]
 
@@ -47,6 +49,7 @@ def of_call(function: Callable[..., Any], depth: int = 0) -> Shape:
 
 
 def of(hint: Any, depth: int = 0) -> Shape:
+    """The shape of a type hint. One that is not understood admits any value."""
     origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
     if depth > _MAX_DEPTH:
         return _ANY

@@ -191,7 +191,7 @@ class _Dispatcher:
         self._tasks.pop(message["id"], None)
 
     def _copy(self, request: contract.Copy) -> Any:
-        """Returns in this process and, if it could be copied, in the twin too."""
+        """Copy this process. Returns in this process and, if it could be copied, in the twin too."""
         assert self._side is not None
         for thread in self._threads:
             thread.join(1)

@@ -10,7 +10,7 @@ from envfleet.runtimes.server import GuestServer
 
 
 def obstacle(origin: Rollout, free_slots: int) -> str | None:
-    """Why a rollout cannot be copied, as far as that can be told without trying."""
+    """The reason why a rollout cannot be copied, or None if there is none that can be told without trying."""
     if origin.pool.shared or not origin.pooled.server.copies or sys.platform != "linux":
         return "only a class environment with a process of its own is copied, on Linux"
     return None if free_slots else "its node has no free slot"

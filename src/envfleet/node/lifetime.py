@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class Lifetime:
-    """Gives the agent its servers, and decides when the node ends. `failure` is why its first build failed."""
+    """What gives the agent its servers, and decides when the node ends. `failure` is why its first build failed."""
 
     def __init__(self, agent: Agent, read_spec: Callable[[], Spec], directory: Path, deadline: float | None) -> None:
         self.spec = read_spec()

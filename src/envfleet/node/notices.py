@@ -14,7 +14,7 @@ _TIMEOUTS = {"aws": 10, "gcp": 10, "azure": 130}
 
 
 async def wait_for_notice(cloud: str, address: str | None = None, interval: float = _INTERVAL) -> str:
-    """Returns what the notice said. A metadata service that is silent or garbled is not a notice."""
+    """Wait for the cloud's notice of preemption, and give its text. A silent or garbled service is no notice."""
     ask = {"aws": _aws, "gcp": _gcp, "azure": _azure}[cloud]
     address = address or os.environ.get(ADDRESS_VARIABLE) or _METADATA
     timeout = aiohttp.ClientTimeout(total=_TIMEOUTS[cloud])

@@ -191,7 +191,7 @@ async def _make_venv(venv: Path, needs: Needs, seed: bool) -> None:
 
 
 async def _install(venv: Path, folder: Path, requirements: str | None) -> None:
-    """With `requirements` None, the folder's pyproject.toml."""
+    """Install the requirements into a virtualenv, or the folder's pyproject.toml if they are None."""
     if requirements is None:
         wanted = ["--editable", "."] if "build-system" in _pyproject(folder) else ["-r", "pyproject.toml"]
     else:

@@ -70,7 +70,7 @@ class RpcProcess(ABC):
         return number
 
     async def ask(self, message: Mapping[str, Any]) -> JsonLine:
-        """As `request`, giving the reply or raising the fault."""
+        """Send a request, and give its reply or raise its fault."""
         answer: asyncio.Future[JsonLine | FleetError] = self._loop.create_future()
         self.request(message, lambda reply: None if answer.done() else answer.set_result(reply))
         if isinstance(reply := await answer, FleetError):

@@ -157,7 +157,7 @@ class Zygote:
             self._write()
 
     def ask(self, instruction: contract.Instruction, descriptors: list[int] | None = None) -> asyncio.Future[Any]:
-        """As `send`, giving the instruction's answer."""
+        """Send an instruction, and give a future of its answer."""
         answer: asyncio.Future[Any] = self._loop.create_future()
         self.send(instruction, descriptors, self._answers.add(answer))
         return answer

@@ -80,14 +80,17 @@ class HttpConnection(web.RequestHandler):
         self._cancel_drop()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """Take up a new connection."""
         super().connection_made(transport)
         self._drop_later()
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        """Let go of a connection that has closed."""
         self._cancel_drop()
         super().connection_lost(exc)
 
     async def finish_response(self, request: web.BaseRequest, resp: web.StreamResponse, start_time: Any) -> Any:
+        """Send a response, with aiohttp's own error pages turned into the documented JSON."""
         if not self._trusted and self.transport is not None:
             self._drop_later()
         if resp.status >= 400 and not resp.prepared and resp.content_type != "application/json":
@@ -104,7 +107,7 @@ class HttpConnection(web.RequestHandler):
 
 
 def _as_json(plain: web.StreamResponse) -> web.Response:
-    """In place of aiohttp's own page for a wrong route or method, a broken request, or a handler that failed."""
+    """The JSON error for a wrong route or method, a broken request, or a handler that failed."""
     said = f"{(getattr(plain, 'text', None) or plain.reason)[:300].rstrip('.')}."
     routes = "GET /v1/openapi.json lists the routes."
     if plain.status >= 500:

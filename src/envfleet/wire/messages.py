@@ -394,7 +394,7 @@ class ListRecords(NodeRequest[list[RolloutRecord]]):
 
 @_request("list_summaries", scope="viewer", once=False)
 class ListSummaries(NodeRequest[list[RolloutSummary]]):
-    """As `ListRecords`, without the calls and logs."""
+    """The node's recent records, failures first, without their calls and logs."""
 
     limit: int
 

@@ -127,7 +127,7 @@ def answer(request: Request[Reply], reply: Reply, respond: Respond) -> None:
 
 
 def answer_later(request: Request[Reply], work: Awaitable[Reply], respond: Respond) -> None:
-    """As `answer`, with what `work` gives or raises."""
+    """Answer a request with what `work` gives or raises, once it has finished."""
 
     async def finish() -> None:
         try:

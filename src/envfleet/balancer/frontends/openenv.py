@@ -48,7 +48,7 @@ async def _health(request: web.Request) -> web.Response:
 
 @own_auth
 async def _stateless(request: web.Request) -> web.Response:
-    """As on OpenEnv's own server, each of these requests gets a new instance."""
+    """Answer a request that has no session. As on OpenEnv's own server, each gets a new instance."""
     router, grant, _ = await _admit(request)
     asked = {"method": request.method, "path": f"/{request.url.name}", "body": await exchange.read_json(request)}
     async with exchange.borrowed(router, grant, OPENENV_RELAYED) as rollout:

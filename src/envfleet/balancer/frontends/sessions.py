@@ -56,7 +56,7 @@ class Sessions(ABC):
         return await self.router.request(self.grant, messages.Call(tool, args), rollout, key)
 
     async def _relay(self, task: Any, route: str, path: str, body: Any) -> _Answer:
-        """Only the environment's code can list its tasks, and it runs only in a rollout."""
+        """Ask the environment about its tasks. Only its code can list them, and that runs only in a rollout."""
         method = "GET" if route in ("splits", "list_environments") else "POST"
         async with exchange.borrowed(self.router, self.grant, task) as rollout:
             asked = {"method": method, "path": path, "body": body}

@@ -39,6 +39,7 @@ class _Fleet(Collector):
         self._monitor = monitor
 
     def collect(self) -> Iterator[Metric]:
+        """The fleet's metrics as they are now, for one scrape."""
         return itertools.chain(self._gauges(), self._counters(), self._histograms())
 
     def _gauges(self) -> Iterator[Metric]:

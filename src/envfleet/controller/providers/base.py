@@ -56,7 +56,7 @@ class Provider(ABC):
 
     @abstractmethod
     async def failure(self, machine: Machine) -> str | None:
-        """Why this node's agent is gone for good, or None if it may be alive. Asked only of silent nodes.
+        """The cause of a silent node's end, if its agent is gone for good, or None if it may be alive.
 
         None is an answer: whatever supplies the machine was really asked. If that could not be asked, this raises
         LaunchError, which says nothing about the node, and may mean that the controller's own network is down.

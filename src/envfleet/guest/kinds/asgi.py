@@ -60,12 +60,15 @@ class _Conversation:
 
 
 class Lifespan(_Conversation):
+    """The application's start-up, which begins when this is made."""
+
     def __init__(self, app: Any) -> None:
         super().__init__(app, {"type": "lifespan", "asgi": {"version": "3.0"}, "state": {}})
         self._inbox.put_nowait({"type": "lifespan.startup"})
         self._outcome = asyncio.ensure_future(self._outbox.get())
 
     async def started(self) -> None:
+        """Wait for the application's start-up to finish, and raise if it failed."""
         outcome = await asyncio.shield(self._outcome)
         if outcome["type"] == "lifespan.startup.failed":
             raise RuntimeError(f"The application did not start: {outcome.get('message')}")
@@ -81,6 +84,7 @@ class Socket(_Conversation):
         self._owed = 0
 
     async def exchange(self, text: str) -> str:
+        """Send a text and give its reply. Raises RolloutLost if the application has closed the socket."""
         async with self._turn:
             self._inbox.put_nowait({"type": "websocket.receive", "text": text})
             # An exchange that was cancelled leaves its reply ahead of this one's.
@@ -96,6 +100,7 @@ class Socket(_Conversation):
                     raise RolloutLost("The environment closed its session.")
 
     async def close(self) -> None:
+        """Disconnect, and wait for the application's handler to end."""
         self._inbox.put_nowait({"type": "websocket.disconnect", "code": 1000})
         with contextlib.suppress(Exception):
             await self._task

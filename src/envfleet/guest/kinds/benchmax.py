@@ -67,7 +67,7 @@ def _only_class(script: Path) -> type:
 
 
 class BenchmaxKind(Kind):
-    """As in benchmax, one instance serves all of a process's rollouts. It is shut down when the last of them ends."""
+    """A benchmax environment. One instance serves all of a process's rollouts, and is shut down after the last."""
 
     def __init__(self, cls: type, args: dict[str, Any]) -> None:
         if any(base.__name__ == "ParallelMcpEnv" for base in cls.__mro__):
@@ -84,12 +84,14 @@ class BenchmaxKind(Kind):
         self._users = 0
 
     def borrow(self) -> Any:
+        """The shared instance, made if there is none, for a rollout that must `give_back` when it ends."""
         if self._env is None:
             self._env = self._cls(**self._args)
         self._users += 1
         return self._env
 
     async def give_back(self) -> None:
+        """End one use of the shared instance, and shut it down if that was the last."""
         self._users -= 1
         if not self._users:
             env, self._env = self._env, None

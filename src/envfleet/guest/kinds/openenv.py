@@ -59,6 +59,7 @@ class _FolderAsPackage:
         self._name, self._folder = name, folder
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        """The import hook that lets the environment's folder be imported as a package."""
         if name != self._name:
             return None
         start = self._folder / "__init__.py"
@@ -77,6 +78,7 @@ class _Kind(Kind):
         self._actions: dict[str, Any] | None = None
 
     async def started(self) -> None:
+        """Wait for the application's start-up, which the first caller begins."""
         self._lifespan = self._lifespan or asgi.Lifespan(self.app)
         await self._lifespan.started()
 
@@ -116,6 +118,7 @@ class _Episode(Episode):
         self._unanswered = 0
 
     async def connect(self) -> None:
+        """Open this rollout's session with the application."""
         await self._kind.started()
         self._socket = asgi.Socket(self._kind.app, "/ws")
         # A server that cannot make the session says so unasked. Any other refuses this type, and stays open.

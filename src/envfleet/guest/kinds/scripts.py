@@ -12,6 +12,7 @@ from envfleet.errors import SpecError
 
 @contextlib.contextmanager
 def naming_missing_modules(hint: str = "Add its package to the environment's requirements.") -> Iterator[None]:
+    """Turn a failed import in the block into a SpecError that names the module."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -19,6 +20,7 @@ def naming_missing_modules(hint: str = "Add its package to the environment's req
 
 
 def search_first(folder: Path) -> None:
+    """Put a folder at the front of the import path, unless it is already on it."""
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 
@@ -34,6 +36,7 @@ def run(script: Path) -> ModuleType:
 
 
 def require_python(made_by: str) -> None:
+    """Raise SpecError if a bundle was made by another version of Python than this one."""
     running = f"{sys.version_info.major}.{sys.version_info.minor}"
     if made_by not in (running, "unknown"):
         raise SpecError(

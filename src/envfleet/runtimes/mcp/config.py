@@ -32,12 +32,14 @@ _PASTED = {
 
 @dataclass(frozen=True)
 class Entry:
+    """One server of the config: its name, its command line and its variables."""
+
     name: str
     command: list[str]
     env: dict[str, str]
 
     def placed(self, folder: Path, variables: dict[str, str]) -> "Entry":
-        """With the folder's path filled in, and `${NAME}` in `env` for the fleet's own envs and secrets."""
+        """A copy with the folder's path filled in, and `${NAME}` in `env` for the fleet's own envs and secrets."""
         command = [word.replace(_STAND_IN, str(folder)) for word in self.command]
         env = {
             name: _VARIABLE.sub(lambda found: variables.get(found[1], found[0]), value.replace(_STAND_IN, str(folder)))
@@ -47,11 +49,13 @@ class Entry:
 
 
 def find(folder: Path) -> Path | None:
+    """The folder's config file, under any of the known names in any case, if it has one."""
     present = {path.name.lower(): path for path in folder.iterdir()}
     return next((present[name] for name in NAMES if name in present), None)
 
 
 def parse(text: str, file: str) -> list[Entry]:
+    """The enabled servers of a config's text. `file` names it in errors."""
     document = _document(_FOLDER.sub(_STAND_IN, text), file)
     top = _lowered(document) if isinstance(document, dict) else {}
     servers = top.get("mcpservers") or top.get("mcp_servers") or top.get("servers")
@@ -64,6 +68,7 @@ def parse(text: str, file: str) -> list[Entry]:
 
 
 def read(path: Path) -> list[Entry]:
+    """The enabled servers of a config file."""
     return parse(read_text(path), path.name)
 
 

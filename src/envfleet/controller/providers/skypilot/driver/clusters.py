@@ -149,7 +149,7 @@ def _terminate_survivors(cluster: str, place: Place) -> None:
 
 
 def _place(handle: Any) -> Place | None:
-    """None behind a remote API server, which alone holds the credentials to ask the cloud."""
+    """A cluster's location. None behind a remote API server, which alone has the credentials to ask the cloud."""
     if not server.is_api_server_local() or not handle.cluster_yaml:
         return None
     try:
