@@ -4,6 +4,7 @@ An error's class and `reason` together name its row. Code that must react to a f
 """
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from envfleet import errors
@@ -161,6 +162,12 @@ def of(error: FleetError) -> Fault:
         return FAULTS[kind, error.reason]
     default = FAULTS[kind, kind.reason]
     return _fault(kind, error.reason, default.status, _ROLLOUT_ENDS if default.ends_rollout else _RAN)
+
+
+def leaving_out(counts: Mapping[str, float], *rows: Fault) -> dict[str, float]:
+    """Counts by reason, without those of these rows."""
+    unwanted = {row.reason for row in rows}
+    return {reason: count for reason, count in counts.items() if reason not in unwanted}
 
 
 def reported_by_environment(error: FleetError) -> FleetError:

@@ -21,7 +21,7 @@ _ENDINGS = {
     faults.LEASE_EXPIRED.reason: "let the lease expire",
 }
 # Refusals answer the first question. The last two are among the faults, which are counted before a rollout ends.
-_TOLD_ELSEWHERE = ("ok", faults.BUSY.reason, faults.REWARD.reason, faults.TIMEOUT.reason)
+_TOLD_ELSEWHERE = (faults.BUSY, faults.REWARD, faults.TIMEOUT)
 
 
 class Diagnosis(TypedDict):
@@ -86,11 +86,9 @@ def failing(
 ) -> Diagnosis:
     """What is failing. `failures` counts by name what failed within rollouts, leaving out the model's own mistakes."""
     down = [node for node in nodes if node.state in UNHEALTHY]
-    counts = {
-        _ENDINGS.get(reason, f"ended as “{reason}”"): count
-        for reason, count in outcomes.items()
-        if reason not in _TOLD_ELSEWHERE
-    }
+    endings = faults.leaving_out(outcomes, *_TOLD_ELSEWHERE)
+    endings.pop("ok", None)
+    counts = {_ENDINGS.get(reason, f"ended as “{reason}”"): count for reason, count in endings.items()}
     ranked = sorted(((count, name) for name, count in {**counts, **failures}.items() if count), reverse=True)
     facts = [f"{node.id} is {node.state}" for node in down[:2]]
     facts += [f"{count:,.0f} {name}" for count, name in ranked[:4]]

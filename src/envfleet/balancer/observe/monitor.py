@@ -22,8 +22,6 @@ FRESH_SECONDS = 1.9
 LISTED = 40
 _NODES_A_SECOND = 20
 _PROMPT_BUCKETS = bisect.bisect_right(BOUNDS, DELAY)
-# A node's word, on its return, for a rollout that the balancer has already counted as lost.
-_ABANDONED = faults.ABANDONED.reason
 _ANSWERING = ("starting", "ready", "draining")
 
 
@@ -72,8 +70,8 @@ class Monitor:
         """How many rollouts have ended in each way."""
         outcomes: Counter[str] = Counter(self.router.nodes.outcomes)
         outcomes.update(self.totals.by_label("outcomes"))
-        del outcomes[_ABANDONED]
-        return {"ok": 0, **outcomes}
+        # A node that returns calls a rollout abandoned which the balancer has already counted as lost.
+        return {"ok": 0, **faults.leaving_out(outcomes, faults.ABANDONED)}
 
     def sample(self, spacing: float) -> None:
         """Note the fleet's state, unless that was done in the last `spacing` seconds."""
