@@ -60,7 +60,7 @@ def _script(folder: Path, package: str, pattern: str, preferred: tuple[str, ...]
     if len(names) > 1:
         raise SpecError(
             f"Several files define a {package} environment: {', '.join(names)}.",
-            hint=f"Name the one to serve {(*preferred, CLASS_FILE)[0]}.",
+            hint=f"Name the one to serve {preferred[0] if preferred else CLASS_FILE}.",
         )
     return folder / names[0] if names else None
 

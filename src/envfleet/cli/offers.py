@@ -9,7 +9,7 @@ from typing import TextIO
 from envfleet.cli.text import counted, table
 from envfleet.cost.money import dollars
 from envfleet.cost.offer import Offer
-from envfleet.cost.plan import Totals, totals
+from envfleet.cost.plan import FleetCost, totals
 from envfleet.spec import Spec
 
 _FIGURES = ("CPUS", "GB", "NODES", "PER HOUR", "PER SERVER", "WORST CASE")
@@ -53,7 +53,7 @@ def _row(spec: Spec, offer: Offer, nodes: int, remark: str, *, whole: bool) -> l
     ]
 
 
-def _summary(spec: Spec, figures: Totals) -> str:
+def _summary(spec: Spec, figures: FleetCost) -> str:
     hourly, worst = figures["hourly_usd"], figures["worst_case_usd"]
     if hourly is None:
         return "The price is unknown, which does not mean free."

@@ -8,7 +8,7 @@ from envfleet.cost.offer import Offer
 from envfleet.spec import Spec
 
 
-class Totals(TypedDict):
+class FleetCost(TypedDict):
     """The figures for a whole fleet, as `plan --json` gives them. Each amount is None if one price is unknown."""
 
     nodes: int
@@ -17,7 +17,7 @@ class Totals(TypedDict):
     worst_case_usd: float | None  # At its largest until `max_lifetime`, within its budget.
 
 
-def totals(spec: Spec, chosen: Sequence[Offer]) -> Totals:
+def totals(spec: Spec, chosen: Sequence[Offer]) -> FleetCost:
     """What a fleet would cost that starts with one node of each of these offers."""
     prices = [offer.hourly_usd for offer in chosen if offer.hourly_usd is not None]
     hourly = round(sum(prices), 6) if chosen and len(prices) == len(chosen) else None

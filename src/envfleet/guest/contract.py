@@ -233,7 +233,7 @@ class Imports(TypedDict):
 # Instructions to a fork server. Each says what its answer is, if it can be asked for one.
 
 
-class Configure(TypedDict):
+class ConfigureForkServer(TypedDict):
     """The first instruction, which says what to run and where. Answers with why no sandbox can be made, or with ""."""
 
     do: Literal["configure"]
@@ -296,7 +296,7 @@ class Measure(TypedDict):
     exact_above: int
 
 
-Instruction = Configure | Preload | Spawn | PrepareTwin | Kill | Interrupt | Measure
+Instruction = ConfigureForkServer | Preload | Spawn | PrepareTwin | Kill | Interrupt | Measure
 
 
 class ToForkServer(TypedDict):

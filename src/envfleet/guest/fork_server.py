@@ -115,7 +115,7 @@ class ForkServer:
                 self._boxes.kill(box)
         return None
 
-    def _configure(self, config: contract.Configure) -> str:
+    def _configure(self, config: contract.ConfigureForkServer) -> str:
         self._config = config
         try:
             if config["sandbox"]:

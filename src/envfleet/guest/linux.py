@@ -14,10 +14,15 @@ _HERE, _RECURSIVE = -100, 0x8000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def _c_value(value: object) -> object:
+    if isinstance(value, str):
+        return os.fsencode(value)
+    return ctypes.c_long(value) if isinstance(value, int) else value
+
+
 def call(name: str, *args: object) -> int:
     """Call a function of the C library, and raise OSError if it fails."""
-    values = [os.fsencode(a) if isinstance(a, str) else ctypes.c_long(a) if isinstance(a, int) else a for a in args]
-    result: int = getattr(_libc, name)(*values)
+    result: int = getattr(_libc, name)(*map(_c_value, args))
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, f"{name} {' '.join(a for a in args if isinstance(a, str))}: {os.strerror(number)}")

@@ -11,7 +11,7 @@ from envfleet.guest import contract, values
 _MAX_TRACEBACK = 20_000
 
 
-class Interrupted(BaseException):
+class CallInterrupted(BaseException):
     """Raised inside a blocking method whose time is up."""
 
 
@@ -59,7 +59,7 @@ def _result(request: contract.ServerRequest, value: Any) -> Any:
 def _fault(request: contract.ServerRequest, error: BaseException) -> FleetError | None:
     """What an exception means for the trainer. None for a tool's ordinary failure, which is the model's to read."""
     method = request["method"]
-    if isinstance(error, Interrupted):
+    if isinstance(error, CallInterrupted):
         return CallTimeout(f"The {method} was interrupted.")
     trace = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
     if method in ("reward", "group_reward"):

@@ -18,7 +18,7 @@ from envfleet.errors import FleetError
 from envfleet.guest import contract, twin, values
 from envfleet.guest.interface import Episode, Kind
 from envfleet.guest.pipe import AgentPipe, ReadingThread
-from envfleet.guest.replies import Interrupted, Raised, reply_line
+from envfleet.guest.replies import CallInterrupted, Raised, reply_line
 from envfleet.guest.sandbox import Sandbox
 from envfleet.guest.threads import RolloutThreads
 from envfleet.pending import Pending
@@ -136,7 +136,7 @@ class _Dispatcher:
         """The agent sends this signal only while the request that it means is the rollout's only one."""
         if self._interruptible:
             self._interruptible = False
-            raise Interrupted
+            raise CallInterrupted
 
     def _attempt_interruptibly(self, request: contract.ServerRequest) -> Any:
         try:

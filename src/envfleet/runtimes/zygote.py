@@ -200,7 +200,7 @@ class Zygote:
         self._control, self._output, self._inbox = ours, reader, b""
         self._loop.add_reader(ours.fileno(), self._read)
         self._loop.add_reader(reader, self._read_output)
-        configure = contract.Configure(
+        configure = contract.ConfigureForkServer(
             do="configure",
             entrypoint=self.program.entrypoint,
             folder=str(site.folder),

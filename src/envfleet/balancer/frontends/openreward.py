@@ -37,7 +37,9 @@ class _Create(Struct, forbid_unknown_fields=True):
     toolset_name: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.split is None, self.index is None) != (self.task_spec is not None,) * 2:
+        by_spec = self.task_spec is not None and self.split is None and self.index is None
+        by_index = self.task_spec is None and self.split is not None and self.index is not None
+        if not (by_spec or by_index):
             raise ValueError("give either task_spec, or split and index")
 
 

@@ -135,7 +135,8 @@ def _rollouts(records: Sequence[RolloutSummary]) -> list[dict[str, Any]]:
     rows = sorted((_row(record, now) for record in records), key=lambda row: row["ago"] or 0)
     failed = [row for row in rows if row["failed"]][: LISTED // 2]
     running = [row for row in rows if not row["failed"] and row["outcome"] == "open"][: LISTED // 8]
-    return [*failed, *running, *(row for row in rows if not row["failed"] and row["outcome"] == "ok")][:LISTED]
+    finished = [row for row in rows if not row["failed"] and row["outcome"] == "ok"]
+    return [*failed, *running, *finished][:LISTED]
 
 
 def _row(record: RolloutSummary, now: float) -> dict[str, Any]:

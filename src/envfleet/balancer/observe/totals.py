@@ -55,7 +55,8 @@ class Totals:
 
     def _admit(self, name: str, label: str) -> str:
         # Every count of a tool shares one set of labels, so that a tool is "other" in all of them or in none.
-        labels = self._labels[name if name in ("outcomes", "rewards") else "calls"]
+        group = name if name in ("outcomes", "rewards") else "calls"
+        labels = self._labels[group]
         if label and label not in labels:
             label = label if len(labels) < MAX_LABELS else OTHER
             labels.add(label)

@@ -96,8 +96,10 @@ class _Episode(Episode):
         self._catalogue = task == OPENREWARD_CATALOGUE
         if self._catalogue:
             return None
-        whole = isinstance(task, dict) and task.keys() == {OPENREWARD_CREATE}
-        create: dict[str, Any] = dict(task[OPENREWARD_CREATE]) if whole else {"task_spec": {} if task is None else task}
+        if isinstance(task, dict) and task.keys() == {OPENREWARD_CREATE}:
+            create = dict(task[OPENREWARD_CREATE])
+        else:
+            create = {"task_spec": {} if task is None else task}
         # The fleet's `secrets` arrive as variables, among others that are of no use as secrets.
         secrets = {name: value for name, value in os.environ.items() if re.search("KEY|TOKEN|SECRET|PASSWORD", name)}
         entries = {name: {"value": value} for name, value in (secrets | create.pop("secrets", {})).items()}
@@ -196,7 +198,9 @@ def _messages(completion: Any) -> list[dict[str, Any]]:
         content = turn.get("content")
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
             content = "".join(part.get("text", "") for part in content)
-        text = content if isinstance(content, str) else "" if content is None else json.dumps(content)
+        if content is None:
+            content = ""
+        text = content if isinstance(content, str) else json.dumps(content)
         role = turn.get("role") if turn.get("role") in ("system", "assistant") else "user"
         messages.append({"role": role, "blocks": [{"type": "text", "text": text}]})
     return messages

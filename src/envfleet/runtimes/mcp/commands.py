@@ -21,7 +21,8 @@ async def program_for(entry: Entry, built: build.Build, base: dict[str, str], sh
     """The program that runs an entry of the MCP config. `shown` gains the paths that it must see in a sandbox."""
     command, venv, env = list(entry.command), built.venv, base | entry.env
     if command[0] == "uvx" or command[:3] == ["uv", "tool", "run"]:
-        command, venv = await _uvx(command[1 if command[0] == "uvx" else 3 :], entry.name)
+        arguments = command[1:] if command[0] == "uvx" else command[3:]
+        command, venv = await _uvx(arguments, entry.name)
         env["PATH"] = f"{venv}/bin:{env['PATH']}"
         shown |= build.needed_by(venv)
     elif command[0] == "npx":

@@ -120,4 +120,6 @@ def _lowered(mapping: dict[Any, Any]) -> dict[str, Any]:
 def _text(value: Any, where: str) -> str:
     if isinstance(value, list | dict) or "\0" in str(value):
         raise SpecError(f"{where} has a list, a mapping or a NUL character where text should be.")
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if value is None:
+        return ""
+    return str(value).lower() if isinstance(value, bool) else str(value)

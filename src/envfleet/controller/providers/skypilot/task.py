@@ -85,7 +85,8 @@ def cluster_task(spec: Spec, *, checkout: bool = False) -> dict[str, Any]:
     resources = {key: value for key, value in options[0].items() if all(each.get(key) == value for each in options)}
     if len(options) > 1:
         own = [{key: value for key, value in each.items() if key not in resources} for each in options]
-        resources["ordered" if "ordered" in entries(spec)[0] else "any_of"] = own
+        list_key = "ordered" if "ordered" in entries(spec)[0] else "any_of"
+        resources[list_key] = own
     default_servers = spec.model_copy(update={"servers_per_node": Spec.model_fields["servers_per_node"].default})
     return {
         "name": spec.name,

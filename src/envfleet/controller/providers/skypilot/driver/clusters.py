@@ -18,7 +18,7 @@ from sky.server import common as server
 from sky.utils import schemas
 
 from . import Refusal, catalog, plain
-from .messages import Cluster, Launch, Launched, Place, Task
+from .messages import Cluster, ClusterLocation, Launch, Launched, Task
 
 closing = threading.Event()
 _called_off: set[str] = set()
@@ -54,7 +54,7 @@ def address(cluster: str, port: int) -> str | None:
     return found
 
 
-def job_state(cluster: str, job: int | None, place: Place | None) -> str:
+def job_state(cluster: str, job: int | None, place: ClusterLocation | None) -> str:
     """SkyPilot's name for the job's state. GONE if its machine is, and UNKNOWN if only the cloud answers."""
     try:
         states = sky.get(sky.job_status(cluster, [job] if job else None))
@@ -86,7 +86,7 @@ def execute(cluster: str, task: Task) -> None:
         raise Refusal("launch", plain(text.getvalue())[-2000:])
 
 
-def call_off(cluster: str, lock: str) -> Place | None:
+def call_off(cluster: str, lock: str) -> ClusterLocation | None:
     """End a launch in progress, whichever process began it. Returns where to look for its machines."""
     _called_off.add(cluster)
     with contextlib.ExitStack() as held:
@@ -102,7 +102,7 @@ def call_off(cluster: str, lock: str) -> Place | None:
     return places[0] if places else None
 
 
-def remove(cluster: str, place: Place | None) -> None:
+def remove(cluster: str, place: ClusterLocation | None) -> None:
     """Run SkyPilot's `down`, and return only once neither SkyPilot nor the cloud lists the cluster."""
     try:
         sky.get(sky.down(cluster))
@@ -132,13 +132,13 @@ def listed(prefix: str) -> list[Cluster]:
     ]
 
 
-def _survivors(cluster: str, place: Place) -> list[str]:
+def _survivors(cluster: str, place: ClusterLocation) -> list[str]:
     """The cluster's machines that the cloud itself lists as not terminated."""
     found = provision.query_instances(place["cloud"], cluster, place["name"], place["config"])
     return [name for name, (state, _) in found.items() if state is not None]
 
 
-def _terminate_survivors(cluster: str, place: Place) -> None:
+def _terminate_survivors(cluster: str, place: ClusterLocation) -> None:
     """Ask the cloud itself, since SkyPilot's record can be gone while a machine is not."""
     deadline = time.monotonic() + _GONE_WITHIN
     while survivors := _survivors(cluster, place):
@@ -148,7 +148,7 @@ def _terminate_survivors(cluster: str, place: Place) -> None:
         time.sleep(5)
 
 
-def _place(handle: Any) -> Place | None:
+def _place(handle: Any) -> ClusterLocation | None:
     """A cluster's location. None behind a remote API server, which alone has the credentials to ask the cloud."""
     if not server.is_api_server_local() or not handle.cluster_yaml:
         return None

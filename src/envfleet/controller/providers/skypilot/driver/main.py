@@ -7,6 +7,6 @@ def main() -> None:
     """Prepare the process, and serve the bridge."""
     replies = send_prints_to_log()
     leave_deleted_folder()
-    from .serve import Server  # Only now: importing SkyPilot may print, and reads the working folder.
+    from .serve import Driver  # Only now: importing SkyPilot may print, and reads the working folder.
 
-    Server(replies).run()
+    Driver(replies).run()

@@ -16,7 +16,7 @@ Task = dict[str, Any]
 Reason = Literal["launch", "capacity", "credentials", "spec", "extra"]
 
 
-class Place(TypedDict):
+class ClusterLocation(TypedDict):
     """What it takes to ask a cloud about one cluster's machines, without SkyPilot's record. Fleets store it."""
 
     cloud: str
@@ -63,7 +63,7 @@ class Launched(TypedDict):
     """The result of `Launch`."""
 
     job: int | None
-    place: Place | None
+    place: ClusterLocation | None
 
 
 class Cluster(TypedDict):
@@ -108,7 +108,7 @@ class GetJobState(TypedDict):
     op: Literal["job_state"]
     cluster: str
     job: int | None
-    place: Place | None
+    place: ClusterLocation | None
 
 
 class GetLogs(TypedDict):
@@ -129,7 +129,7 @@ class Execute(TypedDict):
 
 
 class CallOff(TypedDict):
-    """End a launch in progress, whichever process began it. The result is the cluster's `Place`, or None."""
+    """End a launch in progress, whichever process began it. The result is the cluster's `ClusterLocation`, or None."""
 
     op: Literal["call_off"]
     cluster: str
@@ -141,7 +141,7 @@ class Remove(TypedDict):
 
     op: Literal["remove"]
     cluster: str
-    place: Place | None
+    place: ClusterLocation | None
 
 
 class ListClusters(TypedDict):

@@ -29,7 +29,7 @@ _REASONS: dict[str, Reason] = {
 _RUN_TO_THE_END = ("launch", "remove")
 
 
-class Server:
+class Driver:
     """Answers the bridge's requests, on the descriptor `replies`."""
 
     def __init__(self, replies: int) -> None:
