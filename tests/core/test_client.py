@@ -140,12 +140,31 @@ async def test_a_full_fleet_queues_then_refuses_and_loses_no_slot(fleet):
 
 
 async def test_counts_return_to_zero_after_cancellations_and_timeouts(fleet):
-    async def play(dice):
-        async with asyncio.timeout(dice.choice([0.001, 0.02, 0.2, 100])), fleet.rollout() as rollout:
-            await rollout.call("wait_for", {"name": dice.choice([".", ".", "never"])}, timeout=0.05)
+    patient, hang = 100, 0.05
+    # By the trainer's own deadline, and whether the call hangs. Only a race may go either way.
+    expected = {
+        (patient, False): {type(None)},
+        (patient, True): {CallTimeout},
+        (0.2, False): {type(None), TimeoutError},
+        (0.2, True): {CallTimeout, TimeoutError},
+        (0.02, False): {type(None), TimeoutError},
+        (0.02, True): {TimeoutError},
+        (0.001, False): {type(None), TimeoutError},
+        (0.001, True): {TimeoutError},
+    }
 
-    outcomes = await asyncio.gather(*(play(random.Random(seed)) for seed in range(120)), return_exceptions=True)
-    assert {type(outcome) for outcome in outcomes} <= {type(None), TimeoutError, CallTimeout}
+    async def play(deadline, hangs):
+        async with asyncio.timeout(deadline), fleet.rollout() as rollout:
+            if hangs:
+                await rollout.call("wait_for", {"name": "never"}, timeout=hang)
+            else:
+                assert (await rollout.call("wait_for", {"name": "."})).text == "0"
+
+    plays = list(expected) * 15
+    random.Random(0).shuffle(plays)
+    outcomes = await asyncio.gather(*(play(*each) for each in plays), return_exceptions=True)
+    for each, outcome in zip(plays, outcomes, strict=True):
+        assert type(outcome) in expected[each], (each, outcome)
     await status_is(fleet, busy=0, waiting=0)
 
 
