@@ -74,9 +74,8 @@ class Site:
         return found
 
 
-@pytest.fixture
-def site(tmp_path, monkeypatch):
-    site = Site(tmp_path.resolve())
+def in_use(folder, monkeypatch):
+    site = Site(folder.resolve())
     monkeypatch.setenv("ENVFLEET_HOME", str(site.home))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "inject"))
     yield site
@@ -85,3 +84,15 @@ def site(tmp_path, monkeypatch):
         process.communicate()
     for name in store.names():
         cli("down", name, "--forget")
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    yield from in_use(tmp_path, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def shared_site(tmp_path_factory, scratch_home):
+    """One site for all the tests of a file."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield from in_use(tmp_path_factory.mktemp("site"), monkeypatch)

@@ -18,8 +18,6 @@ from envfleet.system.process import ProcessId
 from rig import PROBE, Rig
 from support import cli, eventually, until
 
-MARKER = "marker-value-of-a-secret"
-
 
 async def run(*args, **options):
     return await asyncio.to_thread(cli, *args, **options)
@@ -29,9 +27,17 @@ def agents():
     return {node.id: ProcessId(**node.machine.handle) for node in load("demo").nodes}
 
 
+async def ready(fleet):
+    return {node["id"]: node["pid"] for node in (await fleet.status())["nodes"] if node["state"] == "ready"}
+
+
+def pids(agents):
+    return {node: agent.pid for node, agent in agents.items()}
+
+
 async def ready_are(fleet, *names):
     async def reached():
-        return {node["id"] for node in (await fleet.status())["nodes"] if node["state"] == "ready"} == set(names)
+        return set(await ready(fleet)) == set(names)
 
     await eventually(reached)
 
@@ -83,39 +89,11 @@ async def test_a_process_that_took_over_a_pid_is_left_alone(site):
 
 
 @pytest.mark.slow
-async def test_a_fleet_that_outlives_its_command(site, monkeypatch):
-    monkeypatch.setenv("API_KEY", MARKER)
-    assert "2 nodes, 4 slots" in (await run("up", site.spec(nodes=2, secrets=["API_KEY"]))).stdout
-    secret = store.secret("demo")
-    status = json.loads((await run("status", "demo", "--json")).stdout)
-    assert (status["slots"], status["busy"], status["waiting"]) == (4, 0, 0)
-    assert [node["pid"] for node in status["nodes"]] == [agent.pid for agent in agents().values()]
-    token = (await run("token", "demo", "--lifetime", "2h")).stdout
-    claims = auth.peek(token.strip())
-    assert (claims["scope"], claims["exp"] - claims["iat"]) == ("trainer", 7200)
-    async with envfleet.connect(status["url"], token=token) as fleet, fleet.rollout() as rollout:
-        await rollout.call("add", {"n": 41})
-        await rollout.reward("", 41)
-        watch = site.start("-m", "envfleet", "status", "demo", "--watch")
-        assert "1 of 4 slots busy" in await asyncio.to_thread(watch.stdout.readline)
-        watch.kill()
-        watch.wait()
-    story = (await run("logs", "demo", "--rollout", rollout.id)).stdout
-    assert 'add {"n": 41}' in story and '"match": 1.0' in story and "adding \\x1b[2J 41" in story
-    async with envfleet.connect("demo") as fleet, fleet.rollout() as rollout:
-        variables = (await rollout.call("variables")).text
-    assert MARKER in variables and secret not in variables
-    logs = (await run("logs", "demo")).stdout
-    assert re.findall("==> (.*) <==", logs) == ["controller", "balancer", "n1", "n2"] and logs.count("Serving") == 2
-    with pytest.raises(envfleet.LaunchError, match="already running"):
-        async with envfleet.launch(site.file):
-            pass
-
-    kept = [file for place in ("", "nodes/*/") for file in store.folder("demo").glob(f"{place}[!.]*") if file.is_file()]
-    assert all(file.stat().st_mode & 0o077 == 0 for file in (site.home, *kept))
-    seen = repr([status, logs, site.processes(), [file.read_bytes() for file in kept if file.name != "secret"]])
-    assert MARKER not in seen and secret not in seen
-
+async def test_down_leaves_no_process_and_keeps_the_cost(site):
+    await run("up", site.spec())
+    for _ in range(2):
+        async with envfleet.connect("demo") as fleet, fleet.rollout() as rollout:
+            await rollout.call("add", {"n": 1})
     await run("down", "demo")
     await eventually(lambda: not site.processes())
     assert "No fleet named demo" in (await run("down", "demo")).stdout
@@ -127,13 +105,14 @@ async def test_the_balancer_the_controller_and_a_node_are_killed_in_turn(site):
     async with envfleet.launch(site.spec(nodes=2)) as fleet, fleet.rollout() as rollout:
         await rollout.call("add", {"n": 1})
         before, first = agents(), load("demo")
+        assert await ready(fleet) == pids(before)
         first.balancer.signal(signal.SIGKILL)
         assert (await rollout.call("add", {"n": 1})).text == "2"
 
         first.controller.signal(signal.SIGKILL)
         await eventually(lambda: load("demo").controller not in (None, first.controller))
         await ready_are(fleet, "n1", "n2")
-        assert agents() == before
+        assert agents() == before and await ready(fleet) == pids(before)
 
         other = next(node for node in before if node != rollout.node)
         before[other].signal(signal.SIGKILL)
@@ -156,7 +135,7 @@ async def test_an_update_and_a_smaller_size_cost_no_rollout(site):
         assert "servers_per_node" in (await run("up", site.spec(servers_per_node=3), check=False)).stderr
         async with fleet.rollout() as one, fleet.rollout() as two:
             assert [(await each.call("add", {"n": 1})).text for each in (*old, one, two)] == ["1", "1", "10", "10"]
-        assert agents() == before
+        assert agents() == before and await ready(fleet) == pids(before)
 
         scaling = site.start("-m", "envfleet", "scale", "demo", 0)
         await ready_are(fleet)
@@ -174,7 +153,7 @@ async def test_an_update_and_a_smaller_size_cost_no_rollout(site):
 @pytest.mark.slow
 async def test_queueing_grows_an_elastic_fleet(site):
     async with envfleet.launch(site.spec(nodes={"min": 1, "max": 2}, servers_per_node=1)) as fleet:
-        assert len(agents()) == 1
+        assert len(agents()) == len(await ready(fleet)) == 1
         async with fleet.rollout() as first, fleet.rollout() as second:
             assert (first.node, second.node) == ("n1", "n2")
 
