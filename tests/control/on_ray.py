@@ -128,7 +128,7 @@ def main():
     connection.request("GET", "/v1/status", headers={"Authorization": f"Bearer {token}"})
     assert json.load(connection.getresponse())["slots"] == 8
     with envfleet.sync.connect(url, token=token) as fleet:
-        until(lambda: hosts(fleet) == [f"https://{HEAD}", f"https://{WORKER}"])
+        assert hosts(fleet) == [f"https://{HEAD}", f"https://{WORKER}"]
         controller = load("onray").controller
         controller.signal(9)
         until(lambda: not controller.alive())
