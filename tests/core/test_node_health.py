@@ -8,20 +8,20 @@ from envfleet import LaunchError, LimitExceeded
 from envfleet.balancer.node_health import (
     LOST_AFTER,
     SUSPECT_AFTER,
+    AddTag,
+    Changed,
     Connected,
     CountLost,
     Disconnected,
     GiveUp,
     NodeHealth,
-    Offer,
     OpenSent,
     Removed,
+    RemoveTag,
     RequestRefused,
     RolloutOpened,
-    Route,
     Ticked,
     TurnedAway,
-    Unroute,
 )
 from envfleet.errors import to_wire
 from envfleet.wire.messages import NodeFacts, NodeHello, NodeLoad
@@ -44,7 +44,7 @@ def after(*events):
 def test_a_node_takes_rollouts_only_once_it_has_greeted():
     health = NodeHealth("", "https://node")
     assert health.handle(Connected(0)) == [] and (health.state, health.free) == ("connecting", 0)
-    assert health.handle(hello()) == [Route("t"), Offer()] and (health.id, health.state, health.free) == (
+    assert health.handle(hello()) == [AddTag("t"), Changed()] and (health.id, health.state, health.free) == (
         "n",
         "ready",
         4,
@@ -62,7 +62,7 @@ def test_slots_that_were_asked_for_count_until_the_node_has_seen_the_request():
 def test_a_suspect_node_gets_no_new_rollouts_but_still_gets_requests():
     health = after(Ticked(SUSPECT_AFTER))
     assert (health.state, health.free, health.refusal("a")) == ("unreachable", 0, None)
-    assert health.handle(Ticked(0)) == [Offer()] and health.free == 4
+    assert health.handle(Ticked(0)) == [Changed()] and health.free == 4
 
 
 def test_a_dial_that_times_out_loses_nothing_by_itself():
@@ -71,8 +71,8 @@ def test_a_dial_that_times_out_loses_nothing_by_itself():
 
 def test_rollouts_that_it_only_heard_of_are_untouched_by_its_own_outage():
     health = after(Disconnected(), Connected(0), hello("theirs"), Disconnected())
-    assert health.handle(REFUSED) == [Offer(), GiveUp()]
-    assert health.handle(Connected(0)) == [] and health.handle(hello("theirs")) == [Route("t"), Offer()]
+    assert health.handle(REFUSED) == [Changed(), GiveUp()]
+    assert health.handle(Connected(0)) == [] and health.handle(hello("theirs")) == [AddTag("t"), Changed()]
     assert health.refusal("theirs") is None
 
 
@@ -88,9 +88,9 @@ def test_only_a_rollout_that_was_called_lost_stays_lost_when_the_node_returns():
 
 def test_a_restarted_node_loses_the_rollouts_of_its_last_run():
     health = after(RolloutOpened("a"), Disconnected(), Connected(0))
-    unroute, count, *rest = health.handle(hello(tag="new"))
-    assert (unroute.tag, count.rollouts, rest) == ("t", ["a"], [Route("new"), Offer()])
-    assert "restarted" in unroute.error.message
+    removal, count, *rest = health.handle(hello(tag="new"))
+    assert (removal.tag, count.rollouts, rest) == ("t", ["a"], [AddTag("new"), Changed()])
+    assert "restarted" in removal.error.message
 
 
 def test_a_node_that_ran_out_of_budget_is_not_reported_as_merely_lost():
@@ -121,9 +121,9 @@ class NodeHistory(RuleBasedStateMachine):
                     self.tell(Disconnected())
                 case CountLost():
                     self.counted += action.rollouts
-                case Route():
+                case AddTag():
                     self.routes.add(action.tag)
-                case Unroute():
+                case RemoveTag():
                     self.routes.remove(action.tag)
 
     @precondition(lambda self: not self.linked and not self.removed)

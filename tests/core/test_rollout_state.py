@@ -10,7 +10,6 @@ from envfleet.moves import IllegalMove
 from envfleet.node.rollout_state import (
     MAX_INTERRUPT_CHECKS,
     MAX_STOP_CHECKS,
-    Answer,
     Arrived,
     Cancel,
     Clean,
@@ -18,6 +17,7 @@ from envfleet.node.rollout_state import (
     Closed,
     Copied,
     Ended,
+    Forget,
     FreeSlot,
     Interrupt,
     Interrupted,
@@ -27,6 +27,7 @@ from envfleet.node.rollout_state import (
     RolloutState,
     RunClose,
     ServerReady,
+    Settle,
     Start,
     TimerFired,
     Wait,
@@ -36,12 +37,12 @@ DIED = RolloutLost("The server ended.", reason="server_died")
 
 
 def call(order="plain"):
-    return Operation("play", order, 1.0, "The tool")
+    return Operation("play", order, 1.0)
 
 
 def opened(shared=False):
     state = RolloutState("r", shared)
-    setup = Operation("setup", "exclusive", 1.0, "The setup")
+    setup = Operation("setup", "exclusive", 1.0)
     for event in (Arrived(setup), ServerReady(), Replied(setup)):
         state.handle(event, 0)
     return state
@@ -56,10 +57,10 @@ def timed_out(state, now=0):
 
 
 def test_setup_waits_for_the_server():
-    state, setup = RolloutState("r", False), Operation("setup", "exclusive", 1.0, "The setup")
+    state, setup = RolloutState("r", False), Operation("setup", "exclusive", 1.0)
     assert state.handle(Arrived(setup), 0) == []
     assert state.handle(ServerReady(), 1) == [Start(setup)]
-    assert state.handle(Replied(setup), 2) == [Answer(setup)] and state.phase == "open"
+    assert state.handle(Replied(setup), 2) == [Settle(setup)] and state.phase == "open"
 
 
 @pytest.mark.parametrize("order", ["plain", "concurrent", "exclusive"])
@@ -84,7 +85,7 @@ def test_the_timer_of_a_call_that_has_just_finished_does_nothing():
     state = opened()
     state.handle(Arrived(quick := call()), 0)
     state.handle(Arrived(later := call()), 0)
-    assert state.handle(Replied(quick), 1) == [Answer(quick), Start(later)]
+    assert state.handle(Replied(quick), 1) == [Settle(quick), Start(later)]
     assert state.handle(TimerFired(quick), 1) == []
 
 
@@ -94,7 +95,7 @@ def test_an_interrupt_spares_a_call_beside_it_and_what_that_started():
     state.handle(Arrived(slow), 0)
     state.handle(Arrived(beside), 0.5)
     assert state.handle(TimerFired(slow), 1)[1:] == [Cancel(slow), Wait(slow)]
-    assert state.handle(Replied(beside), 1.1) == [Answer(beside)]
+    assert state.handle(Replied(beside), 1.1) == [Settle(beside)]
     assert state.handle(TimerFired(slow), 1.2) == [Cancel(slow), Interrupt(slow, 1.1), Wait(slow)]
 
 
@@ -104,6 +105,10 @@ def test_a_shared_server_is_never_interrupted_and_one_that_is_stuck_is_retired()
     actions = [action for _ in range(MAX_STOP_CHECKS + 1) for action in state.handle(TimerFired(slow), 1)]
     assert not any(isinstance(action, Interrupt) for action in actions) and actions[-1] == RunClose(stuck=True)
     assert state.handle(Closed(late=False), 7) == [Clean(stuck=True)]
+
+
+def test_an_idle_rollout_with_nothing_to_close_does_not_wait_for_its_shared_server():
+    assert opened(shared=True).handle(Ended(None), 1) == [Release(None), Forget(), Clean(stuck=False)]
 
 
 def test_a_slow_interrupt_is_waited_for_longer_than_a_call_that_will_not_stop():
@@ -120,7 +125,7 @@ def test_a_dead_server_fails_the_running_and_the_queued_and_is_not_asked_to_clos
     state.handle(Arrived(running), 0)
     state.handle(Arrived(queued), 0)
     ending = state.handle(Ended(DIED, server_alive=False, server_closes=True), 1)
-    assert ending == [Release(DIED), Answer(running, DIED), Answer(queued, DIED), Clean(stuck=False)]
+    assert ending == [Release(DIED), Settle(running, DIED), Settle(queued, DIED), Clean(stuck=False)]
     assert state.handle(Replied(running), 2) == [] and state.handle(Ended(None), 2) == []
     assert state.handle(Cleaned(), 3) == [FreeSlot()]
 
@@ -131,7 +136,7 @@ def test_a_fault_that_a_tool_reports_ends_the_rollout_before_a_queued_reward_can
     state.handle(Arrived(tool), 0)
     state.handle(Arrived(reward), 0)
     actions = state.handle(Replied(tool, down, ends_rollout=True), 1)
-    assert actions == [Release(down), Answer(tool, down), Answer(reward, down), RunClose(stuck=False)]
+    assert actions == [Release(down), Settle(tool, down), Settle(reward, down), RunClose(stuck=False)]
 
 
 def test_a_slot_cannot_be_freed_twice():
@@ -152,7 +157,7 @@ class RolloutHistory(RuleBasedStateMachine):
         self.in_server, self.interrupts, self.timers, self.owed = [], [], [], [Copied(False) if twin else ServerReady()]
         self.released = self.freed = 0
         if not twin:
-            self.arrive(Operation("setup", "exclusive", 1.0, "The setup"))
+            self.arrive(Operation("setup", "exclusive", 1.0))
 
     def tell(self, event):
         self.now += 1
@@ -168,7 +173,7 @@ class RolloutHistory(RuleBasedStateMachine):
                     assert not self.shared
                     assert all(other in self.answers for other in self.in_server), "it would strike a live call"
                     self.interrupts.append(operation)
-                case Answer(operation):
+                case Settle(operation):
                     self.answers.append(operation)
                 case Wait(operation):
                     self.timers.append(operation)
@@ -187,7 +192,7 @@ class RolloutHistory(RuleBasedStateMachine):
 
     @rule(order=st.sampled_from(["plain", "plain", "concurrent", "exclusive", "terminal"]), fork=st.integers(0, 9))
     def request(self, order, fork):
-        self.arrive(call(order) if fork else Operation("fork", "exclusive", 1.0, "The fork"))
+        self.arrive(call(order) if fork else Operation("fork", "exclusive", 1.0))
 
     @precondition(lambda self: self.in_server)
     @rule(data=st.data(), luck=st.integers(0, 19))

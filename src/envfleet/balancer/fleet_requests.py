@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from envfleet.balancer.nodes import Nodes
+from envfleet.balancer.nodes import NodeLinks
 from envfleet.defaults import SLOT_WAIT
 from envfleet.errors import FleetBusy, FleetError
 from envfleet.wire import messages
@@ -14,7 +14,7 @@ _POLL = 0.05
 
 
 async def describe(
-    nodes: Nodes, refusal: Callable[[], FleetError | None], summary: Callable[[], str]
+    nodes: NodeLinks, refusal: Callable[[], FleetError | None], summary: Callable[[], str]
 ) -> messages.Description:
     """The environment, from a node that serves it. This waits for one as long as a rollout would wait for a slot."""
     for _ in range(int(SLOT_WAIT / _POLL)):
@@ -29,7 +29,7 @@ async def describe(
     raise FleetBusy(f"No node was ready in {SLOT_WAIT:g}s: {summary()}.", hint="See `envfleet logs`.")
 
 
-async def find_record(nodes: Nodes, rollout: str) -> RolloutRecord:
+async def find_record(nodes: NodeLinks, rollout: str) -> RolloutRecord:
     """The record of a rollout's latest attempt. Every node is asked, since a replay may have gone to any."""
     rollout = nodes.directory.id_of(rollout)
     records = list((await nodes.ask_all(messages.FindRecord(rollout))).values())
@@ -41,7 +41,7 @@ async def find_record(nodes: Nodes, rollout: str) -> RolloutRecord:
     return max(records, key=lambda record: record.started)
 
 
-async def recent_records(nodes: Nodes, limit: int) -> list[RolloutRecord]:
+async def recent_records(nodes: NodeLinks, limit: int) -> list[RolloutRecord]:
     """The fleet's failures, and then its other rollouts, each with the newest first."""
     replies = await nodes.ask_all(messages.ListRecords(limit))
     records = nodes.with_losses([record for reply in replies.values() for record in reply])

@@ -95,17 +95,17 @@ Event = (
 # Actions.
 
 
-class Offer(Struct):
+class Changed(Struct):
     """The node's state, or its number of free slots, may have changed."""
 
 
-class Route(Struct):
+class AddTag(Struct):
     """Ids with this tag lead to this node."""
 
     tag: str
 
 
-class Unroute(Struct):
+class RemoveTag(Struct):
     """No rollout with this tag can be reached ever again."""
 
     tag: str
@@ -123,7 +123,7 @@ class CountLost(Struct):
     error: FleetError
 
 
-Action = Offer | Route | Unroute | GiveUp | CountLost
+Action = Changed | AddTag | RemoveTag | GiveUp | CountLost
 
 
 class NodeHealth:
@@ -166,11 +166,11 @@ class NodeHealth:
 
     @property
     def ended_because(self) -> FleetError | None:
-        """Why the node said that it was ending."""
+        """The fault that the node gave as its cause for ending, if it is ending."""
         return from_wire(self.facts.ended_because) if self.facts and self.facts.ended_because else None
 
     def refusal(self, rollout: str) -> FleetError | None:
-        """Why a request for this rollout must fail. One that was called lost stays so, since a call went missing."""
+        """The fault that a request for this rollout must get, if any. One that was called lost stays so."""
         return self._refused.get(rollout) or self.lost_because
 
     def called_lost(self, rollout: str) -> bool:
@@ -198,10 +198,10 @@ class NodeHealth:
             case NodeLoad() if self.reach in ("answering", "suspect"):
                 self._load = event
                 self._forget(event.ended)
-                return [Offer()]
+                return [Changed()]
             case NodeFacts() if self.reach in ("answering", "suspect"):
                 self.facts = event
-                return [Offer()]
+                return [Changed()]
             case NodeHello() if self.reach == "dialling":
                 return self._greeted(event)
             case Connected() if self.reach != "removed":
@@ -210,7 +210,7 @@ class NodeHealth:
                 self.lost_because, self._trouble, self._opens_sent = None, "", event.opens_pending
             case Disconnected() if self.reach in ("answering", "suspect"):
                 self._move("dialling")
-                return [Offer()]
+                return [Changed()]
             case Ticked():
                 return self._ticked(event.silence)
             case TurnedAway() if self.reach != "removed":
@@ -221,7 +221,7 @@ class NodeHealth:
                 actions = [*self._lose(event.why), *self._count(self._own)]
                 self._move("removed")
                 assert self.lost_because is not None
-                return [Unroute(self.facts.tag, self.lost_because), *actions] if self.facts else actions
+                return [RemoveTag(self.facts.tag, self.lost_because), *actions] if self.facts else actions
             case RequestRefused() if self.lost_because is not None and len(self._refused) < MAX_REFUSED:
                 self._refused.setdefault(event.rollout, self.lost_because)
                 return self._count({event.rollout})
@@ -231,11 +231,11 @@ class NodeHealth:
         actions: list[Action] = []
         if self.facts is not None and self.facts.tag != hello.facts.tag:
             error = self._loss("has restarted")
-            actions = [Unroute(self.facts.tag, error), *self._count(self._own, error)]
+            actions = [RemoveTag(self.facts.tag, error), *self._count(self._own, error)]
         self._forget(list({*self._own, *self._counted, *self._refused} - set(hello.rollouts)))
         self.facts, self._load = hello.facts, hello.load
         self._move("answering")
-        return [*actions, Route(hello.facts.tag), Offer()]
+        return [*actions, AddTag(hello.facts.tag), Changed()]
 
     def _ticked(self, silence: int) -> list[Action]:
         if silence >= LOST_AFTER:
@@ -246,14 +246,14 @@ class NodeHealth:
             self._move("answering")
         else:
             return []
-        return [Offer()]
+        return [Changed()]
 
     def _lose(self, why: str) -> list[Action]:
         if self.reach in ("lost", "removed"):
             return []
         self._move("lost")
         self.lost_because = self._loss(why)
-        return [Offer(), GiveUp()]
+        return [Changed(), GiveUp()]
 
     def _loss(self, why: str) -> FleetError:
         said = self.ended_because

@@ -6,6 +6,7 @@ from collections import deque
 from typing import Protocol
 
 import aiohttp
+from msgspec.structs import replace
 
 from envfleet.balancer import node_health as health
 from envfleet.errors import FleetError
@@ -24,7 +25,7 @@ class NodeObserver(Protocol):
     """What hears of the things that concern more than one node."""
 
     def take_action(
-        self, node: "NodeLink", action: health.Offer | health.Route | health.Unroute | health.CountLost
+        self, node: "NodeLink", action: health.Changed | health.AddTag | health.RemoveTag | health.CountLost
     ) -> None:
         """Carry out an action of a node's `NodeHealth`."""
 
@@ -122,9 +123,9 @@ class NodeLink:
 
     def _end_later(self, request: Outgoing) -> None:
         """The owner is done with the rollout, and need not wait for its node to hear of that."""
-        later = request._replace(respond=ignore)
+        later = replace(request, respond=ignore)
         if request.op == messages.Close.op and self.health.called_lost(request.target):
-            later = later._replace(body=pack(messages.Close(lost=True)))
+            later = replace(later, body=pack(messages.Close(lost=True)))
         if self.health.lost_because is None:
             self._dialer.send(later)
         else:

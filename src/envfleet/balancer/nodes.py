@@ -25,7 +25,7 @@ _Summary = TypeVar("_Summary", bound=RolloutSummary)
 OnFound = Callable[[str, NodeLink | FleetError], None]
 
 
-class Nodes:
+class NodeLinks:
     """Every node's link. `losses` and `outcomes` hold what only this balancer knows of rollouts."""
 
     def __init__(self, secret: str, on_change: Callable[[NodeLink], None]) -> None:
@@ -42,7 +42,7 @@ class Nodes:
 
     @property
     def all(self) -> list[NodeLink]:
-        """In the order in which they were added."""
+        """Every node's link, in the order in which they were added."""
         return list(self._links.values())
 
     def configure(self, addresses: list[NodeAddress]) -> None:
@@ -74,7 +74,7 @@ class Nodes:
         self._searches[rollout].append(on_found)
 
     async def locate(self, rollout: str) -> tuple[str, NodeLink]:
-        """As `find`, giving the id and its node, or raising why it cannot be reached."""
+        """The id and the node of a rollout or an alias. Raises why it cannot be reached, if it cannot."""
         answer: asyncio.Future[tuple[str, NodeLink | FleetError]] = asyncio.get_running_loop().create_future()
         self.find(rollout, lambda *found: None if answer.done() else answer.set_result(found))
         rollout_id, node = await answer
@@ -128,17 +128,17 @@ class Nodes:
         await self.http.close()
 
     def take_action(
-        self, node: NodeLink, action: health.Offer | health.Route | health.Unroute | health.CountLost
+        self, node: NodeLink, action: health.Changed | health.AddTag | health.RemoveTag | health.CountLost
     ) -> None:
         """Carry out an action of a node's `NodeHealth`."""
         match action:
-            case health.Offer():
+            case health.Changed():
                 self._on_change(node)
-            case health.Route() if self.directory.add(action.tag, node):
+            case health.AddTag() if self.directory.add(action.tag, node):
                 self._finish_searches()
-            case health.Route():
+            case health.AddTag():
                 self._remove(next(key for key, each in self._links.items() if each is node), "has another address too")
-            case health.Unroute():
+            case health.RemoveTag():
                 self.directory.remove(action.tag, node, action.error)
             case health.CountLost():
                 self._record_losses(node, action)

@@ -9,13 +9,14 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
 from envfleet import auth, faults
 from envfleet.balancer import fleet_requests
 from envfleet.balancer.admission import Admission
 from envfleet.balancer.node_health import RolloutOpened
 from envfleet.balancer.node_link import NodeLink
-from envfleet.balancer.nodes import Nodes
+from envfleet.balancer.nodes import NodeLinks
 from envfleet.errors import FleetError, SpecError, copy_of, from_wire, to_wire
 from envfleet.system.tasks import background
 from envfleet.wire import ids, messages
@@ -34,7 +35,7 @@ class Router:
 
     def __init__(self, name: str, secret: str) -> None:
         self.secret = secret
-        self.nodes = Nodes(secret, self._node_changed)
+        self.nodes = NodeLinks(secret, self._node_changed)
         self.admission = Admission(self._summary, self.nodes.outcomes)
         self._name, self._url = name, ""
         self._clients: set[Link] = set()
@@ -68,11 +69,11 @@ class Router:
             background(self._group_reward(grant, unpack(envelope.body, messages.GroupReward), outgoing))
         elif kind is messages.Fork:
             wants_token = unpack(envelope.body, messages.Fork).wants_token
-            self._forward(outgoing._replace(respond=partial(self._forked, wants_token, respond)))
+            self._forward(replace(outgoing, respond=partial(self._forked, wants_token, respond)))
         elif issubclass(kind, messages.RolloutRequest):
             self._forward(outgoing)
         elif issubclass(kind, messages.NodeRequest):
-            self.nodes.named(envelope.target).send(outgoing._replace(target=""))
+            self.nodes.named(envelope.target).send(replace(outgoing, target=""))
         else:
             self._answer(link, unpack(envelope.body, kind), outgoing)
 
@@ -110,7 +111,7 @@ class Router:
         )
 
     def refusal(self) -> FleetError | None:
-        """Why the fleet takes no more rollouts: the controller has said so, or its last nodes have."""
+        """The fault that a new rollout must get, if the controller or the last nodes have said that the fleet ends."""
         if self._ended_because is not None:
             return copy_of(self._ended_because)
         healths = [node.health for node in self.nodes.all]
@@ -145,15 +146,18 @@ class Router:
                 raise SpecError(f"A balancer does not take the request {request.op!r}.")
 
     def _forward(self, request: Outgoing) -> None:
-        def send(rollout_id: str, node: NodeLink | FleetError) -> None:
-            if isinstance(node, NodeLink):
-                node.send(request if rollout_id == request.target else request._replace(target=rollout_id))
-            elif request.op == messages.Close.op:
-                request.respond(True, DONE)
-            else:
-                refuse(request.respond, self.refusal() or node)
+        if type(node := self.nodes.directory.node_of(request.target)) is NodeLink:  # Nearly always.
+            node.send(request)
+        else:
+            self.nodes.find(request.target, partial(self._forward_when_found, request))
 
-        self.nodes.find(request.target, send)
+    def _forward_when_found(self, request: Outgoing, rollout_id: str, node: NodeLink | FleetError) -> None:
+        if isinstance(node, NodeLink):
+            node.send(replace(request, target=rollout_id))
+        elif request.op == messages.Close.op:
+            request.respond(True, DONE)
+        else:
+            refuse(request.respond, self.refusal() or node)
 
     async def _group_reward(self, grant: auth.Grant, request: messages.GroupReward, sent: Outgoing) -> None:
         """A rollout that has ended must not be ranked against the others."""
@@ -180,7 +184,7 @@ class Router:
         if not ids.NAME.fullmatch(sent.target):
             raise SpecError("A rollout's name is 1 to 64 letters, digits, dots, dashes or underscores.")
         if request.wants_token:
-            sent = sent._replace(respond=partial(self._with_token, sent.respond))
+            sent = replace(sent, respond=partial(self._with_token, sent.respond))
 
         async def admit_unless_known() -> None:
             await self.nodes.first_contact()
@@ -211,7 +215,7 @@ class Router:
         except FleetError as error:
             refuse(sent.respond, error)
         else:
-            node.send(sent._replace(key=str(alias.retries)))
+            node.send(replace(sent, key=str(alias.retries)))
 
     def _withdraw(self, name: str) -> None:
         if not self.admission.withdraw(name):  # Its reply was lost, and with it the word of where it went.

@@ -7,7 +7,7 @@ from envfleet.wire import ids, messages
 from envfleet.wire.dialer import Dialer, Outgoing, promise
 from envfleet.wire.endpoint import Endpoint, http_client
 from envfleet.wire.messages import Reply, Request
-from envfleet.wire.protocol import Respond, ignore, pack, read_reply, refuse
+from envfleet.wire.protocol import pack, read_reply, refuse
 
 # Long enough for a controller to restart its balancer on a saturated machine.
 PATIENCE = 60
@@ -42,21 +42,17 @@ class Connection:
         return reply
 
     def submit(self, kind: type[Request[Reply]], target: str, body: bytes) -> asyncio.Future[tuple[bool, bytes]]:
-        """Send a packed request now, and give the future of its packed reply."""
+        """Send a packed request now, and give the future of its packed reply. One that runs once gets its key here."""
         answer, respond = promise()
-        self.send(kind, target, body, respond)
-        return answer
-
-    def tell(self, request: Request[messages.Done], target: str) -> None:
-        """Send a request whose reply nobody waits for."""
-        self.send(type(request), target, pack(request), ignore)
-
-    def send(self, kind: type[Request[Reply]], target: str, body: bytes, respond: Respond) -> None:
-        """Send a packed request. One that must run once gets its key here."""
         if self._failure is not None:
             refuse(respond, self._failure)
         else:
             self.dialer.send(Outgoing(kind.op, target, next(self._keys) if kind.once else "", body, respond))
+        return answer
+
+    def tell(self, request: Request[messages.Done], target: str) -> None:
+        """Send a request whose reply nobody waits for."""
+        self.submit(type(request), target, pack(request))
 
     async def close(self) -> None:
         """Hang up, and fail the requests that have no reply."""

@@ -112,7 +112,7 @@ class Fleet:
         request.rollouts = [member.opened.id for member in members]
         replayed = pack(msgspec.structs.replace(request, replay=True))
         try:
-            return await members[0].step_once(messages.GroupReward, first, pack(request), replayed)
+            return await members[0].step_once(messages.GroupReward, pack(request), replayed, first)
         except FleetError as error:
             if not faults.of(error).ends_rollout:
                 raise

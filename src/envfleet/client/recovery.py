@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -22,6 +23,7 @@ MAX_RECOVERIES = 8
 MAX_OPENS = 10  # Of one attempt, when connections keep breaking.
 MIN_REOPEN_WAIT = 5.0
 MAX_LOG_LINES = 10_000
+_NOT_OPEN = messages.Opened("", "", 0, replays=False)
 _T = TypeVar("_T")
 
 
@@ -44,7 +46,7 @@ class Attempts:
 
     def __init__(self, rollouts: OpenRollouts, wait: float) -> None:
         self.rollouts, self.wait, self.connection = rollouts, wait, rollouts.connection
-        self.opened = messages.Opened("", "", 0, replays=False)  # The present attempt.
+        self.opened = _NOT_OPEN  # The present attempt.
         self.first_id = ""
         self.recoveries = 0
         self.logs: list[str] = []
@@ -77,12 +79,12 @@ class Attempts:
             message = f"The process could not be copied ({forked.why_not}), and replay failed: {error.message}"
             raise RolloutLost(message, hint=error.hint, reason=error.reason) from None
 
-    async def step(self, request: messages.RolloutRequest[Reply]) -> Reply:
+    def step(self, request: messages.RolloutRequest[Reply]) -> Awaitable[Reply]:
         """Run a request that may change the rollout, and put it in the journal."""
         body = pack(request)
-        return await self.surviving(lambda rollout: self.step_once(type(request), rollout, body, body))
+        return self.surviving(partial(self.step_once, type(request), body, body))
 
-    async def step_once(self, kind: type[messages.Request[Reply]], rollout: str, body: bytes, replayed: bytes) -> Reply:
+    async def step_once(self, kind: type[messages.Request[Reply]], body: bytes, replayed: bytes, rollout: str) -> Reply:
         """One try at a `step`, for `surviving`. `replayed` is the body that a replay is to send."""
         self._in_flight.add(answer := self.connection.submit(kind, rollout, body))
         try:

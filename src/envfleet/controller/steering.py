@@ -138,7 +138,7 @@ class Steering:
     # Commands.
 
     def _take_commands(self, commands: list[Command]) -> None:
-        """In order. An update waits for the one before it to finish, and the commands behind it wait too."""
+        """Begin the commands that are new, in order. An update waits for the one before it, and holds up the rest."""
         record = self.record
         for command in commands:
             if not record.live or command.serial == record.updating or record.answer_to(command.serial):

@@ -1,4 +1,4 @@
-"""A zygote's account of the processes it started: which belong to which server, and how they all end."""
+"""A fork server's account of the processes it started: which belong to which server, and how they all end."""
 
 import contextlib
 import os

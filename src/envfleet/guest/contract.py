@@ -35,7 +35,7 @@ class Hello(TypedDict):
 
 
 class Abilities(TypedDict):
-    """Whether a lone rollout must be closed before its server is killed, and whether the server can be copied."""
+    """Whether the environment has anything to do when a rollout closes, and whether the server can be copied."""
 
     closes: bool
     copies: bool
@@ -57,13 +57,14 @@ class Setup(TypedDict):
 
 
 class Call(TypedDict):
-    """Call a tool. Gives a `ToolResult`. `order` is None if the environment has no tool whose calls may overlap."""
+    """Call a tool. Gives a `ToolResult`. `overlaps` says that other calls may arrive while it runs."""
 
     method: Literal["call"]
     rollout: str
     tool: str
     args: dict[str, Any]
-    order: Order | None
+    order: Order
+    overlaps: bool
 
 
 class ToolResult(TypedDict):
@@ -148,6 +149,13 @@ class Cancel(TypedDict):
     cancel: int
 
 
+@final
+class Forget(TypedDict):
+    """In place of `Close`, with no reply, for an idle rollout whose environment has no `close` of its own."""
+
+    forget: str
+
+
 class ServerReply(TypedDict):
     """A request's result, or the error that the environment raised, with the lines logged for each rollout."""
 
@@ -175,7 +183,7 @@ class McpReply(TypedDict):
     message: str
 
 
-ToServer = Numbered | Cancel | McpReply
+ToServer = Numbered | Cancel | Forget | McpReply
 
 
 # What a fork server runs in each box.

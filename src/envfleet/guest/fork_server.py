@@ -26,7 +26,7 @@ _LINUX = sys.platform == "linux"
 _OPEN_FILES = 65536
 
 
-class ForkServer:
+class _Main:
     """Takes the agent's instructions on a socket, and makes and ends boxes."""
 
     def __init__(self, control: socket.socket) -> None:
@@ -220,5 +220,5 @@ def main() -> None:
     os.umask(0o022)
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
-    program = ForkServer(control).serve()
+    program = _Main(control).serve()
     program()

@@ -41,7 +41,7 @@ class Episode(ABC):
 class Kind(ABC):
     """An environment, loaded in one server. A shared server has many episodes of it."""
 
-    # Whether a server's one rollout must be closed before its process is killed.
+    # Whether its episodes have anything to do in `close`.
     closes = True
     # Whether a rollout can be forked by copying its process.
     copies = False

@@ -1,4 +1,4 @@
-"""Learns which libraries a program imports, and imports them once in the zygote that its servers fork from."""
+"""Learns which libraries a program imports, and imports them once in the fork server that its servers fork from."""
 
 import gc
 import importlib

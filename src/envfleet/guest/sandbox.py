@@ -1,4 +1,4 @@
-"""Boxes made of Linux namespaces. A zygote builds the read-only root once, and each server adds its own folders."""
+"""Boxes made of Linux namespaces. A fork server builds the read-only root once, and each box adds its own folders."""
 
 import contextlib
 import fcntl

@@ -87,6 +87,10 @@ class _Dispatcher:
             if task := self._tasks.pop(message["cancel"], None):
                 # A task that is cancelled before its first step would never get as far as replying.
                 self.pipe.loop.call_soon(task.cancel)
+        elif "forget" in message:
+            self._episodes.pop(message["forget"], None)
+            if self._shared is not None:
+                self._shared.leave(message["forget"], stuck=False)
         else:
             answer = self.asked.pop(message["answers"])
             answer.get_loop().call_soon_threadsafe(lambda: None if answer.done() else answer.set_result(message))
@@ -121,7 +125,7 @@ class _Dispatcher:
         request = message["request"]
         if request["method"] == "copy":
             value = self._attempt(request)
-        elif request["method"] == "call" and request["order"] == "plain":  # Concurrent calls may arrive meanwhile.
+        elif request["method"] == "call" and request["order"] == "plain" and request["overlaps"]:
             with ReadingThread(self.pipe):
                 value = self._attempt_interruptibly(request)
         else:

@@ -50,7 +50,7 @@ def _split(sandbox: Sandbox | None, given: list[int], files: dict[int, str], old
     sys.stdout.flush()
     reader, writer = os.pipe()
     if sandbox is None:
-        linux.prctl(linux.SUBREAPER, 0)  # The twin is to pass to the zygote, not to us.
+        linux.prctl(linux.SUBREAPER, 0)  # The twin is to pass to the fork server, not to us.
     if helper := os.fork():
         os.close(writer)
         with open(reader) as complaints:

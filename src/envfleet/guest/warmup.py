@@ -1,4 +1,4 @@
-"""Pure work that libraries would repeat in every server, done once in the zygote. No result changes."""
+"""Pure work that libraries would repeat in every server, done once in the fork server. No result changes."""
 
 import contextlib
 import re

@@ -217,7 +217,7 @@ class Agent:
         return messages.NodeLoad(free=self.free, busy=self.leases.busy, opened=opened, busy_seconds=self.busy_seconds)
 
     async def _watch_rollouts(self) -> None:
-        """Expire leases and check limits. It runs only while there are rollouts, so that an idle node does nothing."""
+        """Keep timeouts, leases and limits. It runs only while there are rollouts, so an idle node does nothing."""
         before = time.monotonic()
         while pools := {rollout.pool for rollout in self._rollouts.values()}:
             self._limits.check(pools)
@@ -225,6 +225,8 @@ class Agent:
             timeout = max(pool.spec.lease_timeout for pool in pools)
             await asyncio.sleep(min(PERIOD, timeout / 8))
             now = time.monotonic()
+            for rollout in self._rollouts.values():
+                rollout.set_timers()
             if not self.reporter.lost_last_link_within(BALANCER_GRACE):
                 self._advance_leases(now - before, timeout)
             before = now

@@ -40,7 +40,7 @@ class Dispatcher:
         if kind is messages.Open:
             self._agent.reporter.saw_open(link)
         request = unpack(envelope.body, kind)
-        if isinstance(request, messages.Close):
+        if type(request) is messages.Close:
             self._agent.close(envelope.target, request.lost, respond)
         elif isinstance(request, messages.RolloutRequest):
             rollout = self._agent.find(envelope.target)

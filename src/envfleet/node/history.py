@@ -4,7 +4,7 @@ import itertools
 import json
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -23,7 +23,7 @@ CLIP = 1000
 _MAX_LOG_BYTES = 256 * 2**10
 
 
-class _KeptCall(NamedTuple):
+class _KeptCall(msgspec.Struct, gc=False):
     """A `RecordedCall` whose `args`, if they are short, are still packed: few records are ever read."""
 
     tool: str
@@ -130,9 +130,7 @@ class Histories:
 
     def tool(self, name: str) -> ToolCounts:
         """A tool's counts, to add to."""
-        if name not in self.counts.tools:
-            self.counts.tools[name] = ToolCounts()
-        return self.counts.tools[name]
+        return self.counts.tools.get(name) or self.counts.tools.setdefault(name, ToolCounts())
 
     def latest_attempt(self, rollout: str) -> RolloutHistory | None:
         """The history of this rollout, or of the latest attempt here to rebuild it."""

@@ -44,11 +44,13 @@ async def _check_processes(pool: Pool, servers: list[PooledServer]) -> None:
     limits = pool.spec.limits
     memory: Counter[PooledServer] = Counter()
     processes: Counter[PooledServer] = Counter()
-    for zygote in pool.runtime.zygotes:
-        owners = {each: pooled for pooled in servers for each in pooled.server.processes if each.zygote is zygote}
+    for fork_server in pool.runtime.fork_servers:
+        owners = {
+            each: pooled for pooled in servers for each in pooled.server.processes if each.fork_server is fork_server
+        }
         if owners:
-            above = limits.memory // len(pool.runtime.zygotes)
-            usage = await zygote.measure(list(owners), above)
+            above = limits.memory // len(pool.runtime.fork_servers)
+            usage = await fork_server.measure(list(owners), above)
             for pooled, (size, count) in zip(owners.values(), usage, strict=True):
                 memory[pooled] += size
                 processes[pooled] += count

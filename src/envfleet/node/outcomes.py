@@ -6,9 +6,8 @@ Values stay as they are. Text that a trainer will encode or tokenize has its lon
 from typing import Any
 
 from envfleet.errors import printable
-from envfleet.guest import contract
 from envfleet.runtimes.rpc import bad_reply
-from envfleet.runtimes.server import Outcome, checked
+from envfleet.runtimes.server import checked
 from envfleet.wire import messages
 from envfleet.wire.status import Scores
 from envfleet.wire.values import printable_all
@@ -18,23 +17,18 @@ Reply = (
 )
 
 
-def logs_in(outcome: Outcome) -> dict[str, list[str]]:
-    """The lines that came with an outcome, for each rollout."""
-    logs: dict[str, list[str]] = printable_all(outcome.logs) if outcome.logs else {}
-    return logs
-
-
 def observation(result: Any) -> Any:
     """What `setup` returned."""
     return printable(result) if isinstance(result, str) else result
 
 
 def call_result(result: Any, queued: float, running: float, hosted: bool, logs: list[str]) -> messages.CallResult:
-    """What a tool gave."""
-    given = checked(result, contract.ToolResult)
-    content = [_block(block) for block in given["content"]]
-    is_error, done = given.get("is_error", False), given.get("done", False)
-    return messages.CallResult(content, is_error, done, queued, running, given.get("structured"), hosted, logs)
+    """What a tool gave, which should be a `contract.ToolResult`."""
+    if not isinstance(result, dict) or not isinstance(blocks := result.get("content"), list):
+        raise bad_reply("its content is not a list")
+    content = [_block(block) for block in blocks]
+    is_error, done = bool(result.get("is_error")), bool(result.get("done"))
+    return messages.CallResult(content, is_error, done, queued, running, result.get("structured"), hosted, logs)
 
 
 def first_text(content: list[messages.ContentBlock]) -> str:
@@ -55,7 +49,9 @@ def group_scores(result: Any) -> list[Scores]:
     return [scores(row) for row in checked(result, list[Any])]
 
 
-def _block(block: messages.ContentBlock) -> messages.ContentBlock:
+def _block(block: Any) -> messages.ContentBlock:
+    if not isinstance(block, dict):
+        raise bad_reply("a block of its content is not an object")
     if block.get("type") == "text":
         if not isinstance(text := block.get("text"), str):
             raise bad_reply("a text block has no text")

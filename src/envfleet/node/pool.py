@@ -92,7 +92,7 @@ class Pool:
             await self.runtime.prepare()
             self.owner = NOBODY if self.runtime.sandbox.namespaces and os.geteuid() == 0 else None
             self.description: Description = await self._describe()
-            await asyncio.gather(*(zygote.ready() for zygote in self.runtime.zygotes))
+            await asyncio.gather(*(fork_server.ready() for fork_server in self.runtime.fork_servers))
         except BaseException as error:
             await self.runtime.close()
             if isinstance(error, FleetError) and not isinstance(error, LaunchError | SpecError):
@@ -108,10 +108,6 @@ class Pool:
         if self._backoff is None:
             return None
         return sum(self.spec.rollouts_per_server - len(pooled.rollouts) for pooled in self._available)
-
-    def tool_label(self, tool: str) -> str:
-        """The name under which a tool's calls are counted. The model may make up any number of unknown ones."""
-        return tool if tool in self.orders else "other"
 
     def take(self) -> PooledServer:
         """The server for a new rollout. It may still be starting."""

@@ -3,10 +3,9 @@
 import asyncio
 import itertools
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from envfleet import faults
 from envfleet.errors import CallTimeout, FleetError, LimitExceeded, RolloutLost
@@ -16,15 +15,20 @@ from envfleet.node import rollout_state as state
 from envfleet.node.history import Histories, RolloutHistory
 from envfleet.node.pool import Pool, PooledServer
 from envfleet.node.replies import LargeReplies, Replies
+from envfleet.runtimes.rpc import bad_reply
 from envfleet.runtimes.server import Outcome, Work
 from envfleet.system import tree
 from envfleet.system.tasks import background
 from envfleet.wire import messages
 from envfleet.wire.access import as_fleet_error
 from envfleet.wire.protocol import DONE, Respond, pack, refuse, timer_seconds
+from envfleet.wire.status import ToolCounts
+from envfleet.wire.values import printable_all
 
 MAX_OPERATIONS = 4096
 CLOSE_TIMEOUT = 10.0
+# A timer costs more than many a call. With a longer timeout, one is set only if `set_timers` finds it running.
+SHORT_TIMEOUT = 2.0
 _folder_numbers = itertools.count(1)
 
 ForkWork = Callable[[], Awaitable[messages.Forked]]
@@ -47,25 +51,29 @@ class Node(Protocol):
 class _Operation(state.Operation):
     """An operation, with what it takes to run it and to answer it."""
 
-    __slots__ = ("arrived", "packed", "reply", "request", "respond", "started", "timer", "work")
+    __slots__ = ("arrived", "internal_error", "packed", "reply", "request", "respond", "started", "timer", "work")
 
     def __init__(
         self, request: contract.EpisodeRequest | ForkWork, order: contract.Order, timeout: float, respond: Respond
     ) -> None:
-        kind: Literal["setup", "fork", "play"]
         if callable(request):
-            kind, label = "fork", "The fork"
-        elif request["method"] == "call":
-            kind, label = "play", f"The tool {request['tool'][:100]!r}"
+            super().__init__("fork", order, timeout)
         else:
-            kind, label = "setup" if request["method"] == "setup" else "play", f"The {request['method']}"
-        super().__init__(kind, order, timeout, label)
+            super().__init__("setup" if request["method"] == "setup" else "play", order, timeout)
         self.request, self.respond = request, respond
         self.packed = b""  # A call as it arrived, for the record.
         self.arrived = self.started = time.monotonic()
         self.timer: asyncio.TimerHandle | None = None
         self.work: Work | None = None
+        self.internal_error = False
         self.reply: outcomes.Reply | None = None
+
+    def __str__(self) -> str:
+        if callable(self.request):
+            return "The fork"
+        if self.request["method"] == "call":
+            return f"The tool {self.request['tool'][:100]!r}"
+        return f"The {self.request['method']}"
 
 
 class Rollout:
@@ -82,7 +90,7 @@ class Rollout:
         self.transfers = 0
         self._node = node
         self._loop = asyncio.get_running_loop()
-        self._events: deque[state.Event[_Operation]] = deque()
+        self._events: list[state.Event[_Operation]] = []
         self._closers: list[Respond] = []
         server.rollouts[self.id] = self.end
 
@@ -108,20 +116,21 @@ class Rollout:
             self.pooled.starting.add_done_callback(lambda _: self._handle(state.ServerReady()))
 
     def inherit(self, origin: "Rollout") -> None:
-        """In place of `set_up`, for a twin whose server now holds a copy of the origin's."""
+        """Open a twin, whose server now holds a copy of its origin's, with the origin's history."""
         self.history.calls = origin.history.calls.copy()
         self._handle(state.Copied(origin.state.episode_over))
 
     def call(self, request: messages.Call, packed: bytes, respond: Respond) -> None:
         """Call a tool when its order allows."""
         order = self.pool.orders.get(request.tool, "plain")
-        call = contract.Call(
-            method="call",
-            rollout=self.id,
-            tool=request.tool,
-            args={} if request.args is None else request.args,
-            order=order if self.pool.overlaps else None,
-        )
+        call: contract.Call = {
+            "method": "call",
+            "rollout": self.id,
+            "tool": request.tool,
+            "args": {} if request.args is None else request.args,
+            "order": order,
+            "overlaps": self.pool.overlaps,
+        }
         operation = self._operation(call, order, request.timeout, respond)
         operation.packed = packed
         self._handle(state.Arrived(operation))
@@ -130,8 +139,14 @@ class Rollout:
         """Run a request, or the agent's own work, after those before it and beside none."""
         self._handle(state.Arrived(self._operation(request, "exclusive", timeout, respond)))
 
+    def set_timers(self) -> None:
+        """Give each running operation its timer. This must be called more often than `SHORT_TIMEOUT`."""
+        for operation in self.state.admitted:
+            if operation.stage == "running" and operation.timer is None:
+                self._set_timer(operation)
+
     def close(self, fault: FleetError | None, respond: Respond) -> None:
-        """As `end`, with a reply when the slot is free."""
+        """End the rollout for its owner, and reply when its slot is free."""
         self._closers.append(respond)
         self.end(fault)
 
@@ -153,26 +168,29 @@ class Rollout:
 
     def _handle(self, event: state.Event[_Operation]) -> None:
         """An event that an action causes waits until the actions before it are all carried out."""
-        self._events.append(event)
-        if len(self._events) > 1:
+        events = self._events
+        events.append(event)
+        if len(events) > 1:
             return
-        while self._events:
+        for each in events:  # It grows meanwhile.
             try:
-                for action in self.state.handle(self._events[0], time.monotonic()):
+                for action in self.state.handle(each, time.monotonic()):
                     self._perform(action)
             except Exception as error:  # A bug must cost this rollout, and not hang it.
                 self.end(as_fleet_error(error))
-            self._events.popleft()
+        events.clear()
 
     def _perform(self, action: state.Action[_Operation]) -> None:
         match action:
             case state.Start():
                 self._start(action.operation)
-            case state.Answer():
-                self._answer(action.operation, action.fault)
+            case state.Settle():
+                self._settle(action.operation, action.fault)
             case state.Release():
                 self.history.end(action.fault)
                 self._node.release(self)
+            case state.Forget():
+                self.pooled.server.forget(self.id)
             case state.RunClose():
                 self._run_close(action.stuck)
             case state.Clean():
@@ -193,7 +211,8 @@ class Rollout:
     def _start(self, operation: _Operation) -> None:
         request, on_outcome = operation.request, partial(self._take_outcome, operation)
         operation.started = time.monotonic()
-        operation.timer = self._loop.call_later(operation.timeout, self._handle, state.TimerFired(operation))
+        if operation.timeout < SHORT_TIMEOUT:
+            self._set_timer(operation)
         if callable(request):
             background(self._fork(request, operation))
         elif request["method"] == "call" and self.state.episode_over:
@@ -202,6 +221,10 @@ class Rollout:
             on_outcome(Outcome(contract.tool_error("A tool's arguments must be a JSON object.")))
         else:
             operation.work = self.pooled.server.request(request, on_outcome)
+
+    def _set_timer(self, operation: _Operation) -> None:
+        left = operation.started + operation.timeout - time.monotonic()
+        operation.timer = self._loop.call_later(max(left, 0), self._handle, state.TimerFired(operation))
 
     async def _fork(self, work: ForkWork, operation: _Operation) -> None:
         try:
@@ -214,16 +237,16 @@ class Rollout:
     def _take_outcome(self, operation: _Operation, outcome: Outcome) -> None:
         request, fault = operation.request, outcome.fault
         assert not callable(request)
-        logs = outcomes.logs_in(outcome)
-        if self.id in logs:
-            self.history.add_logs(logs[self.id])
+        logs: dict[str, list[str]] = printable_all(outcome.logs) if outcome.logs else {}
+        if logs:
+            self.history.add_logs(logs.get(self.id, []))
         if fault is None:
             try:
-                operation.reply, ends_episode = self._read(operation, request, outcome.result, logs)
+                reply = operation.reply = self._read(operation, request, outcome.result, logs)
             except FleetError as error:
                 fault = error
             else:
-                self._handle(state.Replied(operation, ends_episode=ends_episode))
+                self._handle(state.Replied(operation, ends_episode=type(reply) is messages.CallResult and reply.done))
                 return
         # An episode in which the environment itself failed must not be scored, by whatever way its owner comes in.
         reported = outcome.reported and request["method"] in ("setup", "call")
@@ -232,70 +255,70 @@ class Rollout:
 
     def _read(
         self, operation: _Operation, request: contract.EpisodeRequest, result: Any, logs: dict[str, list[str]]
-    ) -> tuple[outcomes.Reply, bool]:
-        """The reply that a server's result makes, and whether it ends the episode."""
+    ) -> outcomes.Reply:
+        """The reply that a server's result makes."""
         own_logs = logs.get(self.id, [])
         if request["method"] == "call":
             queued, running = operation.started - operation.arrived, time.monotonic() - operation.started
             reply = outcomes.call_result(result, queued, running, self.pool.hosted, own_logs)
-            if result.get("internal_error"):
-                self._node.histories.tool(self.pool.tool_label(request["tool"])).internal_errors += 1
-            return reply, reply.done or (operation.order == "terminal" and not reply.is_error)
+            reply.done |= operation.order == "terminal" and not reply.is_error
+            operation.internal_error = reply.is_error and bool(result.get("internal_error"))
+            return reply
         if request["method"] == "setup":
-            return self.opened(outcomes.observation(result), own_logs), False
+            return self.opened(outcomes.observation(result), own_logs)
         if request["method"] == "reward":
-            return messages.Scored(outcomes.scores(result), own_logs), False
+            return messages.Scored(outcomes.scores(result), own_logs)
         if request["method"] == "group_reward":
-            return messages.GroupScored(outcomes.group_scores(result), logs), False
-        return messages.Answer(result), False
+            return messages.GroupScored(outcomes.group_scores(result), logs)
+        return messages.Answer(result)
 
-    def _answer(self, operation: _Operation, fault: FleetError | None) -> None:
+    def _settle(self, operation: _Operation, fault: FleetError | None) -> None:
         if operation.timer is not None:
             operation.timer.cancel()
             operation.timer = None
-        reply, operation.reply = operation.reply, None
-        if isinstance(reply, messages.CallResult):
+        if fault is not None:
+            self._fail(operation, fault)
+            return
+        reply = operation.reply
+        if type(reply) is messages.CallResult:
             reply.done = self.state.episode_over
-        if fault is None:
-            try:
-                packed = pack(reply)
-            except FleetError as error:
-                reason = "size" if isinstance(error, LimitExceeded) else "bad_reply"
-                kind = LimitExceeded if isinstance(error, LimitExceeded) else FleetError
-                fault = kind(f"The result cannot be sent. {error.message}", hint=error.hint, reason=reason)
-            else:
-                self._note(operation, reply)
-                operation.respond(True, packed)
-                return
-        self._note(operation, fault)
+        try:
+            packed = pack(reply)
+        except FleetError as error:
+            self._fail(operation, error if isinstance(error, LimitExceeded) else bad_reply(error.message))
+            return
+        if type(reply) is messages.CallResult:
+            counts = self._note_call(operation, outcomes.first_text(reply.content), reply.is_error)
+            counts.errors += reply.is_error
+            counts.internal_errors += operation.internal_error
+        elif type(reply) is messages.Scored:
+            self.history.rewards = reply.scores
+            self._node.histories.count_reward(ok=True)
+        operation.respond(True, packed)
+
+    def _fail(self, operation: _Operation, fault: FleetError) -> None:
+        if not callable(operation.request) and not self.history.ended:
+            self.history.error = fault.with_traceback(None)
+            if operation.request["method"] == "reward":
+                self._node.histories.count_reward(ok=False)
+            elif operation.request["method"] == "call" and isinstance(fault, CallTimeout):
+                self._note_call(operation, fault.message, is_error=True).timeouts += 1
         refuse(operation.respond, fault)
         if operation.kind == "setup":  # Nobody has its id.
             self.end(fault)
 
-    def _note(self, operation: _Operation, answer: outcomes.Reply | FleetError | None) -> None:
-        """Put an operation in the rollout's record and the node's counts."""
-        request, histories = operation.request, self._node.histories
-        if callable(request) or self.history.ended:
-            return
-        if isinstance(answer, FleetError):
-            self.history.error = answer.with_traceback(None)
-        if request["method"] == "reward":
-            if isinstance(answer, messages.Scored):
-                self.history.rewards = answer.scores
-            histories.count_reward(ok=isinstance(answer, messages.Scored))
-        elif request["method"] == "call" and isinstance(answer, messages.CallResult | CallTimeout):
-            queued, running = operation.started - operation.arrived, time.monotonic() - operation.started
-            counts = histories.tool(self.pool.tool_label(request["tool"]))
-            counts.calls += 1
-            counts.queued.add(queued)
-            counts.running.add(running)
-            if isinstance(answer, CallTimeout):
-                counts.timeouts += 1
-                text, is_error = answer.message, True
-            else:
-                counts.errors += answer.is_error
-                text, is_error = outcomes.first_text(answer.content), answer.is_error
-            self.history.add_call(request, operation.packed, text, is_error, queued, running)
+    def _note_call(self, operation: _Operation, text: str, is_error: bool) -> ToolCounts:
+        """Put a call in the rollout's record and in its tool's counts, and give those."""
+        call = operation.request
+        assert not callable(call) and call["method"] == "call"
+        queued, running = operation.started - operation.arrived, time.monotonic() - operation.started
+        self.history.add_call(call, operation.packed, text, is_error, queued, running)
+        # The model may make up any number of unknown names, so those share a label.
+        counts = self._node.histories.tool(call["tool"] if call["tool"] in self.pool.orders else "other")
+        counts.calls += 1
+        counts.queued.add(queued)
+        counts.running.add(running)
+        return counts
 
     def _run_close(self, stuck: bool) -> None:
         def closed(_: Outcome) -> None:

@@ -36,16 +36,19 @@ MAX_INTERRUPT_CHECKS = 300  # For an interrupt that is not yet carried out, whic
 class Operation:
     """One request that takes its turn on a rollout's server. Only `RolloutState` changes its fields."""
 
-    __slots__ = ("alone_since", "checks", "interrupt_checks", "kind", "label", "order", "replied", "stage", "timeout")
+    __slots__ = ("alone_since", "checks", "interrupt_checks", "kind", "order", "replied", "stage", "timeout")
 
-    def __init__(self, kind: Literal["setup", "fork", "play"], order: Order, timeout: float, label: str) -> None:
-        """`label` names it in an error, as in "The reward"."""
-        self.kind, self.order, self.timeout, self.label = kind, order, timeout, label
+    def __init__(self, kind: Literal["setup", "fork", "play"], order: Order, timeout: float) -> None:
+        self.kind, self.order, self.timeout = kind, order, timeout
         self.stage: Stage = "queued"
         self.alone_since = 0.0  # A process that began earlier may be another operation's.
         self.replied = False
         self.checks = 0
         self.interrupt_checks: int | None = None  # None unless an interrupt is on its way.
+
+    def __str__(self) -> str:
+        """Its name at the start of an error."""
+        return f"The {self.kind}"
 
 
 Op = TypeVar("Op", bound=Operation)
@@ -121,7 +124,7 @@ class Start(Struct, Generic[Op]):
     operation: Op
 
 
-class Answer(Struct, Generic[Op]):
+class Settle(Struct, Generic[Op]):
     """Give an operation's sender its result, or this fault."""
 
     operation: Op
@@ -159,6 +162,10 @@ class RunClose(Struct):
     stuck: bool
 
 
+class Forget(Struct):
+    """Tell a shared server that the rollout is over, with no need to wait for it."""
+
+
 class Clean(Struct):
     """Remove the rollout's processes and files. A shared server that is `stuck` in its call takes no more rollouts."""
 
@@ -169,7 +176,7 @@ class FreeSlot(Struct):
     """Nothing of the rollout is left."""
 
 
-Action = Start[Op] | Answer[Op] | Cancel[Op] | Interrupt[Op] | Wait[Op] | Release | RunClose | Clean | FreeSlot
+Action = Start[Op] | Settle[Op] | Cancel[Op] | Interrupt[Op] | Wait[Op] | Release | RunClose | Forget | Clean | FreeSlot
 
 
 class RolloutState(Generic[Op]):
@@ -182,6 +189,7 @@ class RolloutState(Generic[Op]):
     def __init__(self, rollout: str, shared: bool) -> None:
         self.phase: Phase = "opening"
         self.episode_over = False
+        self.operations = 0  # Queued, running or stopping.
         self._id, self._shared = rollout, shared
         self._gate: Gate[Op] = Gate()
         self._server_ready = self._has_episode = self._stuck = False
@@ -194,18 +202,18 @@ class RolloutState(Generic[Op]):
         return self.phase == "open" or self.phase == "opening"
 
     @property
-    def operations(self) -> int:
-        """How many are queued, running or stopping."""
-        return len(self._gate.waiting) + len(self._gate.running)
+    def admitted(self) -> list[Op]:
+        """The operations whose turn has come."""
+        return self._gate.running
 
     def handle(self, event: Event[Op], now: float) -> list[Action[Op]]:
         """Take one event. One that comes too late to matter, such as a finished operation's timer, does nothing."""
-        if not self.live:
+        if self.phase != "open" and self.phase != "opening":
             return self._after_the_end(event)
         match event:
             case Arrived():
-                self._gate.arrive(event.operation)
-                return self._start_admitted(now)
+                self.operations += 1
+                return self._start_admitted(now) if self._gate.arrive(event.operation) else []
             case Replied():
                 return self._replied(event, now)
             case ServerReady():
@@ -249,13 +257,16 @@ class RolloutState(Generic[Op]):
         if operation.kind == "setup":
             self._move("open")
         self.episode_over |= event.ends_episode
-        return [Answer(operation, event.fault), *self._finish(operation, now)]
+        return [Settle(operation, event.fault), *self._finish(operation, now)]
 
     def _finish(self, operation: Op, now: float) -> list[Action[Op]]:
         if operation.stage == "stopping":
             self._stopping -= 1
         _advance(operation, "finished")
+        self.operations -= 1
         self._gate.finish(operation)
+        if not self.operations:
+            return []
         for other in self._gate.running:
             other.alone_since = now
         return self._start_admitted(now)
@@ -265,8 +276,8 @@ class RolloutState(Generic[Op]):
         self._stopping += 1
         fault = CallTimeout(_ran_past(operation), hint="Raise `timeout`, or `call_timeout` in the spec.")
         if operation.kind != "play":  # Half a setup or half a copy is of no use.
-            return [Answer(operation, fault), *self._end(Ended(RolloutLost(fault.message, reason="timeout")))]
-        return [Answer(operation, fault), *self._stop(operation)]
+            return [Settle(operation, fault), *self._end(Ended(RolloutLost(fault.message, reason="timeout")))]
+        return [Settle(operation, fault), *self._stop(operation)]
 
     def _check_stopping(self, operation: Op) -> list[Action[Op]]:
         if operation.interrupt_checks is None:
@@ -288,29 +299,32 @@ class RolloutState(Generic[Op]):
         return [Cancel(operation), Interrupt(operation, operation.alone_since), Wait(operation)]
 
     def _end(self, event: Ended) -> list[Action[Op]]:
-        self._ended_by = event.fault or closed(self._id)
-        operations, self._gate = [*self._gate.running, *self._gate.waiting], Gate()
+        self._ended_by = event.fault
+        operations = self._gate.running + self._gate.waiting
+        self._gate, self.operations = Gate(), 0
         in_server = [operation for operation in operations if operation.stage != "queued" and not operation.replied]
-        self._stuck = any(operation.stage == "stopping" for operation in in_server)
-        busy = bool(in_server) or any(operation.interrupt_checks is not None for operation in operations)
+        self._stuck = "stopping" in [operation.stage for operation in in_server]
+        busy = bool(in_server or self._stopping)
         actions: list[Action[Op]] = [Release(event.fault)]
         for operation in operations:
             if operation.stage != "stopping":
-                actions.append(Answer(operation, self._ended_by))
+                actions.append(Settle(operation, self._ended_by or closed(self._id)))
             _advance(operation, "finished")
-        # A server of its own is about to be killed, so one that is busy is not waited for.
-        wants_close = self._shared or (event.server_closes and not busy)
-        if not (wants_close and self._has_episode and event.server_alive):
-            self._move("cleaning")
-            return [*actions, Clean(self._stuck)]
-        self._move("closing")
-        return [*actions, *(Cancel(operation) for operation in in_server), RunClose(self._stuck)]
+        if self._has_episode and event.server_alive:
+            # A shared server must be seen to come back from a call. One of its own is about to be killed.
+            if (self._shared and busy) or (event.server_closes and not busy):
+                self._move("closing")
+                return [*actions, *(Cancel(operation) for operation in in_server), RunClose(self._stuck)]
+            if self._shared:
+                actions.append(Forget())
+        self._move("cleaning")
+        return [*actions, Clean(self._stuck)]
 
     def _after_the_end(self, event: Event[Op]) -> list[Action[Op]]:
         match event:
             case Arrived():
                 _advance(event.operation, "finished")
-                return [Answer(event.operation, self._ended_by)]
+                return [Settle(event.operation, self._ended_by or closed(self._id))]
             case Closed() if self.phase == "closing":
                 self._move("cleaning")
                 return [Clean(self._stuck or event.late)]
@@ -333,4 +347,4 @@ def _advance(operation: Operation, stage: Stage) -> None:
 
 
 def _ran_past(operation: Operation) -> str:
-    return f"{operation.label} ran past {operation.timeout:g}s."
+    return f"{operation} ran past {operation.timeout:g}s."

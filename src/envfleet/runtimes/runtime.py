@@ -10,11 +10,11 @@ from pathlib import Path
 from envfleet.errors import LaunchError, RolloutLost, SpecError
 from envfleet.guest import contract
 from envfleet.runtimes import build, detect
+from envfleet.runtimes.fork_server import ForkServer, Program, Site
 from envfleet.runtimes.mcp import commands, config
 from envfleet.runtimes.mcp.server import McpFolderServer
 from envfleet.runtimes.server import GuestServer, Server, checked
 from envfleet.runtimes.stdio import Tail
-from envfleet.runtimes.zygote import Program, Site, Zygote
 from envfleet.spec import Spec
 from envfleet.system.home import home
 from envfleet.wire.messages import Description
@@ -29,7 +29,7 @@ _TRIALS = 3
 
 
 class Runtime:
-    """One version of an environment on one node: its build, its sandbox and the zygotes that make its servers."""
+    """One version of an environment on one node: its build, its sandbox and the fork servers that make its servers."""
 
     def __init__(self, spec: Spec, directory: Path) -> None:
         """`directory` is the node's own, and holds `boxes`."""
@@ -37,16 +37,16 @@ class Runtime:
         self.fingerprint = ""
         self.sandbox = SandboxStatus(namespaces=False, network=True, reason="the spec says `sandbox: none`")
         self.notes: list[str] = []
-        self._tools: dict[str, Zygote] = {}
-        self._guest: Zygote | None = None
+        self._tools: dict[str, ForkServer] = {}
+        self._guest: ForkServer | None = None
 
     @property
-    def zygotes(self) -> list[Zygote]:
+    def fork_servers(self) -> list[ForkServer]:
         """One for each MCP server, and one for the environment's Python code."""
         return [*self._tools.values(), *([self._guest] if self._guest else [])]
 
     async def prepare(self) -> None:
-        """Recognise and build the environment, and start its zygotes. Raises with the cause if that fails."""
+        """Recognise and build the environment, and start its fork servers. Raises with the cause if that fails."""
         spec, variables = self.spec, _variables(self.spec)
         entries, guest, needs = self._recognise(spec.env)
         await self._try_sandbox()
@@ -61,13 +61,13 @@ class Runtime:
         }
         sandbox = self._sandbox_config(shown) if self.sandbox.namespaces else None
         self.site = Site(package, built.folder, self._directory / "boxes", sandbox, self.notes)
-        self._tools = {name: self._zygote(program) for name, program in programs.items()}
+        self._tools = {name: self._fork_server(program) for name, program in programs.items()}
         if guest:
             cwd = str(built.folder) if entries else ""
             entrypoint = contract.GuestProgram(kind="guest", module=guest, shared=spec.rollouts_per_server > 1, cwd=cwd)
             name = "reward_fn.py" if entries else "The environment"
-            self._guest = self._zygote(Program(name, [f"{built.venv}/bin/python"], env, entrypoint))
-        await asyncio.gather(*(zygote.ready() for zygote in self.zygotes))
+            self._guest = self._fork_server(Program(name, [f"{built.venv}/bin/python"], env, entrypoint))
+        await asyncio.gather(*(fork_server.ready() for fork_server in self.fork_servers))
 
     def server(self, folder_name: str) -> Server:
         """A new server, not yet started, in this folder under `boxes`."""
@@ -76,17 +76,17 @@ class Runtime:
         return GuestServer(self.site, folder_name, self._guest)
 
     async def describe(self, first: Server) -> Description:
-        """Ask a first server for the environment's tools. It also shows the zygotes what to preload."""
+        """Ask a first server for the environment's tools. It also shows the fork servers what to preload."""
         described = printable_all(await first.describe())
-        for zygote in self.zygotes:
-            await zygote.learn(described.get("schemas", []))
+        for fork_server in self.fork_servers:
+            await fork_server.learn(described.get("schemas", []))
         tools = [tool | {"description": str(tool.get("description") or "")} for tool in described["tools"]]
         ours = {"name": self.spec.name, "lease_timeout": self.spec.lease_timeout, "tools": tools}
         return checked(described | ours | {"system_prompt": str(described.get("system_prompt") or "")}, Description)
 
     async def close(self) -> None:
-        """End the zygotes, and so every server."""
-        await asyncio.gather(*(zygote.close() for zygote in self.zygotes))
+        """End the fork servers, and so every server."""
+        await asyncio.gather(*(fork_server.close() for fork_server in self.fork_servers))
 
     def _recognise(self, folder: Path) -> tuple[list[config.Entry], str, build.Needs]:
         """The MCP servers, the guest module that runs the Python side, and the packages to assume."""
@@ -115,11 +115,11 @@ class Runtime:
             return env | {"PATH": f"{venv}/bin:{_SYSTEM_PATH}", "HOME": "/tmp"}
         return env | {"PATH": build.activated(venv)["PATH"], "HOME": str(Path.home())}
 
-    def _zygote(self, program: Program) -> Zygote:
+    def _fork_server(self, program: Program) -> ForkServer:
         if program.entrypoint["kind"] != "exec":
             key = repr((program.python, program.entrypoint, self.spec.envs, self.site.package)).encode(errors="replace")
             program.imports_file = self.site.folder.parent / f"imports-{hashlib.sha256(key).hexdigest()[:16]}.json"
-        return Zygote(program, self.site)
+        return ForkServer(program, self.site)
 
     def _sandbox_config(self, shown: set[Path]) -> contract.SandboxConfig:
         if missing := [path for path in self.spec.readable if not path.exists()]:
@@ -159,9 +159,9 @@ class Runtime:
         try:
             for _ in range(_TRIALS):
                 entrypoint = contract.ExecProgram(kind="exec", argv=["true"], env={})
-                zygote = Zygote(Program("a trial", [build.BASE_PYTHON, "-S"], {}, entrypoint), site)
+                fork_server = ForkServer(Program("a trial", [build.BASE_PYTHON, "-S"], {}, entrypoint), site)
                 try:
-                    process = await zygote.spawn("trial", Tail())
+                    process = await fork_server.spawn("trial", Tail())
                     await asyncio.wait([process.gone])
                 except LaunchError as refusal:
                     return refusal.message
@@ -170,7 +170,7 @@ class Runtime:
                         return error.message.rpartition("\n")[2]
                     continue
                 finally:
-                    await zygote.close()
+                    await fork_server.close()
                 # A trial that was merely killed says nothing of what the machine allows.
                 if process.code == 0:
                     return ""

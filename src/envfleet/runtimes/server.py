@@ -9,9 +9,9 @@ import msgspec
 
 from envfleet.errors import FleetError, RolloutLost, from_wire
 from envfleet.guest import contract
+from envfleet.runtimes.fork_server import ForkedProcess, ForkServer, Site
 from envfleet.runtimes.rpc import JsonLine, RpcProcess, bad_reply
 from envfleet.runtimes.stdio import Tail
-from envfleet.runtimes.zygote import ForkedProcess, Site, Zygote
 
 _T = TypeVar("_T")
 
@@ -48,7 +48,7 @@ class Work(ABC):
 class Server(ABC):
     """One environment's processes in one folder of the node.
 
-    `closes` says that a lone rollout must be closed before the server is stopped, and `copies` that it can be forked.
+    `closes` says that the environment has something to do when a rollout closes, and `copies` that it can be forked.
     """
 
     closes = copies = False
@@ -74,6 +74,10 @@ class Server(ABC):
     def request(self, request: contract.EpisodeRequest, on_outcome: OnOutcome) -> Work:
         """Start a request. `on_outcome` is called once, and may be called before this returns."""
 
+    @abstractmethod
+    def forget(self, rollout: str) -> None:
+        """Drop an idle rollout's state, in place of a `Close` that would do nothing else."""
+
     async def stop(self) -> None:
         """Kill its processes, and return when they are gone."""
         self._stopped, self.on_death = True, None
@@ -83,11 +87,11 @@ class Server(ABC):
             if not process.gone.done():
                 await asyncio.wait([process.gone])
 
-    async def _spawn(self, zygote: Zygote) -> ForkedProcess:
-        await zygote.ready()
+    async def _spawn(self, fork_server: ForkServer) -> ForkedProcess:
+        await fork_server.ready()
         if self._stopped:
             raise RolloutLost("The server was stopped.", reason="server_died")
-        return self._own(await zygote.spawn(self.folder_name, self.tail))
+        return self._own(await fork_server.spawn(self.folder_name, self.tail))
 
     def _own(self, process: ForkedProcess) -> ForkedProcess:
         self.processes.append(process)
@@ -119,13 +123,13 @@ class GuestWork(Work):
 class GuestServer(Server):
     """One Python process that runs a `Kind`."""
 
-    def __init__(self, site: Site, folder_name: str, zygote: Zygote) -> None:
+    def __init__(self, site: Site, folder_name: str, fork_server: ForkServer) -> None:
         super().__init__(site, folder_name)
-        self._zygote = zygote
+        self._fork_server = fork_server
 
     async def start(self) -> None:
         if not self.processes:
-            await self._spawn(self._zygote)
+            await self._spawn(self._fork_server)
         abilities = checked(await ask_guest(self.processes[0], {"method": "hello"}), contract.Abilities)
         self.closes, self.copies = abilities["closes"], abilities["copies"]
 
@@ -135,9 +139,12 @@ class GuestServer(Server):
     def request(self, request: contract.EpisodeRequest, on_outcome: OnOutcome) -> Work:
         return GuestWork(self.processes[0], request, on_outcome)
 
+    def forget(self, rollout: str) -> None:
+        self.processes[0].send({"forget": rollout})
+
     async def copy_into(self, twin: "GuestServer", rollout: str, twin_rollout: str) -> str | None:
         """Copy this server's process into `twin`. Returns None, or the reason why it cannot be copied."""
-        process = twin._own(await self._zygote.prepare_twin(self.processes[0], twin.folder_name, twin.tail))
+        process = twin._own(await self._fork_server.prepare_twin(self.processes[0], twin.folder_name, twin.tail))
         if process.death is not None:
             return process.death.message
         request = contract.Copy(
@@ -166,6 +173,8 @@ def checked(value: Any, kind: type[_T]) -> _T:
 def _outcome(line: JsonLine | FleetError) -> Outcome:
     if isinstance(line, FleetError):
         return Outcome(fault=line)
+    if len(line) == 2 and "result" in line:  # Nearly every reply, and there is nothing in it to check.
+        return Outcome(line["result"])
     try:
         reply = checked(line, contract.ServerReply)
     except FleetError as error:

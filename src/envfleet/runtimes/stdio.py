@@ -16,7 +16,7 @@ _ID_AT_START = re.compile(rb'^\s*\{(?:\s*"jsonrpc"\s*:\s*"2.0"\s*,)?\s*"id"\s*:\
 _ID_AT_END = re.compile(rb'"id"\s*:\s*(\d+)\s*(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*$')
 _REPLY = re.compile(rb'\s*\{.{0,200}?"(?:result|error)"\s*:')
 _decode = msgspec.json.Decoder().decode
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_encode = msgspec.json.Encoder().encode
 
 
 class Tail:
@@ -97,7 +97,14 @@ class Lines:
 
 def encode(message: Mapping[str, Any]) -> bytes:
     """A message as one line. Lone surrogates are escaped, and infinity is written as Python's `json` reads it."""
-    return _encode(message).encode() + b"\n"
+    try:
+        line = _encode(message)
+    except UnicodeError:
+        line = None
+    # msgspec is ten times as fast, but writes infinity as null. A line with no null in it had none.
+    if line is None or b"null" in line:
+        line = json.dumps(message).encode()
+    return line + b"\n"
 
 
 def _id_in(line: bytes) -> int | None:

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import aiohttp
+import msgspec
 
 from envfleet.errors import FleetError
 from envfleet.pending import Pending
@@ -20,7 +21,7 @@ PING_IDLE_AFTER = 10
 REDIAL_AFTER = 10
 
 
-class Outgoing(NamedTuple):
+class Outgoing(msgspec.Struct):
     """A packed request on its way, with what takes its reply."""
 
     op: str

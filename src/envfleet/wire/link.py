@@ -36,8 +36,9 @@ class Outbox:
 
     def add(self, envelope: Envelope) -> None:
         """Queue a message."""
-        self.size += len(envelope.body) + _ENVELOPE_BYTES
-        if len(envelope.body) > PIECE or envelope.target in self._slow_targets:
+        length = len(envelope.body)
+        self.size += length + _ENVELOPE_BYTES
+        if length > PIECE or envelope.target in self._slow_targets:
             self._slow.append((envelope, self._quick_added))
             if envelope.target:
                 self._slow_targets[envelope.target] += 1
@@ -47,7 +48,11 @@ class Outbox:
 
     def next_frame(self) -> list[Envelope]:
         """Take about a piece's worth of each kind of message."""
-        frame: list[Envelope] = []
+        if self.size <= PIECE and not self._slow:  # Nearly always.
+            frame, self.size = list(self._quick), 0
+            self._quick.clear()
+            return frame
+        frame = []
         goal = self.size - PIECE
         while self._quick and self.size > goal:
             frame.append(envelope := self._quick.popleft())
@@ -89,7 +94,7 @@ class Inbox:
                 if len(envelope.body) > PIECE or len(self._parts) > MAX_MESSAGE // PIECE:
                     raise ValueError("A message is over the limit.")
                 continue
-            if envelope.op.startswith(LAST_PART):
+            if envelope.op[:1] == LAST_PART:
                 envelope.op = envelope.op.removeprefix(LAST_PART)
                 envelope.body = b"".join([*self._parts, envelope.body])
                 self._parts = []

@@ -2,12 +2,14 @@
 
 import dataclasses
 import enum
+from collections.abc import Iterable
 from typing import Any
 
 from envfleet.errors import SpecError, printable
 
 MAX_DEPTH = 500
 _MAX_INTEGER_BITS = 14_000  # Python reads no integer of over 4,300 digits.
+_PLAIN = frozenset([str, float, bool, type(None)])
 _HINT = "Send dicts with text keys, lists, text, numbers, booleans or None."
 
 
@@ -24,6 +26,8 @@ def check_value(value: object, name: str, max_depth: int = MAX_DEPTH) -> None:
 
     A tuple counts as a list, a dataclass as a dict and an enum as its value.
     """
+    if type(value) in _PLAIN:
+        return
     try:
         _check(value, max_depth)
     except _Unsendable as error:
@@ -33,34 +37,35 @@ def check_value(value: object, name: str, max_depth: int = MAX_DEPTH) -> None:
 
 
 def _check(value: object, levels_left: int) -> None:
-    kind = type(value)
-    if kind is str or kind is float or kind is bool or value is None:
-        return
-    if type(value) is int:
-        if value.bit_length() > _MAX_INTEGER_BITS:
-            raise _Unsendable(f"is an integer of over {_MAX_INTEGER_BITS:,} bits")
-        return
-    if not levels_left:
-        raise _Unsendable("is nested too deeply, or holds itself")
-    if isinstance(value, dict):
+    for step, member in _members(value, levels_left):
+        if type(member) not in _PLAIN and not (type(member) is int and member.bit_length() <= _MAX_INTEGER_BITS):
+            try:
+                _check(member, levels_left - 1)
+            except _Unsendable as error:
+                error.steps.append(f"[{step!r}]")
+                raise
+
+
+def _members(value: object, levels_left: int) -> Iterable[tuple[object, object]]:
+    """What a value holds, each with its key or index."""
+    if isinstance(value, dict) and levels_left:
         for key in value:
             if not isinstance(key, str):
                 raise _Unsendable(f"has the key {key!r:.60}, which is not text")
-        members = list(value.items())
-    elif isinstance(value, list | tuple):
-        members = list(enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        members = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    elif isinstance(value, enum.Enum):
-        members = [("value", value.value)]
-    else:
-        raise _Unsendable(f"is of type {kind.__name__}")
-    for step, member in members:
-        try:
-            _check(member, levels_left - 1)
-        except _Unsendable as error:
-            error.steps.append(f"[{step!r}]")
-            raise
+        return value.items()
+    if type(value) is int:
+        if value.bit_length() > _MAX_INTEGER_BITS:
+            raise _Unsendable(f"is an integer of over {_MAX_INTEGER_BITS:,} bits")
+        return ()
+    if not levels_left:
+        raise _Unsendable("is nested too deeply, or holds itself")
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, enum.Enum):
+        return [("value", value.value)]
+    raise _Unsendable(f"is of type {type(value).__name__}")
 
 
 def printable_all(value: Any) -> Any:

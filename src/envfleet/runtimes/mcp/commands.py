@@ -9,8 +9,8 @@ from pathlib import Path
 from envfleet.errors import SpecError
 from envfleet.guest.contract import ExecProgram, PythonProgram
 from envfleet.runtimes import build
+from envfleet.runtimes.fork_server import Program
 from envfleet.runtimes.mcp.config import Entry
-from envfleet.runtimes.zygote import Program
 
 _FORKABLE_FLAGS = frozenset(["-u", "-B", "-O", "-OO", "-s", "-q"])
 # Their launchers load the user's file, and are not themselves the user's code.
@@ -55,7 +55,7 @@ def _is_script(word: str, folder: Path) -> bool:
 
 
 def _as_python(command: Path, args: list[str]) -> tuple[list[str], PythonProgram] | None:
-    """The interpreter's flags and the program, if this command is one that a zygote can run in a fork."""
+    """The interpreter's flags and the program, if this command is one that a fork server can run in a fork."""
     flags: list[str] = []
     if not re.fullmatch(r"python[\d.]*", command.name):
         with open(command, "rb") as file:

@@ -7,10 +7,10 @@ from typing import Any
 from envfleet import faults
 from envfleet.errors import FleetError, RewardError, SpecError
 from envfleet.guest import contract
+from envfleet.runtimes.fork_server import ForkServer, Site
 from envfleet.runtimes.mcp.client import McpSession, McpWork, call_outcome, error_in, refuse_unsendable
 from envfleet.runtimes.rpc import JsonLine, RpcProcess
 from envfleet.runtimes.server import GuestWork, OnOutcome, Outcome, Server, Work, ask_guest, checked
-from envfleet.runtimes.zygote import Site, Zygote
 from envfleet.system.tasks import background
 from envfleet.wire.access import as_fleet_error
 
@@ -35,17 +35,17 @@ class _LaterWork(Work):
 class McpFolderServer(Server):
     """A process for each MCP server of the folder, and one more, the scorer, for its reward functions."""
 
-    def __init__(self, site: Site, folder_name: str, tools: dict[str, Zygote], rewards: Zygote | None) -> None:
+    def __init__(self, site: Site, folder_name: str, tools: dict[str, ForkServer], rewards: ForkServer | None) -> None:
         super().__init__(site, folder_name)
-        self._zygotes, self._rewards = tools, rewards
+        self._fork_servers, self._rewards = tools, rewards
         self._sessions: dict[str, McpSession] = {}
         self._scorer: asyncio.Task[RpcProcess] | None = None
         self._setups: dict[str, contract.Setup] = {}  # Each rollout's, until the scorer has had it.
         self._reward_faults: dict[str, Outcome] = {}  # What the tools met while a rollout's reward called them.
 
     async def start(self) -> None:
-        for name, zygote in self._zygotes.items():
-            self._sessions[name] = McpSession(name, await self._spawn(zygote))
+        for name, fork_server in self._fork_servers.items():
+            self._sessions[name] = McpSession(name, await self._spawn(fork_server))
         for session in self._sessions.values():
             await session.open()
 
@@ -83,6 +83,10 @@ class McpFolderServer(Server):
             background(self._send_to_scorer(request, on_outcome, work))
         return work
 
+    def forget(self, rollout: str) -> None:
+        if self._setups.pop(rollout, None) is None and self._scorer is not None:
+            self._scorer.result().send(contract.Forget(forget=rollout))
+
     def _route(self, name: str) -> tuple[McpSession, str]:
         """With several servers a tool is named `SERVER_TOOL`. The first server answers for unknown names."""
         if len(self._sessions) > 1:
@@ -101,8 +105,8 @@ class McpFolderServer(Server):
         ]
 
     async def _started_scorer(self) -> RpcProcess:
-        async def start(zygote: Zygote) -> RpcProcess:
-            process = await self._spawn(zygote)
+        async def start(fork_server: ForkServer) -> RpcProcess:
+            process = await self._spawn(fork_server)
             process.on_request = lambda message: background(self._relay(process, message))
             return process
 

@@ -1,4 +1,4 @@
-"""The agent's handle on a zygote: the process from which every server of one program is forked."""
+"""The agent's handle on a fork server: the process from which every server of one program is forked."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ _box_numbers = itertools.count(1)
 
 @dataclass
 class Program:
-    """What a zygote's servers run, and the Python and variables that the zygote itself starts with."""
+    """What a fork server's servers run, and the Python and variables that the fork server itself starts with."""
 
     name: str
     python: list[str]
@@ -45,7 +45,7 @@ class Program:
 
 @dataclass
 class Site:
-    """What the zygotes of one environment on one node have in common."""
+    """What the fork servers of one environment on one node have in common."""
 
     package: Path
     folder: Path
@@ -55,26 +55,26 @@ class Site:
 
 
 class ForkedProcess(RpcProcess):
-    """The main process of a box that a zygote made."""
+    """The main process of a box that a fork server made."""
 
-    def __init__(self, zygote: "Zygote", tail: Tail) -> None:
+    def __init__(self, fork_server: "ForkServer", tail: Tail) -> None:
         super().__init__(tail)
-        self.zygote, self.box = zygote, next(_box_numbers)
+        self.fork_server, self.box = fork_server, next(_box_numbers)
 
     def kill(self) -> None:
         if not self.gone.done():
-            self.zygote.send({"do": "kill", "box": self.box})
+            self.fork_server.send({"do": "kill", "box": self.box})
 
     def interrupt(self, since: float, *, signal_it: bool, done: Callable[[], None]) -> None:
         def finished(answer: asyncio.Future[Any]) -> None:
-            answer.exception()  # A zygote that has ended can touch nothing any more, which serves as well.
+            answer.exception()  # A fork server that has ended can touch nothing any more, which serves as well.
             done()
 
         instruction = contract.Interrupt(do="interrupt", box=self.box, since=since, signal=signal_it)
-        self.zygote.ask(instruction).add_done_callback(finished)
+        self.fork_server.ask(instruction).add_done_callback(finished)
 
 
-class Zygote:
+class ForkServer:
     """One program's fork server, which is started again whenever it is needed and has died."""
 
     def __init__(self, program: Program, site: Site) -> None:
@@ -163,7 +163,7 @@ class Zygote:
         return answer
 
     async def close(self) -> None:
-        """End the zygote and all of its boxes."""
+        """End the fork server and all of its boxes."""
         if self._starting is not None and self._starting is not asyncio.current_task():
             self._starting.cancel()
         if (control := self._control) is not None:
