@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from envfleet import CallTimeout
+from envfleet import CallTimeout, RolloutLost
 
 ROUNDS = 8
 FOR_EVER = {"seconds": 1000}
@@ -35,10 +35,18 @@ async def test_the_next_call_is_untouched(played):
         assert await short_child(*played) == ("exit 0", False)
 
 
+@pytest.mark.parametrize("played", ["blocking", "async"], indirect=True)  # An MCP server's calls are not queued.
 async def test_a_call_that_was_already_queued_is_untouched(played):
     for _ in range(ROUNDS):
         _, queued = await asyncio.gather(time_out(*played), short_child(*played))
         assert queued == ("exit 0", False)
+
+
+async def test_a_call_behind_one_that_an_mcp_server_will_not_leave_gets_a_fault_and_no_result(mcp_fleet):
+    async with mcp_fleet.rollout() as rollout:
+        _, behind = await asyncio.gather(time_out(rollout, ""), short_child(rollout, ""), return_exceptions=True)
+    assert isinstance(behind, RolloutLost)
+    assert behind.reason == "timeout"
 
 
 async def test_a_reward_that_runs_a_subprocess_is_untouched(played):

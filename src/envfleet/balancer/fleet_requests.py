@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 
+from envfleet.balancer.node_link import NodeLink
 from envfleet.balancer.nodes import NodeLinks
 from envfleet.defaults import SLOT_WAIT
 from envfleet.errors import FleetBusy, FleetError
@@ -11,21 +13,33 @@ from envfleet.wire import messages
 from envfleet.wire.status import RolloutRecord
 
 _POLL = 0.05
+_NEXT_NODE_AFTER = 0.25
 
 
 async def describe(
     nodes: NodeLinks, refusal: Callable[[], FleetError | None], summary: Callable[[], str]
 ) -> messages.Description:
     """The environment, from a node that serves it. This waits for one as long as a rollout would wait for a slot."""
-    for _ in range(int(SLOT_WAIT / _POLL)):
-        ready = [node for node in nodes.all if node.health.state == "ready"]
-        serving = ready or [node for node in nodes.all if node.health.state == "draining"]
-        if serving:
-            with contextlib.suppress(FleetError):
-                return await serving[0].ask(messages.Describe())
-        elif (error := refusal()) is not None:
-            raise error
-        await asyncio.sleep(_POLL)
+    asking: dict[NodeLink, asyncio.Task[messages.Description]] = {}
+    deadline = time.monotonic() + SLOT_WAIT
+    try:
+        while time.monotonic() < deadline:
+            ready = [node for node in nodes.all if node.health.state == "ready"]
+            serving = ready or [node for node in nodes.all if node.health.state == "draining"]
+            if not serving and (error := refusal()) is not None:
+                raise error
+            # One more node is asked in each round, since the first may be frozen.
+            if node := next((node for node in serving if node not in asking), None):
+                asking[node] = asyncio.create_task(node.ask(messages.Describe()))
+            if asking:
+                await asyncio.wait(asking.values(), timeout=_NEXT_NODE_AFTER, return_when=asyncio.FIRST_COMPLETED)
+            for node in [node for node, task in asking.items() if task.done()]:
+                with contextlib.suppress(FleetError):
+                    return asking.pop(node).result()
+            await asyncio.sleep(_POLL)
+    finally:
+        for task in asking.values():
+            task.cancel()
     raise FleetBusy(f"No node was ready in {SLOT_WAIT:g}s: {summary()}.", hint="See `envfleet logs`.")
 
 

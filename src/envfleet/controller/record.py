@@ -4,6 +4,8 @@ The stored names of these fields, and of the fields of what they hold, are a for
 """
 
 import contextlib
+import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -48,6 +50,8 @@ REACHABLE: tuple[NodePhase, ...] = ("starting", "serving", "draining")
 
 # The keys that the first release did not write. A record that lacks any other is damaged.
 _OPTIONAL_KEYS = frozenset(["protocol", "answers", "removal_failed"])
+# Those of the spec whose defaults would hide machines or money.
+_SPEC_KEYS = ("provider", "resources", "addresses", "nodes", "budget", "idle_timeout", "max_lifetime")
 
 
 class NodeRecord(Struct):
@@ -207,21 +211,31 @@ def _read(file: Path) -> FleetRecord | None:
         return None
     try:
         record = msgspec.convert(stored, FleetRecord)
-    except msgspec.ValidationError as error:
-        raise store.damaged(file, str(error)) from None
-    if mismatch := next(_mismatched_keys(stored, msgspec.to_builtins(record), "$"), None):
+        Spec.model_validate(record.spec_json)
+    except ValueError as error:
+        raise store.damaged(file, " ".join(str(error).split())[:300]) from None
+    missing = (f"`$.keys.{key}` is missing" for key in _SPEC_KEYS if key not in record.spec_json)
+    if mismatch := next(itertools.chain(missing, _mismatched_keys(stored, record, "$")), None):
         raise store.damaged(file, mismatch)
     return record
 
 
-def _mismatched_keys(stored: Any, understood: Any, path: str) -> Iterator[str]:
-    if isinstance(stored, dict):
-        for key in stored.keys() - understood.keys():
-            yield f"`{path}.{key}` is unknown"
-        for key in understood.keys() - stored.keys() - _OPTIONAL_KEYS:
-            yield f"`{path}.{key}` is missing"
-        for key in stored.keys() & understood.keys():
-            yield from _mismatched_keys(stored[key], understood[key], f"{path}.{key}")
-    elif isinstance(stored, list):
-        for index, pair in enumerate(zip(stored, understood, strict=True)):
+def _mismatched_keys(stored: Any, read: Any, path: str) -> Iterator[str]:
+    """The keys that a stored value lacks or has too many of, beside the object that it was read as."""
+    if isinstance(read, list):
+        for index, pair in enumerate(zip(stored, read, strict=True)):
             yield from _mismatched_keys(*pair, f"{path}[{index}]")
+        return
+    if isinstance(read, Struct):
+        members = dict(zip(read.__struct_encode_fields__, msgspec.structs.astuple(read), strict=True))
+    elif dataclasses.is_dataclass(read):
+        members = {each.name: getattr(read, each.name) for each in dataclasses.fields(read)}
+    else:
+        return
+    for key in stored.keys() - members.keys():
+        yield f"`{path}.{key}` is unknown"
+    for key, member in members.items():
+        if key in stored:
+            yield from _mismatched_keys(stored[key], member, f"{path}.{key}")
+        elif key not in _OPTIONAL_KEYS:
+            yield f"`{path}.{key}` is missing"

@@ -31,6 +31,8 @@ class RpcProcess(ABC):
         self.on_request: Callable[[JsonLine], object] = _ignore
         self.death: RolloutLost | None = None
         self.code: int | None = None
+        # Whether an error that names no request fails all that wait. Some servers answer a notification with one.
+        self.heeds_parse_errors = False
         self._loop = asyncio.get_running_loop()
         self.gone: asyncio.Future[None] = self._loop.create_future()  # Done when nothing that it started is left.
         ends: list[int] = []
@@ -156,8 +158,8 @@ class RpcProcess(ABC):
                 self._settle(number, message)
             elif isinstance(number, str) and number.isascii() and number.isdigit() and len(number) < 20:
                 self._settle(int(number), bad_reply("its id is text, and was sent as a number"))
-            elif isinstance(error := message.get("error"), dict) and error.get("code") == mcp.NOT_JSON:
-                self._settle(None, bad_reply(f"it says that it could not parse a request: {error!s:.500}"))
+            elif self.heeds_parse_errors and error_in(message).get("code") == mcp.NOT_JSON:
+                self._settle(None, bad_reply(f"it says that it could not parse a request: {message['error']!s:.500}"))
         return bool(data)
 
     def _settle(self, number: int | None, reply: JsonLine | FleetError) -> None:
@@ -167,6 +169,12 @@ class RpcProcess(ABC):
                 on_reply(reply)
         elif (waiting := self._pending.pop(number, None)) is not None:
             waiting(reply)
+
+
+def error_in(reply: JsonLine) -> dict[str, Any]:
+    """A reply's `error`, or an empty one."""
+    error = reply.get("error")
+    return error if isinstance(error, dict) else {}
 
 
 def bad_reply(why: str) -> FleetError:

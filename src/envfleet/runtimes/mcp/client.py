@@ -6,7 +6,7 @@ from typing import Any
 
 from envfleet.errors import FleetError, RolloutLost, SpecError
 from envfleet.guest.contract import ToolResult, tool_error
-from envfleet.runtimes.rpc import JsonLine, OnReply, RpcProcess, bad_reply
+from envfleet.runtimes.rpc import JsonLine, OnReply, RpcProcess, bad_reply, error_in
 from envfleet.runtimes.server import Outcome, Work
 from envfleet.wire import mcp
 from envfleet.wire.values import check_value
@@ -96,6 +96,7 @@ class McpWork(Work):
 
     def __init__(self, session: McpSession, params: dict[str, Any], on_reply: OnReply) -> None:
         self._session = session
+        session.process.heeds_parse_errors = True
         self._number = session.request("tools/call", params, on_reply)
 
     def cancel(self) -> None:
@@ -134,12 +135,6 @@ def call_outcome(reply: JsonLine | FleetError) -> Outcome:
     # Many servers give this code to a tool's every exception, bad arguments included, so it cannot count as a fault.
     refusal["internal_error"] = error.get("code") == mcp.INTERNAL_ERROR
     return Outcome(refusal)
-
-
-def error_in(reply: JsonLine) -> dict[str, Any]:
-    """A reply's `error`, or an empty one."""
-    error = reply.get("error")
-    return error if isinstance(error, dict) else {}
 
 
 def _tool_result(result: dict[str, Any]) -> ToolResult:

@@ -8,8 +8,8 @@ from envfleet import faults
 from envfleet.errors import FleetError, RewardError, SpecError
 from envfleet.guest import contract
 from envfleet.runtimes.fork_server import ForkServer, Site
-from envfleet.runtimes.mcp.client import McpSession, McpWork, call_outcome, error_in, refuse_unsendable
-from envfleet.runtimes.rpc import JsonLine, RpcProcess
+from envfleet.runtimes.mcp.client import McpSession, McpWork, call_outcome, refuse_unsendable
+from envfleet.runtimes.rpc import JsonLine, RpcProcess, error_in
 from envfleet.runtimes.server import GuestWork, OnOutcome, Outcome, Server, Work, ask_guest, checked
 from envfleet.system.tasks import background
 from envfleet.wire.access import as_fleet_error
