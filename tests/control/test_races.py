@@ -9,13 +9,15 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import envfleet
-from envfleet.controller import store
-from envfleet.controller.commands import CommandQueue
+from envfleet.controller import control, store
+from envfleet.controller.commands import CommandQueue, Scale
 from envfleet.controller.record import load
+from envfleet.specfile import load_spec
 from envfleet.system.process import ProcessId
 from small_disk import small_disk
 from support import cli, until, write_files
@@ -32,7 +34,7 @@ def record(process):
         os.kill(os.getpid(), signal.SIGKILL)
 
 folder = Path(sys.argv[1])
-spawn("agent", [folder / "ran"], folder / "log", {"PYTHONPATH": str(folder)}, record=record)
+spawn("agent", [folder / "ran"], folder / "log", {"PYTHONPATH": str(folder)}, note_id=record)
 """
 
 
@@ -190,3 +192,40 @@ def test_down_works_with_the_disk_full(site, on_full_disk, controller):
     assert done.returncode == 0 and not site.billing(), done.stderr
     assert "No fleet named demo" in run("down", "demo").stdout
     until(lambda: not [command for command in site.processes() if sys.executable in command])
+
+
+async def test_down_stops_a_launch_that_is_still_removing_the_last_fleet_of_its_name(site, monkeypatch):
+    async def remove_old_fleet_while_the_user_runs_down(self, **_):
+        await asyncio.to_thread(cli, "down", "demo", check=False)
+
+    monkeypatch.setattr(control, "load", lambda name: SimpleNamespace(orphaned=True, created=0))
+    monkeypatch.setattr(control.Control, "down", remove_old_fleet_while_the_user_runs_down)
+    with pytest.raises(envfleet.LaunchError, match="Nothing was launched"):
+        await control.Control("demo").start(load_spec(site.rented()), owned=True)
+    assert not site.billing() and not store.names()
+
+
+def test_a_command_that_cannot_be_read_holds_up_the_queue_and_raises_nothing(tmp_path):
+    queue = CommandQueue(tmp_path)
+    queue.put(Scale(2, 5))
+    (tmp_path / "commands" / "1.json").mkdir()
+    assert queue.waiting() == []
+    (tmp_path / "commands" / "1.json").rmdir()
+    assert queue.waiting() == [Scale(2, 5)]
+
+
+def test_a_forked_worker_does_not_keep_its_parents_lock(site):
+    script = """
+import os, sys
+from envfleet.controller import control, store
+started, wait_for_parent = os.pipe(), os.pipe()
+with store.lock("demo"):
+    if not os.fork():
+        os.close(wait_for_parent[1])
+        os.write(started[1], b".")
+        os.read(wait_for_parent[0], 1)
+        os._exit(0)
+    os.read(started[0], 1)
+print(store.lock("demo") is not None)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"

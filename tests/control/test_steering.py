@@ -1,6 +1,7 @@
 """The controller, one story at a time, in simulated time."""
 
 import contextlib
+import errno
 
 import pytest
 
@@ -222,3 +223,28 @@ def test_a_machine_that_will_not_go_stays_on_the_bill_past_its_deadline(new_worl
     world = new_world(nodes=1, max_lifetime="10m")
     world.undeletable = {"n1"}
     assert world.run(3600).record.cost(world.now)["spent_usd"] == pytest.approx(2.0, abs=0.01)
+
+
+def test_a_machine_that_will_not_go_gives_a_warning(new_world):
+    world = new_world(nodes=2).run(200)
+    world.undeletable = {"n1", "n2"}
+    world.scale(1)
+    assert ["may still bill" in text for _, text in world.run(600).record.warnings] == [True]
+
+
+def test_a_node_whose_reply_to_an_update_was_lost_goes_back_with_the_others(new_world):
+    world = new_world(nodes=2).run(200)
+    serial = world.apply(envs={"REPLY_LOST": "n2"})
+    assert world.run(200).record.answer_to(serial).error
+    assert [host.revision for host in world.billing()] == [{}, {}]
+
+
+def test_the_record_is_still_watched_after_a_look_at_it_has_failed(new_world, monkeypatch):
+    def on_disk(_):
+        if looks.pop() == "fails":
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return False
+
+    world, looks = new_world().run(200), ["is gone", "fails"]
+    monkeypatch.setattr(type(world.record), "on_disk", property(on_disk))
+    assert not world.run(200).billing()

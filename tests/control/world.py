@@ -9,7 +9,7 @@ import selectors
 from dataclasses import dataclass
 from pathlib import Path
 
-from envfleet import LaunchError
+from envfleet import LaunchError, RolloutLost
 from envfleet.controller import offer_choice
 from envfleet.controller.commands import Apply, Scale
 from envfleet.controller.loop import Controller
@@ -149,9 +149,11 @@ class Balancer:
         elif isinstance(request, messages.Extend):
             host.deadline = request.deadline
         elif world.cloud.spec.envs.get("BREAKS") == node:
-            raise LaunchError("Bad import.")
+            raise LaunchError("Bad import.", reason="build")
         else:
             host.revision = world.cloud.spec.envs
+            if host.revision.get("REPLY_LOST") == node:
+                raise RolloutLost("The link broke.", reason="node_lost")
 
     async def close(self):
         pass

@@ -35,11 +35,11 @@ async def _show(name: str, browse: bool) -> None:
         endpoint = Admin(fleet).connection.endpoint
     token = _viewer_token(endpoint)
     if "ssl" not in endpoint.options():
-        _offer(endpoint.url, token, browse)
+        _show_link(endpoint.url, token, browse)
         return
     # No browser trusts a fleet's own authority, so the certificate is checked here and the browser talks to loopback.
     async with await asyncio.start_server(partial(_tunnel, endpoint), "127.0.0.1", 0) as server:
-        _offer(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", token, browse)
+        _show_link(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", token, browse)
         print(f"This link leads to {endpoint.url} until you press Ctrl-C.", file=sys.stderr)
         await server.serve_forever()
 
@@ -55,7 +55,7 @@ def _viewer_token(endpoint: Endpoint) -> str:
     return endpoint.token
 
 
-def _offer(url: str, token: str, browse: bool) -> None:
+def _show_link(url: str, token: str, browse: bool) -> None:
     # What follows the # is never sent, so no server or proxy can log it.
     link = f"{url}/dashboard/#token={token}"
     print(link, flush=True)

@@ -103,7 +103,7 @@ class BalancerProcess:
             port_file.unlink(missing_ok=True)
             arguments += ["--port", port, "--port-file", port_file]
         variables, self._unanswered = {SECRET_VARIABLE: self._secret}, 0
-        process = spawn("envfleet", arguments, log_file, variables, record=lambda it: tell(events.BalancerStarted(it)))
+        process = spawn("envfleet", arguments, log_file, variables, note_id=lambda it: tell(events.BalancerStarted(it)))
         if not record.url and (bound := await read_port(process, port_file, LISTEN_WITHIN)):
             tell(events.BalancerListening(url_of(public, bound)))
         if not (record.url and await self._wait_for_link(process)):

@@ -42,13 +42,20 @@ class CommandQueue:
         store.write(self._file(command.serial), msgspec.to_builtins(command))
 
     def waiting(self) -> list[Command]:
-        """The commands, oldest first."""
+        """The commands, oldest first. None are given while the folder cannot be read, so none goes out of turn."""
+        try:
+            return self._read()
+        except OSError as error:
+            _log.warning("The commands could not be read: %s", error)
+            return []
+
+    def _read(self) -> list[Command]:
         commands: list[Command] = []
         for file in self._folder.glob("[0-9]*.json"):
             try:
                 if (stored := store.read(file)) is not None:
                     commands.append(msgspec.convert(stored, Command))
-            except (FleetError, msgspec.ValidationError) as error:
+            except (FleetError, PermissionError, msgspec.ValidationError) as error:
                 _log.warning("A command was dropped: %s", error)
                 file.unlink(missing_ok=True)
         return sorted(commands, key=lambda command: command.serial)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import signal
 import time
 
@@ -17,9 +18,10 @@ from envfleet.spec import Spec
 from envfleet.system.process import ProcessId
 
 # Seconds after which `down` kills a controller that has not begun to tear down, or has not finished.
-_DEAF_AFTER = 30.0
-_STUCK_AFTER = 2400.0
-_LOCKED_WITHOUT_RECORD = 10.0
+_BEGIN_WITHIN = 30.0
+_FINISH_WITHIN = 2400.0
+_REMIND_EVERY = 0.25  # So that a controller which cannot remove a machine knows that someone waits to hear it.
+_LOCKED_WITHOUT_CONTROLLER = 10.0
 _log = logging.getLogger("envfleet")
 
 
@@ -31,10 +33,11 @@ class Control:
 
     async def start(self, spec: Spec, *, owned: bool, confirm: startup.Confirm | None = None) -> FleetRecord:
         """Record the fleet and start its controller. An owned fleet ends when this process does."""
+        last_down = store.last_down(self._name)
         startup.check_secrets(spec)
         if (old := load(self._name)) and (old.orphaned or not old.live):
             await self.down(created=old.created)
-        return await startup.start(spec, owned, confirm)
+        return await startup.start(spec, owned, confirm, last_down)
 
     async def scale(self, size: int) -> FleetRecord:
         """Keep this many nodes. Returns once the fleet has them, or as many as it can get."""
@@ -57,9 +60,12 @@ class Control:
 
         This goes to the controller as a signal and not through the queue, since it must work on a full disk.
         """
-        if created is None and await self._call_off():
-            return True
-        controller, asked_at, found = None, 0.0, False
+        if created is None:
+            store.note_down(self._name)
+            if await self._cancel_preparation():
+                return True
+        controller, found = None, False
+        asked_at = reminded_at = time.monotonic()
         while (record := load(self._name)) and created in (None, record.created):
             found, created = True, record.created
             if lock := store.lock(self._name):
@@ -67,19 +73,27 @@ class Control:
                     if (record := load(self._name)) and record.created == created:
                         await _remove(record, forget)
                 break
+            now, limit = time.monotonic(), _BEGIN_WITHIN if record.live else _FINISH_WITHIN
             if record.controller != controller:
-                controller, asked_at = record.controller, time.monotonic()
-                _signal(controller, signal.SIGTERM, signal.SIGCONT)
-            elif time.monotonic() - asked_at > (_DEAF_AFTER if record.live else _STUCK_AFTER):
+                controller, asked_at, reminded_at = record.controller, now, -math.inf
+            if now - asked_at > limit + _LOCKED_WITHOUT_CONTROLLER and not record.controlled:
+                raise LaunchError(
+                    f"Fleet {self._name!r} has no controller, and another process holds {store.lock_file(self._name)}.",
+                    hint="Its machines may still run. End that process, such as a suspended `down`, and try again.",
+                )
+            if now - asked_at > limit:
                 _signal(controller, signal.SIGKILL)
+            elif now - reminded_at > _REMIND_EVERY:
+                reminded_at = now
+                _signal(controller, signal.SIGTERM, signal.SIGCONT)
             await asyncio.sleep(0.03)
         if controller is not None:
-            await controller.stop(0)  # It has removed the record, and is about to exit.
+            await controller.stop(0)  # It has removed the record, so nothing is lost if this kills it.
         return found
 
-    async def _call_off(self) -> bool:
+    async def _cancel_preparation(self) -> bool:
         """Stop a launch that has no controller yet, and say whether there was one."""
-        deadline = time.monotonic() + _LOCKED_WITHOUT_RECORD
+        deadline = time.monotonic() + _LOCKED_WITHOUT_CONTROLLER
         while not store.end_preparation(self._name):
             if store.exists(self._name):
                 return False
@@ -110,7 +124,7 @@ class Control:
         queue.put(command)
         # A command leaves the queue only when its answer is on record.
         await follower.until(lambda _: not queue.holds(command.serial))
-        answer = (await follower.until(lambda _: True)).answer_to(command.serial)
+        answer = (await follower.latest()).answer_to(command.serial)
         if answer is None:
             raise LaunchError("The controller gave no answer.", hint=f"See `envfleet logs {self._name}`.")
         if answer.error:

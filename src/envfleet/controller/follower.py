@@ -41,15 +41,22 @@ class Follower:
                 self._revive(record)
             await asyncio.sleep(every)
 
+    async def latest(self) -> FleetRecord:
+        """The record as it is now."""
+        return await self.until(lambda _: True)
+
     async def serving(self) -> FleetRecord:
         """The record, once the fleet takes rollouts."""
         return await self.until(lambda record: record.phase == "serving")
 
     async def settled(self) -> FleetRecord:
-        """The record, once no node is on its way in or on its way out."""
-        return await self.until(
-            lambda record: record.phase == "serving" and not record.within(*PENDING, "draining", "removing"), every=0.1
-        )
+        """The record, once no node is on its way in or out. One that could not be removed has given a warning."""
+
+        def is_settled(record: FleetRecord) -> bool:
+            moving = record.within(*PENDING, "draining", "removing")
+            return record.phase == "serving" and all(node.rental.removal_failed for node in moving)
+
+        return await self.until(is_settled, every=0.1)
 
     def _pass_on_news(self, record: FleetRecord) -> None:
         stages = {node.id: node.stage for node in record.nodes}
@@ -64,4 +71,5 @@ class Follower:
     def _revive(self, record: FleetRecord) -> None:
         if self._revivals > MAX_REVIVALS:
             raise LaunchError(f"The controller keeps stopping.\n{tail(record.folder / 'controller.log', 3000)}")
-        self._revivals += revive(record.name)
+        if revive(record.name):
+            self._revivals += 1

@@ -43,14 +43,13 @@ class Controller:
         self._clock, self._tick = clock, tick
         self._steering = Steering(record, provider, clock(), tick)
         self._chores: dict[asyncio.Task[None], str] = {}  # With the node that each is for.
-        self._wake, self._dismissed, self._awaited = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._wake, self._dismissed, self._asked_again = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._saved_at, self._saved = 0.0, object()
         self._logged: set[object] = set(record.warnings)
 
-    def dismiss(self, *, awaited: bool = True) -> None:
-        """Take the fleet down. `awaited` says that a `down` command is waiting for this process to end."""
-        if awaited:
-            self._awaited.set()
+    def dismiss(self) -> None:
+        """Take the fleet down. A `down` command asks again and again, for as long as it waits."""
+        self._asked_again.set()
         self._dismissed.set()
         self._steering.handle(events.Dismissed(), self._clock())
         self._wake.set()
@@ -110,10 +109,15 @@ class Controller:
             await asyncio.sleep(self._tick / 8 if starts_in_seconds else self._tick)
 
     async def _watch_owner(self) -> None:
-        while not self._record.orphaned and self._record.on_disk:
+        while True:
+            try:
+                if self._record.orphaned or not self._record.on_disk:
+                    break
+            except OSError as error:  # As on a network file system. It says nothing, so the next look decides.
+                _log.warning("The fleet's owner or record could not be looked up: %s", error)
             await asyncio.sleep(self._tick)
         _log.info("The fleet's owner, or its record, is gone.")
-        self.dismiss(awaited=False)
+        self.dismiss()
 
     async def _report_trouble(self, error: Exception) -> None:
         _log.error("%s", error, exc_info=not isinstance(error, FleetError))
@@ -144,8 +148,9 @@ class Controller:
         self._logged = {*stages, *record.warnings}
         nodes = [(node.phase, node.revision, node.rental.deadline, node.rental.removal_failed) for node in record.nodes]
         fleet = (record.phase, record.url, record.balancer, record.updating, record.revision, record.shortfall)
-        gist = (stages, nodes, fleet, record.answers[-1:], record.warnings[-1:])
-        if gist == self._saved and now - self._saved_at < _COUNTERS_SAVED_EVERY:
+        # A change to a field that is not named here is saved up to `_COUNTERS_SAVED_EVERY` seconds late.
+        urgent = (stages, nodes, fleet, record.answers[-1:], record.warnings[-1:])
+        if urgent == self._saved and now - self._saved_at < _COUNTERS_SAVED_EVERY:
             return
         try:
             record.save()
@@ -153,7 +158,7 @@ class Controller:
             trouble = LaunchError(f"The record of fleet {record.name!r} cannot be saved: {error.strerror}.")
             self._steering.handle(events.Trouble(trouble), now)
             return
-        self._saved_at, self._saved = now, gist
+        self._saved_at, self._saved = now, urgent
         for command in self._commands.waiting():
             if record.answer_to(command.serial):
                 self._commands.discard(command.serial)
@@ -211,11 +216,12 @@ class Controller:
                 break
             except LaunchError as error:
                 _log.error("%s", error.message)
-                # `down` is waiting to try for itself, and to tell someone. Otherwise nobody knows but us.
-                if not rounds_left or self._awaited.is_set():
-                    raise
+                self._asked_again.clear()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._awaited.wait(), self._provider.boot / 2)
+                    await asyncio.wait_for(self._asked_again.wait(), self._provider.boot / 2)
+                # `down` is waiting to try for itself, and to tell someone. Otherwise nobody knows but us.
+                if not rounds_left or self._asked_again.is_set():
+                    raise
         self._tell(events.TeardownEnded())
 
     async def _announce_the_end(self) -> None:

@@ -23,8 +23,8 @@ from envfleet.wire import protocol
 Confirm = Callable[[list[Offer]], bool]
 
 
-async def start(spec: Spec, owned: bool, confirm: Confirm | None) -> FleetRecord:
-    """Price a new fleet, record it and start its controller. Until then `down` can call it off."""
+async def start(spec: Spec, owned: bool, confirm: Confirm | None, last_down: int) -> FleetRecord:
+    """Price a new fleet, record it and start its controller, unless there is a `down` after `last_down`."""
     check_secrets(spec)
     lock = store.lock(spec.name)
     if lock is None or store.exists(spec.name):
@@ -36,7 +36,7 @@ async def start(spec: Spec, owned: bool, confirm: Confirm | None) -> FleetRecord
         )
     with lock:
         try:
-            record = await _prepare(spec, confirm)
+            record = await _prepare(spec, confirm, last_down)
             record.owner = ProcessId.of(os.getpid()) if owned else None
             record.save()  # First, so that a `down` which comes too late to call it off finds the record.
             if not store.end_preparation(spec.name):
@@ -60,13 +60,13 @@ def revive(name: str) -> bool:
     return False
 
 
-def freeze(spec: Spec, place: Path) -> dict[str, Any]:
-    """Copy the environment to `place`, and give the spec that names the copy.
+def freeze(spec: Spec, destination: Path) -> dict[str, Any]:
+    """Copy the environment to `destination`, and give the spec that names the copy.
 
     A node launched hours from now must get the same files as the first, however the folder is edited meanwhile.
     """
     if spec.provider != "attach":
-        copy = place / (spec.env.name or "env")
+        copy = destination / (spec.env.name or "env")
         folder.copy_shipped(spec.env, copy)
         spec = spec.model_copy(update={"env": copy})
     return spec.model_dump(mode="json")
@@ -81,15 +81,17 @@ def check_secrets(spec: Spec) -> None:
         )
 
 
-async def _prepare(spec: Spec, confirm: Confirm | None) -> FleetRecord:
+async def _prepare(spec: Spec, confirm: Confirm | None, last_down: int) -> FleetRecord:
     secret = auth.new_secret()
     if spec.provider == "attach":
         secret = os.environ.get(auth.SECRET_VARIABLE, "").strip()
         if len(secret) < auth.MIN_SECRET:
             raise SpecError(f"`provider: attach` needs {auth.SECRET_VARIABLE} to hold the secret that the nodes have.")
-    place = store.create(spec.name, secret)
-    spec_json = freeze(spec, place / "revisions" / "0")
-    provider = provider_for(spec, secret, place)
+    fleet_folder = store.create(spec.name, secret)
+    if store.last_down(spec.name) != last_down:  # A later one finds the folder, and ends the preparation.
+        raise _called_off(spec.name)
+    spec_json = freeze(spec, fleet_folder / "revisions" / "0")
+    provider = provider_for(spec, secret, fleet_folder)
     usable = offer_choice.usable(await _offers_unless_called_off(spec.name, provider), spec.budget)
     chosen = offer_choice.choose(usable, [], max(1, spec.nodes.min), spec.budget.hourly or math.inf)
     if provider.rents and confirm and not confirm(chosen):
@@ -126,5 +128,5 @@ def _hand_over(record: FleetRecord, lock: IO[bytes]) -> None:
 
     log, variables = record.folder / "controller.log", {"ENVFLEET_HOME": str(home())}
     spawn(
-        "envfleet.controller", [record.name, lock.fileno()], log, variables, record=put_on_record, keep=[lock.fileno()]
+        "envfleet.controller", [record.name, lock.fileno()], log, variables, note_id=put_on_record, keep=[lock.fileno()]
     )

@@ -36,6 +36,7 @@ MAX_BACKOFF = 1800.0
 MAX_WARNINGS = 20
 MAX_ANSWERS = 100
 WARN_AT = 0.8
+UNKNOWN_REVISION = -1
 
 
 class Steering:
@@ -53,7 +54,7 @@ class Steering:
         self._ceiling = math.inf  # On the fleet's size, after nodes have ended for want of work.
         self._no_capacity_since: dict[Offer, float] = {}
         self._no_capacity: FleetError | None = None
-        self._failures, self._failed = 0, -math.inf
+        self._failures, self._last_failure = 0, -math.inf
         self._warned_of: float | None = None
         for node in record.within("launching"):  # The controller that was launching them is gone.
             self._move(node, "removing")
@@ -116,11 +117,11 @@ class Steering:
         if gently:
             self._move_fleet("closing")
             for node in record.within(*STAYING):
-                self._dismiss(node)
+                self._drain_or_remove(node)
         elif record.phase not in ("ending", "ended"):
             self._move_fleet("ending")
 
-    def _dismiss(self, node: NodeRecord) -> None:
+    def _drain_or_remove(self, node: NodeRecord) -> None:
         # A starting node may have become ready, and taken a rollout, since it was last seen.
         has_work = node.phase == "serving" or (node.phase == "starting" and self._views[node.id].answered)
         self._move(node, "draining" if has_work else "removing")
@@ -218,7 +219,7 @@ class Steering:
             self._note_if_unused(node, now)
         elif status.state == "ready" and node.phase == "starting":
             self._move(node, "serving")
-            view.used = now
+            view.last_used = now
             self._boot, self._failures = (self._boot + age) / 2, 0
         elif node.phase == "starting" and age > START_LIMIT:
             self._lose(node, LaunchError(f"Node {node.id} was still building after {START_LIMIT / 60:g} minutes."), now)
@@ -241,11 +242,11 @@ class Steering:
     def _note_if_unused(self, node: NodeRecord, now: float) -> bool:
         """If a node left for want of work, give it no replacement, which would idle too. Returns whether it did."""
         view, nearly = self._views[node.id], 0.8 * (self.spec.idle_timeout or math.inf)
-        if view.busy or (view.silent_since or now) - (view.used or now) <= nearly:
+        if view.busy or (view.silent_since or now) - (view.last_used or now) <= nearly:
             return False
         others = len(self.record.within(*STAYING))
         self._ceiling = max(1, others)
-        if not others and now - self._watch.used > nearly and self.record.live:
+        if not others and now - self._watch.last_used > nearly and self.record.live:
             self._end(rules.limit_reached(self.record, self.spec, "idle"))
         return True
 
@@ -256,8 +257,8 @@ class Steering:
                 if other.machine.offer == node.machine.offer:
                     self._move(other, "removing")
             return
-        if (node.rental.started or now) >= self._failed:  # Launches that fail side by side count once.
-            self._failures, self._failed = self._failures + 1, now
+        if (node.rental.started or now) >= self._last_failure:  # Launches that fail side by side count once.
+            self._failures, self._last_failure = self._failures + 1, now
         if self.record.phase == "starting" or (self._failures >= MAX_FAILURES and not self.record.within("serving")):
             self._end(error)
         else:
@@ -335,10 +336,14 @@ class Steering:
                 self._views[node.id].provider_answers = False
             case events.Reload():
                 node.stage = node.phase
+                if faults.of(error) is not faults.BUILD:  # The node may have taken the update all the same.
+                    node.revision = UNKNOWN_REVISION
                 if node.phase == "serving" and chore.revision == self.record.revision:
                     self._reload_failed(node, error, now)
-            case events.Remove():
+            case events.Remove() if not node.rental.removal_failed:
                 node.rental.removal_failed = True
+                text = f"Node {node.id} could not be removed, and may still bill. It will be tried again."
+                self._warn(f"{text} {error.message}", now)
 
     def _reload_failed(self, node: NodeRecord, error: FleetError, now: float) -> None:
         """Go back to what worked. Nodes that took the update are now the stale ones."""
@@ -349,7 +354,7 @@ class Steering:
             record.previous = None
         elif self._provider.grows:
             self._warn(f"Node {node.id} could not reload, and will be replaced. {error.message}", now)
-            self._dismiss(node)
+            self._drain_or_remove(node)
         else:
             node.revision = record.revision
 
@@ -385,7 +390,7 @@ class Steering:
         # Those go first that are furthest from serving, then the least busy, then the dearest.
         staying.sort(key=lambda n: (STAYING.index(n.phase), self._views[n.id].busy, -(n.rental.hourly_usd or 0)))
         for node in staying[: max(0, len(staying) - wanted)]:
-            self._dismiss(node)
+            self._drain_or_remove(node)
 
     def _wanted_size(self, size: int, now: float) -> int:
         if not self._provider.grows:
@@ -401,7 +406,9 @@ class Steering:
     def _grow(self, count: int, now: float) -> str:
         """Queue what may be had of `count` more nodes, and say what stood in the way of the rest."""
         record, ends, starting = self.record, self.record.allowance(self.spec).ends, self.record.phase == "starting"
-        if self._failures and now < self._failed + min(MAX_BACKOFF, self._boot / 4 * 2 ** min(self._failures, 20)):
+        if self._failures and now < self._last_failure + min(
+            MAX_BACKOFF, self._boot / 4 * 2 ** min(self._failures, 20)
+        ):
             return "a launch failed, and will be tried again"
         if not starting and ends - now < self._boot + self._drain_window(ends):
             return "max_lifetime is nearly over"
@@ -442,7 +449,7 @@ class Steering:
             self._end(rules.limit_reached(record, self.spec, "lifetime" if aged else "budget"), gently=True)
             return
         for node in due:
-            self._dismiss(node)
+            self._drain_or_remove(node)
 
     def _drain_window(self, deadline: float) -> float:
         return min(DRAIN_WINDOW, (deadline - self.record.created) / 10)

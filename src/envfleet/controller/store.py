@@ -4,13 +4,17 @@ fleets/NAME/fleet.json    the record, written only by whoever holds locks/NAME
 fleets/NAME/commands/     what `up` and `scale` have asked of the controller, until it has answered
 fleets/NAME/preparing     there from the start of a launch until its controller is started
 fleets/NAME/secret
+locks/NAME                its time is that of the last `down`
 ended/NAME.json, .log     the last record and controller log of a fleet that is gone
 """
 
 import fcntl
 import json
+import os
 import re
 import shutil
+import time
+import weakref
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,11 +24,12 @@ from envfleet.system.home import home, open_private, write_atomically
 
 VERSION = 1
 MAX_ENDED = 500
+_held_locks: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
 
 def folder(name: str) -> Path:
     """A running fleet's folder."""
-    return _place("fleets", name)
+    return _path("fleets", name)
 
 
 def record_file(name: str) -> Path:
@@ -34,7 +39,7 @@ def record_file(name: str) -> Path:
 
 def ended_file(name: str) -> Path:
     """The record of the last fleet of this name that has ended."""
-    return _place("ended", name).with_suffix(".json")
+    return _path("ended", name).with_suffix(".json")
 
 
 def exists(name: str) -> bool:
@@ -120,16 +125,44 @@ def forget_old() -> None:
 
 def lock(name: str) -> IO[bytes] | None:
     """The right to change this fleet, or None if another has it. It lasts while any process has the file open."""
-    file = open_private(_place("locks", name))
+    file = open_private(lock_file(name))
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         file.close()
         return None
+    _held_locks.add(file)
     return file
 
 
-def _place(kind: str, name: str) -> Path:
+def lock_file(name: str) -> Path:
+    """The file that `lock` locks. It is never removed."""
+    return _path("locks", name)
+
+
+def note_down(name: str) -> None:
+    """Change `last_down`. It is kept as the lock file's time, since that can be set on a full disk."""
+    now = time.time_ns()
+    with open_private(lock_file(name)) as file:
+        os.utime(file.fileno(), ns=(now, now))
+
+
+def last_down(name: str) -> int:
+    """A number that changes whenever `down` is run for this name."""
+    with open_private(lock_file(name)) as file:
+        return os.fstat(file.fileno()).st_mtime_ns
+
+
+def _close_locks() -> None:
+    for file in list(_held_locks):
+        file.close()
+
+
+# A trainer may fork its workers during a launch, and they would hold the lock for as long as they lived.
+os.register_at_fork(after_in_child=_close_locks)
+
+
+def _path(kind: str, name: str) -> Path:
     if not re.fullmatch(NAME, name):
         raise SpecError(f"{name!r} is not a fleet's name.", hint="`envfleet status` lists them.")
     (home() / kind).mkdir(mode=0o700, exist_ok=True)

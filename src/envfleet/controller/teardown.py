@@ -33,7 +33,7 @@ async def remove_all(name: str, provider: Provider, tell: Tell) -> None:
     """Remove every node of a fleet. The record keeps those that were not seen to go, and the error names them."""
     room = asyncio.Semaphore(_AT_ONCE)
 
-    async def insist(chore: events.Remove) -> str | None:
+    async def remove_with_retries(chore: events.Remove) -> str | None:
         for attempt in range(ATTEMPTS):
             await asyncio.sleep(attempt * provider.boot / 40)
             try:
@@ -48,7 +48,7 @@ async def remove_all(name: str, provider: Provider, tell: Tell) -> None:
         return survivor
 
     removals = [chore for chore in tell(events.TeardownBegan()) if isinstance(chore, events.Remove)]
-    if survivors := [line for line in await asyncio.gather(*map(insist, removals)) if line]:
+    if survivors := [line for line in await asyncio.gather(*map(remove_with_retries, removals)) if line]:
         raise LaunchError(
             f"Fleet {name!r} still has machines, which may be billing:\n" + "\n".join(survivors),
             hint=f"Run `envfleet down {name}` again. If you end them another way, add --forget.",

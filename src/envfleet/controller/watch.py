@@ -19,7 +19,7 @@ ALL_LOST_AFTER = 900.0  # When several nodes are silent and none answers, which 
 class NodeView:
     """What has been seen of one node."""
 
-    used: float | None = None  # When it last had a rollout.
+    last_used: float | None = None  # When it last had a rollout.
     busy: int = 0
     answered: bool = False  # Whether it ever has.
     silent_since: float | None = None
@@ -37,13 +37,13 @@ class Watch:
         self.nodes: defaultdict[str, NodeView] = defaultdict(NodeView)
         self.demand = 0  # Open and waiting rollouts.
         self.idle = 0.0  # Seconds for which no rollout has been seen.
-        self.used = self._observed = now
+        self.last_used = self._observed = now
         self._max_step, self._patience = MAX_STEP_TICKS * tick, patience
         self._all_silent = False
 
     def mark_used(self, now: float) -> None:
         """Start the count of idleness again."""
-        self.used, self.idle = now, 0.0
+        self.last_used, self.idle = now, 0.0
 
     def observe(self, status: FleetStatus | None, nodes: list[NodeRecord], now: float) -> dict[str, NodeStatus]:
         """Count one observation, and give the status of each of `nodes` by id, or none if the balancer is silent."""
@@ -63,9 +63,9 @@ class Watch:
         self._all_silent = len(silent) == len(nodes)
         for node in nodes:
             view, each = self.nodes[node.id], seen[node.id]
-            view.used = view.used or now
+            view.last_used = view.last_used or now
             if each.busy or each.opened > node.rental.opened:
-                view.used = now
+                view.last_used = now
                 self.mark_used(now)
             if node.id not in silent:
                 view.silent_since, view.silence, view.given_up, view.provider_answers = None, 0.0, False, False

@@ -18,7 +18,7 @@ from envfleet.system.home import open_private
 
 _children: dict[int, subprocess.Popen[bytes]] = {}
 # The shell waits for a line and then becomes the command. It exits instead if its input ends first.
-_ON_A_WORD = 'read _ && exec "$@" </dev/null'
+_WAIT_THEN_RUN = 'read _ && exec "$@" </dev/null'
 
 
 @dataclass(frozen=True)
@@ -74,17 +74,17 @@ def spawn(
     log: Path,
     variables: Mapping[str, str],
     *,
-    record: Callable[[ProcessId], object],
+    note_id: Callable[[ProcessId], object],
     keep: Sequence[int] = (),
 ) -> ProcessId:
     """Run a Python module in a session of its own, so that the terminal's Ctrl-C leaves the order of teardown to us.
 
-    The module starts only once `record` has returned. So whenever we are killed, no process is left that nobody knows.
+    The module starts only once `note_id` has returned. So whenever we are killed, no process is left that nobody knows.
     """
     command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
     with open_private(log) as output:
         child = subprocess.Popen(
-            ["/bin/sh", "-c", _ON_A_WORD, "sh", *command],
+            ["/bin/sh", "-c", _WAIT_THEN_RUN, "sh", *command],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -98,7 +98,7 @@ def spawn(
     threading.Thread(target=child.wait, daemon=True).start()
     assert child.stdin is not None
     with child.stdin, contextlib.suppress(BrokenPipeError):  # The caller sees that it has ended.
-        record(process)
+        note_id(process)
         child.stdin.write(b"\n")
     return process
 

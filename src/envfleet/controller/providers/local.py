@@ -29,11 +29,11 @@ class LocalProvider(Provider):
         await self.update(machine)
         arguments = node_arguments(machine.id, folder / "fleet.json", folder, deadline=deadline, owner=self.owner)
 
-        def record(agent: ProcessId) -> None:
+        def note_id(agent: ProcessId) -> None:
             machine.handle.update(pid=agent.pid, born=agent.born)
             report("starting")
 
-        agent = spawn("envfleet", arguments, folder / "log", {SECRET_VARIABLE: self.secret}, record=record)
+        agent = spawn("envfleet", arguments, folder / "log", {SECRET_VARIABLE: self.secret}, note_id=note_id)
         port = await read_port(agent, folder / "port", self.patience)
         if port is None:
             raise LaunchError(await self.failure(machine) or f"Its agent did not listen within {self.patience:g}s.")

@@ -27,7 +27,7 @@ _GONE = "Its actor, or the Ray node under it, is gone."
 
 
 class RayProvider(Provider):
-    """Runs each node in a named actor. A machine's `handle` holds that name, as `actor`."""
+    """Runs each node in a named actor. A machine's `handle` holds that name, and its cluster's address."""
 
     boot = 10.0
     shutdown = 0.0
@@ -40,6 +40,7 @@ class RayProvider(Provider):
         super().__init__(spec, secret, folder)
         self._joining = asyncio.Lock()
         self._joined = False
+        self._address = ""  # The one that it joined, unless Ray found the cluster by itself.
         self._actors: dict[str, Any] = {}
 
     async def offers(self) -> list[Offer]:
@@ -51,8 +52,9 @@ class RayProvider(Provider):
     async def launch(self, machine: Machine, deadline: float | None, report: Callable[[str], None]) -> None:
         """Place an actor, send it envfleet and the environment, and start its agent."""
         report("joining the Ray cluster")
-        ray, demands = await self._ray(), _demands(self.spec)
+        ray, demands = await self._ray(machine), _demands(self.spec)
         machine.handle["actor"] = self._name(machine)
+        machine.handle["cluster"] = self._address or ray.get_runtime_context().gcs_address
         report(f"waiting for {demands['num_cpus']:g} CPUs")
         ray.cloudpickle.register_pickle_by_value(node_actor)
         kind = ray.remote(node_actor.NodeActor).options(
@@ -90,7 +92,7 @@ class RayProvider(Provider):
 
     async def failure(self, machine: Machine) -> str | None:
         """Ask the actor after its agent, and the cluster's head after an actor that does not answer."""
-        ray, actor = await self._ray(), await self._actor(machine)
+        ray, actor = await self._ray(machine), await self._actor(machine)
         if actor is None:
             return _GONE
         try:
@@ -103,7 +105,7 @@ class RayProvider(Provider):
         """Stop the agent, kill the actor, and wait until the cluster no longer lists it."""
         if "actor" not in machine.handle:
             return
-        ray, actor = await self._ray(), await self._actor(machine)
+        ray, actor = await self._ray(machine), await self._actor(machine)
         if actor is not None:
             # It may never have been placed, or be gone already. Its agent ends with it in any case.
             with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
@@ -128,7 +130,7 @@ class RayProvider(Provider):
 
     async def logs(self, machine: Machine) -> str:
         """The end of the agent's log, from its actor."""
-        ray, actor = await self._ray(), await self._actor(machine)
+        ray, actor = await self._ray(machine), await self._actor(machine)
         if actor is None:
             return _GONE
         try:
@@ -144,14 +146,16 @@ class RayProvider(Provider):
             self._actors.clear()
             await asyncio.to_thread(importlib.import_module("ray").shutdown)
 
-    async def _ray(self) -> Any:
+    async def _ray(self, machine: Machine) -> Any:
+        """Ray, joined to the machine's cluster: a `down` in another shell may have another RAY_ADDRESS."""
         async with self._joining:
             # Ray would take SIGTERM for a crash and end the controller, to which it means "remove the fleet".
             os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
             ray = await asyncio.to_thread(importlib.import_module, "ray")
             if not ray.is_initialized():
+                given = machine.handle.get("cluster") or _resources(self.spec).get("address")
                 # Never None: that would start a cluster of our own.
-                address = str(_resources(self.spec).get("address") or os.environ.get("RAY_ADDRESS") or "auto")
+                address = str(given or os.environ.get("RAY_ADDRESS") or "auto")
                 try:
                     if re.fullmatch(r"[\w.-]+:\d+", address):  # Ray would go on trying for many minutes.
                         await asyncio.to_thread(lambda: socket.create_connection(host_and_port(address), 10).close())
@@ -159,12 +163,12 @@ class RayProvider(Provider):
                 except (OSError, RuntimeError, ray.exceptions.RayError) as error:
                     hint = "Run this on a machine of the cluster, or set `resources: {address: HOST:PORT}`."
                     raise LaunchError(f"No Ray cluster answers at {address!r}: {error}", hint=hint) from None
-                self._joined = True
+                self._joined, self._address = True, "" if address == "auto" else address
         return ray
 
     async def _actor(self, machine: Machine) -> Any:
         """The handle of the machine's actor, or None if the cluster has none of that name."""
-        ray = await self._ray()
+        ray = await self._ray(machine)
         if machine.id in self._actors:
             return self._actors[machine.id]
         try:
@@ -174,13 +178,13 @@ class RayProvider(Provider):
 
     async def _listed(self, machine: Machine) -> bool:
         """Whether the cluster's head has the machine's actor as alive, or as waiting for room."""
-        ray = await self._ray()
+        ray = await self._ray(machine)
         listed = await self._ask_head(lambda: ray.util.list_named_actors(all_namespaces=True))
         return {"name": self._name(machine), "namespace": NAMESPACE} in listed
 
     async def _ask_head(self, question: Callable[[], Any]) -> Any:
         """Run a blocking call to the cluster's head. Raises LaunchError if the head does not answer."""
-        ray = await self._ray()
+        ray = importlib.import_module("ray")
         try:
             return await asyncio.wait_for(asyncio.to_thread(question), self.answer_within)
         except (OSError, ray.exceptions.RayError) as error:
