@@ -11,9 +11,9 @@ from envfleet.adapters.hermes import tool_prompt
 from envfleet.adapters.lazy_fleet import LazyFleet
 from envfleet.adapters.plain import plain
 from envfleet.chat import TOO_DEEP, is_too_deep
-from envfleet.client import Rollout
+from envfleet.client import Result, Rollout
 from envfleet.defaults import SLOT_WAIT
-from envfleet.errors import SpecError, printable
+from envfleet.errors import FleetError, SpecError, copy_of, printable
 
 __all__ = ["FleetEnv"]
 
@@ -63,6 +63,7 @@ class FleetEnv:
         self._parsers = output_parsers or {}
         self._wait = wait
         self._rollouts: dict[str, Rollout | None] = {}  # None while it opens. Used on the fleet's loop alone.
+        self._faults: dict[str, FleetError] = {}  # The first that each open rollout's calls met.
         if base := sys.modules.get("benchmax.envs.base_env"):
             base.BaseEnv.register(FleetEnv)
 
@@ -125,6 +126,7 @@ class FleetEnv:
         """Give a rollout's slot back without scoring it. Safe to repeat."""
 
         async def release() -> None:
+            self._faults.pop(rollout_id, None)
             if rollout := self._rollouts.pop(rollout_id, None):
                 await rollout.close()
 
@@ -137,7 +139,17 @@ class FleetEnv:
             return printable(f"Unknown tool: {name}")
         if is_too_deep(args):
             return TOO_DEEP
-        result = await self._on(rollout_id, lambda rollout: rollout.call(name, plain(args, "arguments")))
+        arguments = plain(args, "arguments")
+
+        async def call(rollout: Rollout) -> Result:
+            try:
+                return await rollout.call(name, arguments)
+            except FleetError as error:
+                if self._rollouts.get(rollout_id) is rollout:
+                    self._faults.setdefault(rollout_id, error)
+                raise
+
+        result = await self._on(rollout_id, call)
         return self._parsers[name](result.text) if name in self._parsers and not result.is_error else result.text
 
     async def compute_reward(
@@ -146,7 +158,7 @@ class FleetEnv:
         """A rollout's scores, by name. The rollout is released, on failure too."""
         try:
             given = plain(completion, "completion"), plain(ground_truth, "ground_truth"), plain(kwargs, "extra")
-            return await self._on(rollout_id, lambda rollout: rollout.reward(*given))
+            return await self._on(rollout_id, lambda _: self._without_fault(rollout_id).reward(*given))
         finally:
             await self.release_rollout(rollout_id)
 
@@ -157,7 +169,7 @@ class FleetEnv:
 
         async def score() -> list[dict[str, float]]:
             fleet = await self._fleet.started()
-            rollouts = [self._rollout(rollout_id) for rollout_id in rollout_ids]
+            rollouts = [self._without_fault(rollout_id) for rollout_id in rollout_ids]
             given = plain(completions, "completions"), plain(ground_truths, "ground_truths"), plain(kwargs, "extra")
             return await fleet.group_reward(rollouts, *given)
 
@@ -183,6 +195,7 @@ class FleetEnv:
 
         async def close() -> None:
             self._rollouts.clear()
+            self._faults.clear()
             await self._fleet.close()
 
         await self._fleet.run(close())
@@ -192,6 +205,12 @@ class FleetEnv:
             return await action(self._rollout(rollout_id))
 
         return await self._fleet.run(act())
+
+    def _without_fault(self, rollout_id: str) -> Rollout:
+        """A trainer may have caught a call's fault and shown it to the model, so such a rollout is not scored."""
+        if (fault := self._faults.get(rollout_id)) is not None:
+            raise copy_of(fault)
+        return self._rollout(rollout_id)
 
     def _rollout(self, rollout_id: str) -> Rollout:
         if (rollout := self._rollouts.get(rollout_id)) is None:

@@ -99,12 +99,14 @@ class FleetTask(vf.Task[FleetData, FleetState, FleetTaskConfig]):
     async def fleet_done(self, trace: vf.Trace) -> bool:
         """Whether a terminal tool or a fault has ended the rollout."""
         rollout = _rollouts[trace.id]
-        return rollout.done or rollout.fault is not None
+        return rollout.done or rollout.fault is not None or bool(trace.state.relay_failure)
 
     @vf.reward
     async def fleet(self, trace: vf.Trace) -> dict[str, float]:
         """The environment's scores. Raises the rollout's fault if it had one, which fails the trace."""
         rollout = _rollouts[trace.id]
+        if failure := trace.state.relay_failure:
+            await rollout.fleet.run(rollout.fail(FleetError(f"A call did not reach its rollout. {failure}")))
         said = _messages(trace.messages)
         first = next(iter(trace.assistant_messages), None)
         start = next((at for at, message in enumerate(trace.messages) if message is first), len(said))

@@ -8,9 +8,10 @@ from mcp.types import CallToolResult, Tool
 
 
 class FleetState(vf.State):
-    """A trace's state: the URL at which the relay takes its rollout's calls."""
+    """A trace's state: the URL at which the relay takes its rollout's calls, and why one did not get there."""
 
     relay: str = ""
+    relay_failure: str = ""
 
 
 class FleetToolset(vf.Toolset[vf.SharedToolsetConfig, FleetState]):
@@ -37,8 +38,12 @@ class FleetToolset(vf.Toolset[vf.SharedToolsetConfig, FleetState]):
             return [Tool.model_validate(tool) for tool in await response.json()]
 
     async def _call(self, name: str, arguments: dict[str, Any], context: Any = None) -> CallToolResult:
-        async with self._http.post(self.state.relay, json={"tool": name, "args": arguments}) as response:
-            return CallToolResult.model_validate(await response.json())
+        try:
+            async with self._http.post(self.state.relay, json={"tool": name, "args": arguments}) as response:
+                return CallToolResult.model_validate(await response.json())
+        except (aiohttp.ClientError, OSError) as error:  # Raised, it would be shown to the model as the tool's output.
+            self.state.relay_failure = f"{type(error).__name__}: {getattr(error, 'message', error)}"
+            return CallToolResult.model_validate({"content": [{"type": "text", "text": ""}]})
 
 
 if __name__ == "__main__":
