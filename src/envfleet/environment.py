@@ -1,6 +1,7 @@
 """Environments written as classes. This runs in the environment's virtualenv, so it imports nothing of ours."""
 
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -16,8 +17,13 @@ class Environment:
     """The base of an environment: tools and a reward. Each rollout gets an instance, and any method may be async."""
 
     system_prompt = ""
-    workspace: Path
     rollout_id: str
+    _make_workspace: Callable[[], Path]
+
+    @cached_property
+    def workspace(self) -> Path:
+        """The rollout's own folder. On a shared server it is made on first use, since many a rollout needs none."""
+        return self._make_workspace()
 
     def setup(self, task: Any) -> Any:
         """Prepare the rollout for its task. What this returns is the rollout's `observation`."""

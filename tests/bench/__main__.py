@@ -37,7 +37,7 @@ def peer(name, *args):
     return package, figures(peer_python(f"bench-{package}", requirement, "psutil"), f"peers/with_{package}.py")
 
 
-def against_release(name, args, rounds=3):
+def against_release(name, args, rounds=5):
     """Print this checkout's figures beside the release's. The two take turns, and each figure is a median."""
     with tempfile.TemporaryDirectory() as folder:
         if not unpack_release(Path(folder), "src"):

@@ -6,7 +6,8 @@ import pytest
 
 import envfleet
 from envfleet import FleetError
-from guarantees.helpers import OPEN, api_of, call, mcp_call, reply_line, serving
+from envfleet.adapters.benchmax import FleetEnv
+from guarantees.helpers import AWKWARD, OPEN, api_of, call, mcp_call, reply_line, serving
 from support import cli, write_files
 
 SAID = "The database is down."
@@ -212,3 +213,23 @@ async def test_a_server_on_a_real_sdk_can_report_a_fault(tmp_path, imports, file
             with pytest.raises(FleetError) as caught:
                 await rollout.call("query", {"sql": "down"})
     assert facts(caught.value) == (FleetError, "environment", SAID)
+
+
+@pytest.mark.parametrize("kind", ["Unauthorized", "LaunchError", "SpecError", "FleetBusy"])
+async def test_a_rewards_fault_is_not_taken_for_the_fleets(fleet, kind):
+    async with fleet.rollout() as rollout:
+        with pytest.raises(getattr(envfleet, kind)) as raised:
+            await rollout.reward("fault", kind)
+    assert raised.value.reason == "environment"
+
+
+async def test_the_benchmax_adapter_scores_no_rollout_whose_call_met_a_fault(tmp_path):
+    with serving(tmp_path, AWKWARD, call_timeout=1, servers_per_node=1) as rig:
+        async with FleetEnv(rig.url, token=rig.token()) as env:
+            await env.init_rollout("a")
+            with pytest.raises(envfleet.CallTimeout):
+                await env.run_tool("a", "sleep", seconds=1000)
+            with pytest.raises(envfleet.CallTimeout):
+                await env.compute_group_reward(["a"], [""], [""])
+            with pytest.raises(envfleet.CallTimeout):
+                await env.compute_reward("a", "", "")

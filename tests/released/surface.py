@@ -58,7 +58,7 @@ def members(name, thing):
         if member in _PROTOCOLS:
             found[f"{name}.{member}"] = "attribute"
         elif not member.startswith("_") and not hasattr(Exception, member):
-            is_method = inspect.isroutine(inspect.getattr_static(thing, member))
+            is_method = inspect.isroutine(inspect.getattr_static(thing, member)) and callable(getattr(thing, member))
             found[f"{name}.{member}"] = parameters(getattr(thing, member)) if is_method else "attribute"
     return found
 

@@ -57,7 +57,7 @@ class Admission:
         """How many have no slot yet."""
         return self._placement.waiting
 
-    def join(self, name: str, respond: Respond) -> bool:
+    def await_same_name(self, name: str, respond: Respond) -> bool:
         """If this rollout is already being opened, answer when that is done. Returns whether it is."""
         if (ticket := self._tickets.get(name)) is not None:
             ticket.responders.append(respond)

@@ -72,9 +72,10 @@ class RolloutOpened(Struct):
 
 
 class RequestRefused(Struct):
-    """A client has been told that this rollout is lost."""
+    """A client has been told that this rollout is lost. `error` is what it was told, if the node was not yet known."""
 
     rollout: str
+    error: FleetError | None = None
 
 
 Event = (
@@ -222,9 +223,9 @@ class NodeHealth:
                 self._move("removed")
                 assert self.lost_because is not None
                 return [RemoveTag(self.facts.tag, self.lost_because), *actions] if self.facts else actions
-            case RequestRefused() if self.lost_because is not None and len(self._refused) < MAX_REFUSED:
-                self._refused.setdefault(event.rollout, self.lost_because)
-                return self._count({event.rollout})
+            case RequestRefused() if (told := event.error or self.lost_because) and len(self._refused) < MAX_REFUSED:
+                self._refused.setdefault(event.rollout, told)
+                return [] if event.error else self._count({event.rollout})
         return []
 
     def _greeted(self, hello: NodeHello) -> list[Action]:

@@ -12,7 +12,7 @@ from envfleet.balancer.directory import Directory
 from envfleet.balancer.node_link import NodeLink
 from envfleet.errors import FleetError, RolloutLost, copy_of
 from envfleet.system.tasks import background
-from envfleet.wire import messages
+from envfleet.wire import ids, messages
 from envfleet.wire.endpoint import Endpoint, http_client
 from envfleet.wire.messages import NodeAddress, Reply, Request
 from envfleet.wire.status import RolloutRecord, RolloutSummary
@@ -22,6 +22,7 @@ MAX_LOSSES = 1000
 _Summary = TypeVar("_Summary", bound=RolloutSummary)
 
 # Takes a rollout's id with its node, or else with why no node can be asked for it.
+_MAX_ID = 100
 OnFound = Callable[[str, NodeLink | FleetError], None]
 
 
@@ -36,6 +37,7 @@ class NodeLinks:
         self._secret, self._on_change = secret, on_change
         self._links: dict[NodeAddress, NodeLink] = {}
         self._searches: dict[str, list[OnFound]] = {}
+        self._called_gone: deque[str] = deque(maxlen=health.MAX_REFUSED)  # While a node had yet to be heard from.
         self._configured = asyncio.Event()
         self._first_contact = background(self._await_greetings())
         self._ticking = background(self._tick_for_ever())
@@ -135,6 +137,9 @@ class NodeLinks:
             case health.Changed():
                 self._on_change(node)
             case health.AddTag() if self.directory.add(action.tag, node):
+                for rollout in self._called_gone:  # They have missed a request, and must not go on to a reward.
+                    if ids.tag_of(rollout) == action.tag:
+                        node.handle(health.RequestRefused(rollout, _gone(rollout)))
                 self._finish_searches()
             case health.AddTag():
                 self._remove(next(key for key, each in self._links.items() if each is node), "has another address too")
@@ -169,9 +174,11 @@ class NodeLinks:
         try:
             await self._catch_up()
         finally:
-            message = f"No node holds rollout {rollout[:100]!r}: it has ended, or its node has."
-            for on_found in self._searches.pop(rollout, []):
-                on_found(rollout, RolloutLost(message, reason="gone"))
+            waiting = self._searches.pop(rollout, [])
+            if waiting and len(rollout) <= _MAX_ID and any(node.health.facts is None for node in self.all):
+                self._called_gone.append(rollout)
+            for on_found in waiting:
+                on_found(rollout, _gone(rollout))
 
     def _finish_searches(self) -> None:
         for rollout in list(self._searches):
@@ -196,3 +203,7 @@ class NodeLinks:
             await asyncio.sleep(1)
             for node in self.all:
                 node.tick()
+
+
+def _gone(rollout: str) -> FleetError:
+    return RolloutLost(f"No node holds rollout {rollout[:_MAX_ID]!r}: it has ended, or its node has.", reason="gone")

@@ -59,13 +59,15 @@ class Router:
         self._clients.discard(link)
         self.admission.withdraw_client(link)
 
-    def submit(self, link: Hashable, grant: auth.Grant, envelope: Envelope, respond: Respond) -> None:
-        """Take one request from a client's link, or with None from `request`."""
+    def submit(self, client: Hashable, grant: auth.Grant, envelope: Envelope, respond: Respond) -> None:
+        """Take one request. `client` is the link that it came on, or None if it came through `request`."""
         kind = request_type(envelope.op)
         if kind.scope is not None:
             grant.require(kind.scope, envelope.target)
         outgoing = Outgoing(envelope.op, envelope.target, envelope.key, envelope.body, respond)
-        if kind is messages.GroupReward:
+        if kind is messages.Call:  # Nearly every request.
+            self._forward(outgoing)
+        elif kind is messages.GroupReward:
             background(self._group_reward(grant, unpack(envelope.body, messages.GroupReward), outgoing))
         elif kind is messages.Fork:
             wants_token = unpack(envelope.body, messages.Fork).wants_token
@@ -75,7 +77,7 @@ class Router:
         elif issubclass(kind, messages.NodeRequest):
             self.nodes.named(envelope.target).send(replace(outgoing, target=""))
         else:
-            self._answer(link, unpack(envelope.body, kind), outgoing)
+            self._answer(client, unpack(envelope.body, kind), outgoing)
 
     async def request(self, grant: auth.Grant, request: Request[Reply], target: str = "", key: str = "") -> Reply:
         """Send a request for a frontend, and give its reply. A repeat with the same `key` runs once.
@@ -199,10 +201,10 @@ class Router:
             self._admit(client, request, sent)
 
     def _admit(self, client: Hashable, request: messages.Open, sent: Outgoing) -> None:
-        if self.admission.join(sent.target, sent.respond):
+        if self.admission.await_same_name(sent.target, sent.respond):
             return
         if request.alias and (alias := self.nodes.directory.alias(sent.target)) is not None:
-            background(self._open_again(alias, sent))
+            background(self._open_again(alias, replace(sent, body=pack(replace(request, repeat=True)))))
         elif (refusal := self.refusal()) is not None:
             raise refusal
         else:

@@ -86,8 +86,8 @@ class Fleet:
         reply = None
         while reply is None:
             # This is where a member that is lost is rebuilt, or else raises.
-            await asyncio.gather(*(member.surviving(self._touch) for member in members))
-            reply = await members[0].surviving(partial(self._score_group, members, request))
+            await asyncio.gather(*(member.with_recovery(self._touch) for member in members))
+            reply = await members[0].with_recovery(partial(self._score_group, members, request))
         for member, rollout in zip(members, request.rollouts, strict=True):
             member.add_logs(reply.logs.get(rollout, []))
         return reply.scores
@@ -114,7 +114,7 @@ class Fleet:
         try:
             return await members[0].step_once(messages.GroupReward, pack(request), replayed, first)
         except FleetError as error:
-            if not faults.of(error).ends_rollout:
+            if not faults.of(error).ends_rollout or faults.of(error) is faults.REPLY_DROPPED:
                 raise
         await self._touch(first)  # It raises if the first is the one.
         return None

@@ -55,7 +55,7 @@ class Attempts:
         self._recovery: asyncio.Task[None] | None = None
         self._ended_by: FleetError | None = None
         self._in_flight: set[asyncio.Future[tuple[bool, bytes]]] = set()
-        self._turns = itertools.count()
+        self._turns, self._names = itertools.count(), itertools.count(1)
         self._waiting: dict[int, asyncio.Future[None]] = {}  # Requests that a recovery holds up, by turn.
 
     async def open(self, task: Any) -> None:
@@ -67,7 +67,7 @@ class Attempts:
 
     async def fork_from(self, origin: "Attempts") -> None:
         """Become a copy of another rollout: of its process if that can be done, and else by replay."""
-        forked, self.journal = await origin.surviving(origin._ask_to_fork)
+        forked, self.journal = await origin.with_recovery(origin._ask_to_fork)
         self.add_logs(origin.logs)
         if forked.twin is not None:
             forked.twin.observation = origin.opened.observation
@@ -82,10 +82,10 @@ class Attempts:
     def step(self, request: messages.RolloutRequest[Reply]) -> Awaitable[Reply]:
         """Run a request that may change the rollout, and put it in the journal."""
         body = pack(request)
-        return self.surviving(partial(self.step_once, type(request), body, body))
+        return self.with_recovery(partial(self.step_once, type(request), body, body))
 
     async def step_once(self, kind: type[messages.Request[Reply]], body: bytes, replayed: bytes, rollout: str) -> Reply:
-        """One try at a `step`, for `surviving`. `replayed` is the body that a replay is to send."""
+        """One try at a `step`, for `with_recovery`. `replayed` is the body that a replay is to send."""
         self._in_flight.add(answer := self.connection.submit(kind, rollout, body))
         try:
             ok, packed = await answer
@@ -113,9 +113,9 @@ class Attempts:
             self._check_present(rollout)
             self.journal.add_upload(upload)
 
-        await self.surviving(send)
+        await self.with_recovery(send)
 
-    async def surviving(self, act: Callable[[str], Awaitable[_T]]) -> _T:
+    async def with_recovery(self, act: Callable[[str], Awaitable[_T]]) -> _T:
         """Act on the present attempt's id, and again after each recovery. Actions begin in the order of their calls."""
         turn = next(self._turns)
         while True:
@@ -150,8 +150,7 @@ class Attempts:
         body, deadline, opens = pack(request), time.monotonic() + self.wait, 0
         first_body = body
         while True:
-            self._rebuilds += bool(self.first_id)
-            name = ids.attempt_name(self.first_id, self._rebuilds) if self.first_id else ids.new_name()
+            name = ids.attempt_name(self.first_id, next(self._names)) if self.first_id else ids.new_name()
             try:
                 ok, reply = await self.connection.submit(messages.Open, name, body)
                 self._begin(read_reply(ok, reply, messages.Opened))
@@ -172,7 +171,12 @@ class Attempts:
         """The node's reply, and the journal as it is at that moment, before the next request's reply is added."""
 
         async def read() -> tuple[messages.Forked, journal.Journal]:
-            return read_reply(*await answer, messages.Forked), self.journal.copy()
+            ok, packed = await answer
+            forked = read_reply(ok, packed, messages.Forked)
+            if forked.twin is not None and not self._is_present(rollout):  # It may hold a call that the journal lacks.
+                self.connection.tell(messages.Close(), forked.twin.id)
+            self._check_present(rollout)
+            return forked, self.journal.copy()
 
         def close_twin(_: object) -> None:
             if not forking.cancelled() and not forking.exception() and (twin := forking.result()[0].twin) is not None:
@@ -211,6 +215,7 @@ class Attempts:
         self._abandon()
         if not (self.opened.replays and faults.of(loss).recoverable):
             self._ended_by = loss
+            self.journal.mark_incomplete("it was lost")
             return
         self._recovery = asyncio.create_task(self._recover(loss))
         self._recovery.add_done_callback(self._recovered)
@@ -260,6 +265,8 @@ class Attempts:
                     raise faults.died_too_often(loss)
             if self._rebuilds >= MAX_RECOVERIES:
                 raise RolloutLost(f"It was already rebuilt {MAX_RECOVERIES} times.", reason="attempts")
+            if self.first_id:  # A twin's first attempt is no rebuild.
+                self._rebuilds += 1
             try:
                 return await self._replay(recovered=loss is not None)
             except BaseException as error:

@@ -116,19 +116,22 @@ class Rollout:
             return await self._attempts.upload(uploads[0])
         for start in range(0, len(uploads), _FILES_AT_ONCE):
             batch = map(self._attempts.upload, uploads[start : start + _FILES_AT_ONCE])
-            for error in filter(None, await asyncio.gather(*batch, return_exceptions=True)):
-                raise error
+            for outcome in await asyncio.gather(*batch, return_exceptions=True):
+                if outcome is not None:
+                    raise outcome
 
     async def read(self, path: str | os.PathLike[str]) -> bytes:
         """The content of a file in the workspace."""
         data, connection = io.BytesIO(), self._attempts.connection
-        await self._attempts.surviving(lambda rollout: transfer.fetch(connection, rollout, os.fspath(path), data))
+        await self._attempts.with_recovery(lambda rollout: transfer.fetch(connection, rollout, os.fspath(path), data))
         return data.getvalue()
 
     async def download(self, path: str | os.PathLike[str], local_path: str | os.PathLike[str]) -> None:
         """Copy a file or a folder out of the workspace. Each file appears under its name only when it is whole."""
         connection, local = self._attempts.connection, Path(local_path)
-        await self._attempts.surviving(lambda rollout: transfer.download(connection, rollout, os.fspath(path), local))
+        await self._attempts.with_recovery(
+            lambda rollout: transfer.download(connection, rollout, os.fspath(path), local)
+        )
 
     def fork(self) -> "Opening":
         """An independent rollout in the same state: a copy of the process where that is safe, else a checked replay."""

@@ -4,6 +4,17 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+from envfleet.errors import RolloutLost
+
+
+def make_workspace(path: Path) -> Path:
+    """Make a rollout's folder, if the agent has not."""
+    try:
+        path.mkdir(exist_ok=True)
+    except OSError as error:
+        raise RolloutLost(f"The workspace could not be made: {error.strerror}.", reason="no_workspace") from None
+    return path
+
 
 class Episode(ABC):
     """One rollout's state."""
@@ -45,6 +56,8 @@ class Kind(ABC):
     closes = True
     # Whether a rollout can be forked by copying its process.
     copies = False
+
+    makes_workspace = False  # Whether its episodes call `make_workspace` themselves, when they first need it.
 
     @abstractmethod
     def describe(self) -> Any:

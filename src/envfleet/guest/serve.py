@@ -16,7 +16,7 @@ from typing import Any
 
 from envfleet.errors import FleetError
 from envfleet.guest import contract, twin, values
-from envfleet.guest.interface import Episode, Kind
+from envfleet.guest.interface import Episode, Kind, make_workspace
 from envfleet.guest.pipe import AgentPipe, ReadingThread
 from envfleet.guest.replies import CallInterrupted, Raised, reply_line
 from envfleet.guest.sandbox import Sandbox
@@ -90,7 +90,7 @@ class _Dispatcher:
         elif "forget" in message:
             self._episodes.pop(message["forget"], None)
             if self._shared is not None:
-                self._shared.leave(message["forget"], stuck=False)
+                self._shared.leave(message["forget"])
         else:
             answer = self.asked.pop(message["answers"])
             answer.get_loop().call_soon_threadsafe(lambda: None if answer.done() else answer.set_result(message))
@@ -111,13 +111,15 @@ class _Dispatcher:
             if threading.current_thread() is threading.main_thread():
                 self.pipe.pause()
         if request["method"] == "close" and self._shared is not None:
-            self._shared.leave(request["rollout"], request["stuck"])
+            self._shared.leave_after_work(request["rollout"], request["stuck"])
 
     def _blocks(self, request: contract.ServerRequest) -> bool:
         if request["method"] == "call":
             return self._kind.blocks("call", request["tool"])
         if request["method"] == "close" and request["stuck"]:
             return False
+        if request["method"] == "close" and self._shared is not None and not self._kind.closes:
+            return True  # It is sent only to learn when the rollout's thread has come back from its call.
         return request["method"] == "copy" or self._kind.blocks(request["method"])
 
     def _run_on_main_thread(self, message: contract.Numbered) -> None:
@@ -168,7 +170,10 @@ class _Dispatcher:
             return self._kind.describe()
         rollout = request["rollout"]
         if request["method"] == "setup":
-            episode = self._episodes[rollout] = self._kind.episode(rollout, Path(request["workspace"]))
+            workspace = Path(request["workspace"])
+            if self._shared is not None and not self._kind.makes_workspace:
+                make_workspace(workspace)
+            episode = self._episodes[rollout] = self._kind.episode(rollout, workspace)
             return episode.setup(request["task"])
         if request["method"] == "close":
             ended = self._episodes.pop(rollout, None)

@@ -36,7 +36,7 @@ def copy(side: int, sandbox: Sandbox | None, ours: set[int], old: str, new: str,
         if sandbox is None:
             _check_paths(old, roots)
         if _split(sandbox, given, files, old, new):
-            kept, given = given[:4], given[4:]
+            kept, given = given[:4], given[4:]  # What is left in `given` is closed below.
             return kept
         return []
     finally:

@@ -100,7 +100,7 @@ class Agent:
         if not ids.NAME.fullmatch(name):
             raise SpecError(f"{name[:64]!r} cannot be a rollout's name.")
         rollout_id = ids.rollout_id(name, self.tag, retries)
-        if rollout_id in self.histories.by_id:
+        if request.repeat or rollout_id in self.histories.by_id:
             rollout = self.find(rollout_id)
         elif self.pool is None or not self.free:
             raise FleetBusy(f"Node {self.id} has no free slot.", reason="full")
@@ -170,7 +170,7 @@ class Agent:
     ) -> Rollout:
         self._count_busy_time()
         if not self.leases.grant(rollout_id, pool.spec.slots_per_node):
-            raise closed(rollout_id)
+            raise FleetBusy(f"Node {self.id} has no slot for rollout {rollout_id}.", reason="full")
         try:
             server = get_server()
         except OSError as error:

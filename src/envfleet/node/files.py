@@ -70,7 +70,10 @@ class Files:
     async def list(self, rollout: Rollout, request: messages.ListFiles) -> messages.Listing:
         """All that a workspace's folder holds."""
         with self._transfer(rollout, request.path, 0):
-            return await asyncio.to_thread(rollout.workspace.listing, request.path)
+            listing = await asyncio.to_thread(rollout.workspace.listing, request.path)
+        if not rollout.state.live:  # Its files were being removed meanwhile.
+            raise _ended(rollout)
+        return listing
 
     async def receive(self, rollout: Rollout, request: web.Request) -> web.Response:
         """Put a file in a workspace from an HTTP request's body, and in the cache if its digest came with it."""
@@ -121,11 +124,12 @@ class Files:
         _check_size(rollout, size)
         rollout.transfers += 1
         try:
+            if rollout.state.live:
+                rollout.workspace.make_once()
             yield
         except (OSError, WorkspaceError) as error:
-            if (
-                not rollout.state.live
-            ):  # Its workspace is gone, which must not pass for a file that the model did not write.
+            # A workspace that is gone must not pass for a file that the model did not write.
+            if not rollout.state.live:
                 raise _ended(rollout) from None
             if isinstance(error, WorkspaceError):
                 raise

@@ -22,11 +22,11 @@ class LargeReplies:
 class Replies:
     """One rollout's requests by key. Each holds those who wait for it, or its reply, or None if that was dropped."""
 
-    __slots__ = ("_known", "_large", "_node")
+    __slots__ = ("_known", "_large", "_large_replies")
 
     def __init__(self, large_replies: LargeReplies) -> None:
         self._known: dict[str, list[Respond] | tuple[bool, bytes] | None] = {}
-        self._node = large_replies
+        self._large_replies = large_replies
         self._large: list[str] = []
 
     def first(self, key: str, respond: Respond) -> Respond | None:
@@ -48,7 +48,7 @@ class Replies:
     def clear(self) -> None:
         """Drop all replies, since the rollout is gone."""
         for key in self._large:
-            self._node.total -= self._node.sizes.pop((self, key), 0)
+            self._large_replies.total -= self._large_replies.sizes.pop((self, key), 0)
         self._known.clear()
 
     def _settle(self, key: str, waiting: list[Respond], ok: bool, body: bytes) -> None:
@@ -60,7 +60,7 @@ class Replies:
             respond(ok, body)
 
     def _keep_large(self, key: str, size: int) -> None:
-        large_replies = self._node
+        large_replies = self._large_replies
         self._large.append(key)
         large_replies.sizes[self, key] = size
         large_replies.total += size

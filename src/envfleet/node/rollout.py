@@ -84,7 +84,7 @@ class Rollout:
         self.state: state.RolloutState[_Operation] = state.RolloutState(self.id, pool.shared)
         inner = f"/{next(_folder_numbers)}" if pool.shared else ""
         self.workspace = workspace.Workspace(
-            f"{server.folder}/workspace{inner}", server.server.workspace + inner, pool.owner
+            f"{server.folder}/workspace{inner}", server.server.workspace + inner, pool.owner, made=not pool.shared
         )
         self.replies = Replies(node.large_replies)
         self.transfers = 0
@@ -106,7 +106,7 @@ class Rollout:
         setup = contract.Setup(method="setup", rollout=self.id, workspace=self.workspace.inside, task=task)
         self._handle(state.Arrived(self._operation(setup, "exclusive", None, respond)))
         try:
-            if self.pool.shared:
+            if self.pool.shared and not self.pooled.server.makes_workspaces:
                 workspace.make_folder(self.workspace.root, self.pool.owner)
         except OSError as error:
             self.end(RolloutLost(f"The workspace could not be made: {error.strerror}.", reason="no_workspace"))
@@ -174,18 +174,30 @@ class Rollout:
             return
         for each in events:  # It grows meanwhile.
             try:
-                for action in self.state.handle(each, time.monotonic()):
-                    self._perform(action)
+                actions = self.state.handle(each, time.monotonic())
             except Exception as error:  # A bug must cost this rollout, and not hang it.
-                self.end(as_fleet_error(error))
+                self._end_for_bug(error, None)
+                continue
+            for action in actions:
+                try:
+                    if type(action) is state.Start:  # Every call has these two, and `match` is five times slower.
+                        self._start(action.operation)
+                    elif type(action) is state.Settle:
+                        self._settle(action.operation, action.fault)
+                    else:
+                        self._perform(action)
+                except Exception as error:
+                    self._end_for_bug(error, action)
         events.clear()
+
+    def _end_for_bug(self, error: Exception, action: state.Action[_Operation] | None) -> None:
+        fault = as_fleet_error(error)
+        if isinstance(action, state.Settle):  # The state machine will not answer it again.
+            refuse(action.operation.respond, fault)
+        self.end(fault)
 
     def _perform(self, action: state.Action[_Operation]) -> None:
         match action:
-            case state.Start():
-                self._start(action.operation)
-            case state.Settle():
-                self._settle(action.operation, action.fault)
             case state.Release():
                 self.history.end(action.fault)
                 self._node.release(self)
@@ -249,7 +261,7 @@ class Rollout:
                 self._handle(state.Replied(operation, ends_episode=type(reply) is messages.CallResult and reply.done))
                 return
         # An episode in which the environment itself failed must not be scored, by whatever way its owner comes in.
-        reported = outcome.reported and request["method"] in ("setup", "call")
+        reported = outcome.reported and (request["method"] in ("setup", "call") or _misleads(request, fault))
         fault = faults.reported_by_environment(fault) if reported else fault
         self._handle(state.Replied(operation, fault, ends_rollout=reported or faults.of(fault).ends_rollout))
 
@@ -289,8 +301,9 @@ class Rollout:
             return
         if type(reply) is messages.CallResult:
             counts = self._note_call(operation, outcomes.first_text(reply.content), reply.is_error)
-            counts.errors += reply.is_error
-            counts.internal_errors += operation.internal_error
+            if reply.is_error:
+                counts.errors += 1
+                counts.internal_errors += operation.internal_error
         elif type(reply) is messages.Scored:
             self.history.rewards = reply.scores
             self._node.histories.count_reward(ok=True)
@@ -330,9 +343,15 @@ class Rollout:
 
     def _clean(self, stuck: bool) -> None:
         removal = self.pool.leave(self.pooled, self.id, stuck)
-        if removal is None and not tree.remove_if_empty(self.workspace.root):
+        if removal is None and tree.exists(self.workspace.root) and not tree.remove_if_empty(self.workspace.root):
             removal = background(asyncio.to_thread(tree.remove, self.workspace.root))
         if removal is None:
             self._handle(state.Cleaned())
         else:
             removal.add_done_callback(lambda _: self._handle(state.Cleaned()))
+
+
+def _misleads(request: contract.EpisodeRequest, fault: FleetError) -> bool:
+    """Whether a fault that the environment raised would pass for the fleet's end, or for a reward that never ran."""
+    is_reward = request["method"] in ("reward", "group_reward")
+    return faults.of(fault).ends_fleet or (is_reward and not faults.of(fault).may_have_run)

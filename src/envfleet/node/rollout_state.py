@@ -157,7 +157,7 @@ class Release(Struct):
 
 
 class RunClose(Struct):
-    """Tell the server that the rollout is over."""
+    """Tell the server that the rollout is over. `stuck` says that it never came back from a call that timed out."""
 
     stuck: bool
 
@@ -210,12 +210,12 @@ class RolloutState(Generic[Op]):
         """Take one event. One that comes too late to matter, such as a finished operation's timer, does nothing."""
         if self.phase != "open" and self.phase != "opening":
             return self._after_the_end(event)
+        if type(event) is Arrived:  # Every call has these two, and `match` is five times slower.
+            self.operations += 1
+            return self._start_admitted(now) if self._gate.arrive(event.operation) else []
+        if type(event) is Replied:
+            return self._replied(event, now)
         match event:
-            case Arrived():
-                self.operations += 1
-                return self._start_admitted(now) if self._gate.arrive(event.operation) else []
-            case Replied():
-                return self._replied(event, now)
             case ServerReady():
                 self._server_ready = True
                 return self._start_admitted(now)

@@ -21,10 +21,17 @@ class Workspace:
     `owner` is the user that its files are given to, if that is not the agent's own.
     """
 
-    __slots__ = ("inside", "owner", "root")
+    __slots__ = ("_made", "inside", "owner", "root")
 
-    def __init__(self, root: str, inside: str, owner: int | None) -> None:
-        self.root, self.inside, self.owner = root, inside, owner
+    def __init__(self, root: str, inside: str, owner: int | None, made: bool = True) -> None:
+        self.root, self.inside, self.owner, self._made = root, inside, owner, made
+
+    def make_once(self) -> None:
+        """Make the folder before its first use from here, unless its server has."""
+        if not self._made:
+            with contextlib.suppress(FileExistsError):
+                make_folder(self.root, self.owner)
+            self._made = True
 
     def check(self, path: str) -> list[str]:
         """The parts of a path, if it is one that stays inside."""

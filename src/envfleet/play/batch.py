@@ -1,6 +1,7 @@
 """Plays jobs on a fleet, several at once. Each that starts ends in one row, whatever goes wrong with it."""
 
 import asyncio
+import contextlib
 import shutil
 import time
 from collections.abc import Awaitable, Callable
@@ -110,7 +111,8 @@ class Batch:
         except FleetError as error:
             if not isinstance(error, RolloutLost):
                 # The files of a rollout that failed are what its author needs to see. The first error stands.
-                await asyncio.gather(self._collect(rollout, job, row), return_exceptions=True)
+                with contextlib.suppress(Exception):
+                    await self._collect(rollout, job, row)
             raise
         await self._collect(rollout, job, row)
         row.update({"status": "ok", "rewards": rewards})

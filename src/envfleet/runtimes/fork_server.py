@@ -107,7 +107,8 @@ class ForkServer:
     async def spawn(self, folder_name: str, tail: Tail) -> ForkedProcess:
         """Start the program in a new box, with this folder of the node's. The first one records its imports."""
         await self.ready()
-        process, record, self._must_record = self._new_process(tail), self._must_record, False
+        process, record = self._new_process(tail), self._must_record
+        self._must_record = False
         descriptors = list(process.their_ends)
         if record:
             self._recorder, theirs = socket.socketpair()
@@ -183,7 +184,8 @@ class ForkServer:
 
     async def _start(self) -> None:
         ours, theirs = socket.socketpair()
-        site, reader, writer = self._site, *os.pipe()
+        site = self._site
+        reader, writer = os.pipe()
         with theirs, open(writer, "wb"):
             self._child = subprocess.Popen(
                 [*self.program.python, "-c", _BOOT, str(theirs.fileno()), site.package],

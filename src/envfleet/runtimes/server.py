@@ -49,9 +49,10 @@ class Server(ABC):
     """One environment's processes in one folder of the node.
 
     `closes` says that the environment has something to do when a rollout closes, and `copies` that it can be forked.
+    One that `makes_workspaces` does so for the rollouts that share it.
     """
 
-    closes = copies = False
+    closes = copies = makes_workspaces = False
 
     def __init__(self, site: Site, folder_name: str) -> None:
         self.folder_name = folder_name
@@ -122,6 +123,8 @@ class GuestWork(Work):
 
 class GuestServer(Server):
     """One Python process that runs a `Kind`."""
+
+    makes_workspaces = True
 
     def __init__(self, site: Site, folder_name: str, fork_server: ForkServer) -> None:
         super().__init__(site, folder_name)

@@ -7,6 +7,11 @@ import stat
 import subprocess
 
 
+def exists(path: str) -> bool:
+    """Whether there is anything at a path, a broken link included."""
+    return os.access(path, os.F_OK, follow_symlinks=False)
+
+
 def remove_if_empty(*paths: str) -> bool:
     """Remove these folders in order, and say whether all were empty. It is quick enough for an event loop."""
     try:

@@ -22,7 +22,7 @@ class Outbox:
     """The messages that wait to be sent, and the frames that they go in. Pure.
 
     A large message goes in pieces, and small ones pass it, unless they have the same target: a rollout's messages
-    always arrive in the order in which they were sent.
+    always arrive in the order in which they were sent, and so do pushes and the others that have no target.
     """
 
     def __init__(self) -> None:
@@ -38,10 +38,9 @@ class Outbox:
         """Queue a message."""
         length = len(envelope.body)
         self.size += length + _ENVELOPE_BYTES
-        if length > PIECE or envelope.target in self._slow_targets:
+        if length > PIECE or (self._slow and envelope.target in self._slow_targets):
             self._slow.append((envelope, self._quick_added))
-            if envelope.target:
-                self._slow_targets[envelope.target] += 1
+            self._slow_targets[envelope.target] += 1
         else:
             self._quick.append(envelope)
             self._quick_added += 1
@@ -76,6 +75,8 @@ class Outbox:
         self._slow_targets[envelope.target] -= 1
         if self._slow_targets[envelope.target] <= 0:
             del self._slow_targets[envelope.target]
+        if len(envelope.body) <= PIECE:
+            return envelope
         return Envelope(envelope.number, LAST_PART + envelope.op, envelope.target, envelope.key, piece)
 
 
@@ -87,6 +88,8 @@ class Inbox:
 
     def feed(self, frame: bytes) -> list[Envelope]:
         """The messages that this frame completes. Raises ValueError if it is not of this protocol."""
+        if len(frame) < PIECE and not self._parts:  # Nearly always. It is too short to begin a large message.
+            return decode_frame(frame)
         whole = []
         for envelope in decode_frame(frame):
             if envelope.op == PART:

@@ -88,6 +88,7 @@ class Open(FleetRequest[Opened]):
     """Wait for a slot and run `setup`. Its target is a new name, which makes a repeat harmless.
 
     With `alias` every balancer learns the name, which can then be opened again, or used for the id, through any.
+    A balancer marks such a `repeat`, so that a node which has forgotten the rollout does not open a blank one.
     """
 
     task: Any = None
@@ -95,6 +96,7 @@ class Open(FleetRequest[Opened]):
     recovered: bool = False
     wants_token: bool = False
     alias: bool = False
+    repeat: bool = False
 
 
 @_request("withdraw", scope="trainer", once=False)

@@ -1,8 +1,9 @@
 """How the messages of `wire.messages` are packed: WebSocket frames, each a msgpack list of envelopes."""
 
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -29,6 +30,7 @@ class Envelope(msgspec.Struct, array_like=True, gc=False):
     """One message. Its body stays packed on its way through a balancer.
 
     A reply repeats its request's number and target, and a push has neither. Requests with equal keys run once.
+    An `Open` needs no key, having a new name. On its way to a node, it holds there the number of nodes tried before it.
     """
 
     number: int
@@ -71,9 +73,15 @@ def unpack(packed: bytes, kind: type[_T]) -> _T:
     try:
         if packed.startswith(_JSON):
             return msgspec.convert(json.loads(packed[1:]), kind)
-        return msgspec.msgpack.decode(packed, type=kind)
+        message: _T = _decoder(cast(Hashable, kind)).decode(packed)
+        return message
     except (ValueError, TypeError, RecursionError) as error:
         raise SpecError(f"A message is malformed: {error}.") from None
+
+
+@cache
+def _decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(kind)
 
 
 def unpack_push(packed: bytes) -> Push:

@@ -37,7 +37,7 @@ class Address:
 
 
 class LinkServer(Protocol):
-    """What answers the requests that arrive on links: a balancer's router, or a node's agent."""
+    """What answers the requests that arrive on links: a balancer's router, or a node's dispatcher."""
 
     def join(self, link: Link) -> None:
         """A link has opened."""

@@ -26,7 +26,7 @@ def check_value(value: object, name: str, max_depth: int = MAX_DEPTH) -> None:
 
     A tuple counts as a list, a dataclass as a dict and an enum as its value.
     """
-    if type(value) in _PLAIN:
+    if type(value) in _PLAIN or (type(value) is dict and _is_flat(value)):
         return
     try:
         _check(value, max_depth)
@@ -34,6 +34,15 @@ def check_value(value: object, name: str, max_depth: int = MAX_DEPTH) -> None:
         path = name + "".join(reversed(error.steps))
         shown = path if len(path) <= 200 else f"{path[:200]}..."
         raise SpecError(f"{shown} is not JSON: it {error.what}.", hint=_HINT) from None
+
+
+def _is_flat(value: dict[object, object]) -> bool:
+    """Whether a dict holds only text keys and plain values, as the arguments of nearly every call do."""
+    for key, member in value.items():
+        is_plain = type(member) in _PLAIN or (type(member) is int and member.bit_length() <= _MAX_INTEGER_BITS)
+        if not is_plain or type(key) is not str:
+            return False
+    return True
 
 
 def _check(value: object, levels_left: int) -> None:

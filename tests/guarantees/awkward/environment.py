@@ -86,6 +86,10 @@ class Awkward(envfleet.Environment):
         self.daemon = subprocess.Popen(["sleep", "999"])
 
     @envfleet.tool
+    def files(self):
+        return sorted(os.listdir(self.workspace))
+
+    @envfleet.tool
     def die(self):
         os._exit(3)
 
@@ -124,6 +128,8 @@ class Awkward(envfleet.Environment):
     def reward(self, completion, ground_truth, **extra):
         if completion == "child":
             return {"passed": float(subprocess.call(["sleep", "0.02"]) == 0)}
+        if completion == "fault":
+            raise fault(ground_truth)
         if completion == "show":
             envfleet.log_env(self.rollout_id, ascii(ground_truth))
         if completion == "append and raise":

@@ -8,7 +8,7 @@ from typing import Any
 from envfleet.auth import Grant
 from envfleet.balancer.frontends import exchange
 from envfleet.balancer.router import Router
-from envfleet.errors import FleetError, RolloutLost, SpecError
+from envfleet.errors import FleetError, RolloutLost, SpecError, copy_of
 from envfleet.guest import contract
 from envfleet.wire import messages
 
@@ -121,6 +121,13 @@ class TranslatedSession:
     ground_truth: Any
     extra: dict[str, Any]
     finished_by: str = ""
+    reward_fault: FleetError | None = None
+
+    def finished(self) -> dict[str, Any]:
+        """The answer to a call that comes after the end. An episode whose reward failed has not merely finished."""
+        if self.reward_fault is not None:
+            raise copy_of(self.reward_fault)
+        return _FINISHED
 
 
 class Translating(Sessions):
@@ -184,7 +191,7 @@ class Translating(Sessions):
     async def call(self, rollout: str, tool: str, args: dict[str, Any], key: str) -> dict[str, Any]:
         session = self._session(rollout)
         if session.finished_by not in ("", key):
-            return _FINISHED
+            return session.finished()
         metadata: dict[str, Any]
         if tool == self._terminal:
             blocks, completion, metadata = [], args.get("message", ""), {}
@@ -197,10 +204,14 @@ class Translating(Sessions):
                 return _output(blocks, metadata, None, False)
             completion = messages.text_of(reply.content)
         if session.finished_by not in ("", key):  # Calls overlapped, and only the first to finish is scored.
-            return _FINISHED
+            return session.finished()
         session.finished_by = key
         reward = messages.Reward(completion, session.ground_truth, session.extra)
-        scored = await self.router.request(self.grant, reward, rollout, f"{key}.reward")
+        try:
+            scored = await self.router.request(self.grant, reward, rollout, f"{key}.reward")
+        except FleetError as error:
+            session.reward_fault = copy_of(error)
+            raise
         metadata |= {"scores": scored.scores, "logs": scored.logs}
         return _output(blocks, metadata, sum(scored.scores.values()), True)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from envfleet import hosted_layout
+from envfleet.environment import log_env
 from envfleet.errors import SpecError
 from envfleet.guest import values
 from envfleet.guest.interface import Episode, Kind
@@ -30,11 +31,11 @@ def capture_logs() -> None:
     base_env: Any = importlib.import_module("benchmax.envs.base_env")
     theirs = tracking.log_env
 
-    def log_env(rollout_id: str, message: str, *args: Any, **kwargs: Any) -> None:
+    def log_to_both(rollout_id: str, message: str, *args: Any, **kwargs: Any) -> None:
         log_env(rollout_id, str(message))
         theirs(rollout_id, message, *args, **kwargs)
 
-    tracking.log_env = base_env.log_env = log_env
+    tracking.log_env = base_env.log_env = log_to_both
 
 
 def _unpickled(file: Path, metadata: dict[str, Any]) -> Kind:

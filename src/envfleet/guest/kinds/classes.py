@@ -3,13 +3,14 @@
 import importlib
 import inspect
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from envfleet.environment import Environment
 from envfleet.errors import SpecError
 from envfleet.guest import contract, schemas, values
-from envfleet.guest.interface import Episode, Kind
+from envfleet.guest.interface import Episode, Kind, make_workspace
 
 
 def load(folder: Path) -> Kind:
@@ -27,7 +28,7 @@ def load(folder: Path) -> Kind:
 class ClassKind(Kind):
     """A subclass of `Environment`, with an instance for each rollout. `make` builds one that needs arguments."""
 
-    copies = True
+    copies = makes_workspace = True
 
     def __init__(self, cls: type[Environment], make: Callable[[], Environment] | None = None) -> None:
         self.cls, self.make = cls, make or cls
@@ -77,10 +78,15 @@ class _ClassEpisode(Episode):
 
     def setup(self, task: Any) -> Any:
         self._instance = self._kind.make()
-        self.move(*self._place)
+        if self._kind.cls.workspace is Environment.workspace and "workspace" not in vars(self._instance):
+            self._instance.rollout_id, workspace = self._place
+            self._instance._make_workspace = partial(make_workspace, workspace)
+        else:  # The author's own attribute of that name hides ours.
+            self.move(self._place[0], make_workspace(self._place[1]))
         return self._instance.setup(task)
 
     def move(self, rollout: str, workspace: Path) -> None:
+        vars(self._instance).pop("_make_workspace", None)
         self._place = self._instance.rollout_id, self._instance.workspace = rollout, workspace
 
     def call(self, tool: str, args: dict[str, Any]) -> Any:

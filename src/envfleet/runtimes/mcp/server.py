@@ -112,7 +112,8 @@ class McpFolderServer(Server):
 
         if self._rewards is None:
             raise RewardError("The environment has no reward_fn.py.", hint="Add one that defines `reward_functions`.")
-        self._scorer = self._scorer or background(start(self._rewards))
+        if self._scorer is None or (self._scorer.done() and self._scorer.exception()):
+            self._scorer = background(start(self._rewards))
         return await asyncio.shield(self._scorer)
 
     async def _send_to_scorer(self, request: contract.EpisodeRequest, on_outcome: OnOutcome, work: _LaterWork) -> None:
@@ -127,6 +128,7 @@ class McpFolderServer(Server):
             return
         if setup := self._setups.pop(request["rollout"], None):
             GuestWork(scorer, setup, lambda _: None)
+        self._reward_faults.pop(request["rollout"], None)  # It came after an earlier reward had timed out.
         work.started = GuestWork(scorer, request, finish)
 
     async def _relay(self, scorer: RpcProcess, message: JsonLine) -> None:
