@@ -62,7 +62,7 @@ async def workdir(big_file):
     async with launched("workdir", servers_per_node=4) as fleet:
         figures = {"cpu": await meter.cpu_ms(rollout, 100, 4)}
         async with fleet.rollout() as one:
-            figures["call"] = await meter.median_ms(lambda: one.call("add", {"n": 1}))
+            figures["call"] = await meter.median_ms(lambda: one.call("add", {"n": 1}), 3000)
             watched = [psutil.Process(), *await processes(fleet)]
             return figures | await meter.upload(partial(one.upload, big_file), big_file, watched)
 
