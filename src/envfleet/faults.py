@@ -152,7 +152,7 @@ IDLE = _row(errors.LimitExceeded, "idle", 413, _ROLLOUT_ENDS | _FLEET_ENDS)
 
 # What a tool or a `setup` reports. It keeps the class that its author chose, and never speaks for the fleet.
 for _kind in errors.KINDS.values():
-    _row(_kind, ENVIRONMENT, FAULTS[_kind, _kind.reason].status, _ROLLOUT_ENDS)
+    _row(_kind, ENVIRONMENT, 500, _ROLLOUT_ENDS)  # Its class's status would blame the caller's request or token.
 
 
 def of(error: FleetError) -> Fault:

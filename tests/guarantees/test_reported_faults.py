@@ -171,6 +171,13 @@ async def test_an_mcp_servers_fault_reaches_the_trainer_and_ends_the_rollout(mcp
         await assert_ended(rollout)
 
 
+async def test_a_mark_with_no_message_is_a_fault(mcp_fleet):
+    result = {"content": [{"type": "text", "text": "ok"}], "_meta": {"envfleet/fault": ""}}
+    async with mcp_fleet.rollout() as rollout:
+        with pytest.raises(FleetError, match="reported a fault"):
+            await rollout.call("reply_with", {"line": reply_line(result=result)})
+
+
 async def test_text_that_looks_like_the_mark_is_no_fault(mcp_fleet):
     result = {"content": [{"type": "text", "text": json.dumps({"_meta": MARK})}], "structuredContent": {"_meta": MARK}}
     async with mcp_fleet.rollout() as rollout:

@@ -114,3 +114,22 @@ def test_a_fork_that_fails_on_a_full_disk_leaks_no_slot(tmp_path, lacking):
             disk.free()
             twin = api.ok("POST", f"{OPEN}/{origin}/fork", {})["id"]
             assert len(api.ok("GET", f"{OPEN}/{twin}/files/data")) == 2**20
+
+
+def test_a_program_that_ends_with_a_rollout_open_in_a_task_does_not_hang(rig):
+    script = """
+import asyncio, sys, envfleet
+async def hold(fleet, opened):
+    async with fleet.rollout():
+        opened.set()
+        await asyncio.Event().wait()
+async def main():
+    global connection, task
+    connection, opened = envfleet.connect(sys.argv[1], token=sys.argv[2]), asyncio.Event()
+    task = asyncio.create_task(hold(await connection.__aenter__(), opened))
+    await opened.wait()
+asyncio.run(main())
+print("ended")
+"""
+    done = subprocess.run([sys.executable, "-c", script, rig.url, rig.token()], capture_output=True, timeout=120)
+    assert done.stdout == b"ended\n", done.stderr

@@ -49,6 +49,14 @@ async def test_a_call_behind_one_that_an_mcp_server_will_not_leave_gets_a_fault_
     assert behind.reason == "timeout"
 
 
+async def test_a_call_does_not_go_on_from_the_command_that_was_killed(fleet):
+    async with fleet.rollout() as rollout:
+        for _ in range(ROUNDS):
+            with pytest.raises(CallTimeout):
+                await rollout.call("child_then_append", timeout=0.05)
+        assert (await rollout.call("append", {"item": "a"})).text == "a"
+
+
 async def test_a_reward_that_runs_a_subprocess_is_untouched(played):
     rollout, _ = played
     for _ in range(ROUNDS):

@@ -24,6 +24,8 @@ class Connection:
         self._failure: FleetError | None = None  # Why requests fail at once, until there is a link again.
         self.dialer = Dialer(endpoint, "/v1/link", self.http, self)
         self._ticking = asyncio.create_task(self._tick_for_ever())
+        # At its end `asyncio.run` cancels every task, and then waits for those that are still closing their rollouts.
+        self._ticking.add_done_callback(lambda _: self._give_up(_closed()))
 
     @classmethod
     async def to(cls, endpoint: Endpoint) -> "Connection":
@@ -58,7 +60,7 @@ class Connection:
         """Hang up, and fail the requests that have no reply."""
         self._ticking.cancel()
         dialling = self.dialer.hang_up()
-        self._give_up(RolloutLost("The connection to the fleet was closed.", reason="closed"))
+        self._give_up(_closed())
         await asyncio.wait([dialling])
         await self.http.close()
 
@@ -101,3 +103,7 @@ class Connection:
             if self.dialer.silence >= PATIENCE and self.dialer.link is None and self._failure is None:
                 message = f"The fleet at {self.endpoint.url} has not answered for {PATIENCE}s."
                 self._give_up(RolloutLost(message, hint="See `envfleet status`.", reason="unreachable"))
+
+
+def _closed() -> FleetError:
+    return RolloutLost("The connection to the fleet was closed.", reason="closed")

@@ -116,12 +116,17 @@ class Boxes:
 
     def interrupt(self, box: Box, since: float, signal_it: bool) -> None:
         """Kill what a box began after the monotonic time `since`, and with `signal_it` break into its call."""
-        if _LINUX and box.running:
-            # The kernel gives a process's start in ticks since boot, and that clock also runs during a suspend.
-            since_boot = since + time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
-            self._kill_others(box, int(since_boot * os.sysconf("SC_CLK_TCK")))
-        if signal_it:
+        if signal_it:  # Held still, or its call would go on as if the killed command had finished.
+            box.signal(box.main, signal.SIGSTOP)
             box.signal(box.main, signal.SIGUSR2)
+        try:
+            if _LINUX and box.running:
+                # The kernel gives a process's start in ticks since boot, and that clock also runs during a suspend.
+                since_boot = since + time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
+                self._kill_others(box, int(since_boot * os.sysconf("SC_CLK_TCK")))
+        finally:
+            if signal_it:
+                box.signal(box.main, signal.SIGCONT)
 
     def usage(self, box: Box, exact_above: int) -> tuple[int, int]:
         """A box's bytes of memory and its processes. Shared pages are slow to apportion, so only a large box's are."""

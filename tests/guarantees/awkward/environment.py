@@ -58,6 +58,11 @@ class Awkward(envfleet.Environment):
         return f"exit {subprocess.call(['sleep', str(seconds)])}"
 
     @envfleet.tool
+    def child_then_append(self):
+        subprocess.run(["sleep", "1000"], check=False)
+        self.items.append("late")
+
+    @envfleet.tool
     async def async_child(self, seconds: float):
         process = await asyncio.create_subprocess_exec("sleep", str(seconds))
         return f"exit {await process.wait()}"

@@ -130,7 +130,7 @@ def call_outcome(reply: JsonLine | FleetError) -> Outcome:
     if isinstance(result, dict):
         return Outcome(_tool_result(result))
     if "message" not in error:
-        return Outcome(fault=bad_reply("it has no result and no error"))
+        return Outcome(fault=bad_reply("it has neither a result that is an object nor an error"))
     refusal = tool_error(str(error["message"]))
     # Many servers give this code to a tool's every exception, bad arguments included, so it cannot count as a fault.
     refusal["internal_error"] = error.get("code") == mcp.INTERNAL_ERROR
@@ -150,4 +150,7 @@ def _reported_fault(result: Any, error: dict[str, Any]) -> str | None:
     if isinstance(result, dict):
         blocks = result["content"] if isinstance(result.get("content"), list) else []
         places += [part.get("_meta") for part in (result, *blocks) if isinstance(part, dict)]
-    return next((str(place[FAULT_KEY]) for place in places if isinstance(place, dict) and place.get(FAULT_KEY)), None)
+    for place in places:
+        if isinstance(place, dict) and (message := place.get(FAULT_KEY)) is not None and message is not False:
+            return str(message) or "The MCP server reported a fault, with no message."
+    return None
