@@ -7,8 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from envfleet.wire.messages import Configure, NodeAddress
 from fronts.helpers import ready
 from guarantees.helpers import AWKWARD, OPEN, RefusingRelay, api_of, call, node_is, serving
+from rig import ask
 from support import eventually, until
 
 
@@ -158,3 +160,12 @@ def test_an_open_repeated_after_a_restart_gives_the_same_rollout(rig, api):
     assert api.ok("POST", OPEN, {}, Idempotency_Key="restart")["id"] == first["id"]
     ready(rig)
     assert api.busy() == 1
+
+
+async def test_status_lists_the_nodes_in_the_controllers_order_whichever_came_up_first(tmp_path):
+    with serving(tmp_path, AWKWARD, nodes=2, servers_per_node=1) as rig:
+        nodes = [NodeAddress(f"node{number}", url) for number, url in enumerate(rig.node_urls)]
+        async with rig.connect() as fleet:
+            await ask(fleet, Configure(nodes[1:]))
+            await ask(fleet, Configure(nodes))
+            assert [node["url"] for node in (await fleet.status())["nodes"]] == rig.node_urls

@@ -44,7 +44,7 @@ class NodeLinks:
 
     @property
     def all(self) -> list[NodeLink]:
-        """Every node's link, in the order in which they were added."""
+        """Every node's link, in the order of the last `configure`, whichever of them came up first."""
         return list(self._links.values())
 
     def configure(self, addresses: list[NodeAddress]) -> None:
@@ -55,6 +55,7 @@ class NodeLinks:
         for address, endpoint in endpoints.items():
             if address not in self._links:
                 self._links[address] = NodeLink(address.id, endpoint, self.http, self)
+        self._links = {address: self._links[address] for address in endpoints}
         self._configured.set()
 
     def named(self, node_id: str) -> NodeLink:
