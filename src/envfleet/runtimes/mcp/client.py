@@ -16,6 +16,7 @@ MAX_PAGES = 1000
 MAX_ARGUMENT_DEPTH = 190
 # In the `_meta` of a result or of one of its blocks, or in an error's `data`. Its value is the message.
 FAULT_KEY = "envfleet/fault"
+_strict_json = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 _STATELESS_META = {
     f"{mcp.META_PREFIX}protocolVersion": mcp.STATELESS_REVISIONS[-1],
     f"{mcp.META_PREFIX}clientCapabilities": {},
@@ -110,7 +111,7 @@ def refuse_unsendable(params: dict[str, Any]) -> ToolResult | None:
     """The result of a call that MCP's JSON cannot carry, as with half an emoji. Servers never answer those."""
     try:
         check_value(params["arguments"], "arguments", MAX_ARGUMENT_DEPTH)
-        json.dumps(params, allow_nan=False, ensure_ascii=False).encode()
+        _strict_json(params).encode()
     except UnicodeError:
         return tool_error("The call holds a lone surrogate, which is not valid Unicode.")
     except ValueError:

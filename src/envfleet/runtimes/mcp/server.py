@@ -65,7 +65,6 @@ class McpFolderServer(Server):
         return {"tools": tools, "system_prompt": scorer.get("system_prompt"), "schemas": schemas}
 
     def request(self, request: contract.EpisodeRequest, on_outcome: OnOutcome) -> Work:
-        work = _LaterWork()
         if request["method"] == "call":
             session, name = self._route(request["tool"])
             params = {"name": name, "arguments": request["args"]}
@@ -80,8 +79,10 @@ class McpFolderServer(Server):
         elif request["method"] == "ask":
             on_outcome(Outcome(fault=SpecError("An environment of MCP servers takes only calls and rewards.")))
         else:
+            work = _LaterWork()
             background(self._send_to_scorer(request, on_outcome, work))
-        return work
+            return work
+        return _LaterWork()
 
     def forget(self, rollout: str) -> None:
         if self._setups.pop(rollout, None) is None and self._scorer is not None:
