@@ -116,6 +116,7 @@ SETUP = _row(errors.RolloutLost, "setup", 410, _ROLLOUT_ENDS)
 UNSTOPPABLE = _row(errors.RolloutLost, "timeout", 410, _ROLLOUT_ENDS)
 SERVER_DIED = _row(errors.RolloutLost, "server_died", 410, _RECOVERABLE | _Means.SELF_INFLICTED)
 NO_WORKSPACE = _row(errors.RolloutLost, "no_workspace", 410, _RECOVERABLE)  # The node could not make its folders.
+OVERLOADED = _row(errors.RolloutLost, "overloaded", 410, _RECOVERABLE)  # Its node ran short, which may have touched it.
 NODE_LOST = _row(errors.RolloutLost, "node_lost", 410, _RECOVERABLE)
 GONE = _row(errors.RolloutLost, "gone", 410, _RECOVERABLE | _Means.TRANSIENT)
 LEASE_EXPIRED = _row(errors.RolloutLost, "expired", 410, _RECOVERABLE)

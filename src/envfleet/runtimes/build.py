@@ -101,7 +101,8 @@ async def virtualenv(requirements: str, needs: Needs) -> Path:
 async def guest_package(venv: Path | None) -> Path:
     """A folder that holds just the part of envfleet that runs beside the environment's code."""
     root = Path(__file__).parents[1]
-    files = [*(root / f"{name}.py" for name in _SHARED_WITH_GUESTS), *sorted((root / "guest").rglob("*.py"))]
+    patterns = [pattern for name in (*_SHARED_WITH_GUESTS, "guest") for pattern in (f"{name}.py", f"{name}/**/*.py")]
+    files = sorted(file for pattern in patterns for file in root.glob(pattern))
     contents = {file.relative_to(root): file.read_bytes() for file in files}
 
     async def make(place: Path) -> None:

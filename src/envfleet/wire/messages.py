@@ -249,20 +249,22 @@ class MakeFolder(RolloutRequest[Done]):
 
 @_request("place", scope="trainer", once=True)
 class Place(RolloutRequest[bool]):
-    """Put a file in the workspace from the node's cache. The reply is False if it must be sent."""
+    """Put a file or a folder in the workspace from the node's cache. The reply is False if it must be sent."""
 
     path: str
     digest: str
     size: int
     executable: bool
+    folder: bool = False
 
 
 class FileRead(Struct):
-    """A workspace file. A large one comes with no `data`, and must be fetched over HTTP."""
+    """A workspace file. A large one, or a folder, comes with no `data`, and must be fetched over HTTP."""
 
     executable: bool
     data: bytes | None = None
     digest: str = ""
+    folder: bool = False
 
 
 @_request("read", scope="rollout", once=False)
