@@ -57,7 +57,7 @@ run: |
   set -euo pipefail
   cd ~/envfleet
   cloud=$(venv/bin/python -c 'import json, os; print(json.loads(os.environ["SKYPILOT_CLUSTER_INFO"])["cloud"].lower())')
-  flags=(--id "${ENVFLEET_NODE:-node-$SKYPILOT_NODE_RANK}" --host 0.0.0.0 --port 8443 --port-file "$PWD/port")
+  flags=(--id "${ENVFLEET_NODE:-node-$SKYPILOT_NODE_RANK}" --host 0.0.0.0 --port 8443 --port-file "$PWD/port" --on-skypilot)
   printf '%s\n' "$ENVFLEET_SPEC" >fleet.yaml
   flags+=("$PWD/fleet.yaml" --env "$OLDPWD" --servers "$SERVERS_PER_NODE")
   for ip in $SKYPILOT_NODE_IPS; do flags+=(--peer "https://$ip:8443"); done

@@ -13,6 +13,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
+    ValidationError,
     ValidationInfo,
     WithJsonSchema,
     field_validator,
@@ -21,6 +23,7 @@ from pydantic import (
 
 MAX_NODES = 1000
 MAX_SERVERS = 4096  # On one node.
+MAX_NODE_PORTS = 1024
 NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}"
 RENTED_LIMITS = {"idle_timeout": 30 * 60.0, "max_lifetime": 24 * 3600.0}
 
@@ -57,6 +60,15 @@ def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
+
+
+def _network(value: Any) -> Any:
+    if str(value).lower() == "host":
+        return "host"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"{value!r} should be true, false or host") from None
 
 
 def _without_dollar_sign(value: Any) -> Any:
@@ -177,7 +189,7 @@ class Limits(_Section):
     """What one rollout may use. A shared server may use this much for each of its rollouts."""
 
     memory: Size = 4 * 2**30
-    processes: Count = Field(default=512, ge=1)
+    processes: Count = Field(default=512, ge=1, description="Threads count too.")
     workspace: Size = 10 * 2**30
 
 
@@ -210,7 +222,12 @@ class Spec(_Section):
     )
     recovery: Literal["none", "replay"] = Field(default="none", description="`replay` rebuilds lost rollouts.")
     sandbox: Literal["auto", "required", "none"] = Field(default="auto", description="Whether tools run in namespaces.")
-    network: bool = Field(default=True, description="Whether sandboxed tools reach the network.")
+    network: Annotated[bool | Literal["host"], BeforeValidator(_network)] = Field(
+        default=True, description="true: a network of its own, with a way out. false: with none. host: the node's."
+    )
+    node_ports: list[Annotated[Count, Field(ge=1, le=65535)]] = Field(
+        default=[], max_length=MAX_NODE_PORTS, description="More ports of the node's loopback that rollouts may reach."
+    )
     readable: list[Folder] = Field(default=[], description="More of the node's folders that sandboxed tools may read.")
     limits: Limits = Limits()
     envs: dict[Variable, Value] = Field(default={}, description="Variables for the environment's processes.")
@@ -249,6 +266,13 @@ class Spec(_Section):
         if len(set(addresses)) < len(addresses):
             raise ValueError("lists a node twice")
         return addresses
+
+    @field_validator("node_ports")
+    @classmethod
+    def _need_a_way_out(cls, ports: list[int], info: ValidationInfo) -> list[int]:
+        if ports and info.data.get("network") is False:
+            raise ValueError("cannot be reached with `network: false`; remove one of the two")
+        return ports
 
     @property
     def slots_per_node(self) -> int:

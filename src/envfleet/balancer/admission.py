@@ -81,7 +81,7 @@ class Admission:
 
     def offer(self, node: NodeLink) -> None:
         """Note how many slots a node has free, and give them to those who wait."""
-        self._placement.offer(node, node.health.free)
+        self._placement.offer(node, node.health.free, under_pressure=node.health.under_pressure)
         for name, chosen in self._placement.assign():
             self._send(self._tickets[name], chosen)
 

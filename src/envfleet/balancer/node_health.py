@@ -161,6 +161,11 @@ class NodeHealth:
         return self._load.free - (self._opens_sent - self._load.opens_seen) if self.reach == "answering" else 0
 
     @property
+    def under_pressure(self) -> bool:
+        """Whether it last said that it is short of CPU, memory, process ids or disk."""
+        return self._load.under_pressure
+
+    @property
     def idle(self) -> bool:
         """Whether it holds no rollout, as far as is known."""
         return not self._load.busy
@@ -182,9 +187,11 @@ class NodeHealth:
         """Its entry in the fleet's status."""
         status = NodeStatus(id=self.id, url=self._url, state=self.state, error=str(self.ended_because or self._trouble))
         status.opened, status.busy_seconds = self._load.opened, self._load.busy_seconds
+        status.under_pressure = self.under_pressure
         if (facts := self.facts) is not None:
             status.pid, status.fingerprint = facts.pid, facts.fingerprint
             status.sandbox, status.notes = facts.sandbox, facts.notes
+            status.progress, status.capacity = facts.progress, facts.capacity
             if status.state in ("ready", "draining"):
                 status.slots, status.busy = facts.slots, self._load.busy
         return status

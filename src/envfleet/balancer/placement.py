@@ -5,14 +5,18 @@ from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 Node = TypeVar("Node", bound=Hashable)
+_Rank = tuple[bool, int]  # Whether a node is free of pressure, and its free slots.
 
 
 class Placement(Generic[Node]):
-    """Clients take turns, each in its own order of arrival. The node with the most free slots goes first."""
+    """Clients take turns, each in its own order of arrival.
+
+    The node with the most free slots goes first, and those under pressure go after all others.
+    """
 
     def __init__(self) -> None:
-        self._free: dict[Node, int] = {}
-        self._by_free: dict[int, dict[Node, None]] = {}
+        self._ranks: dict[Node, _Rank] = {}
+        self._by_rank: dict[_Rank, dict[Node, None]] = {}
         self._queues: OrderedDict[Hashable, OrderedDict[str, None]] = OrderedDict()
         self._clients: dict[str, Hashable] = {}
 
@@ -21,26 +25,25 @@ class Placement(Generic[Node]):
         """How many rollouts are queued."""
         return len(self._clients)
 
-    def offer(self, node: Node, free: int) -> None:
+    def offer(self, node: Node, free: int, *, under_pressure: bool = False) -> None:
         """Set how many slots a node has free."""
-        before = self._free.pop(node, 0)
-        if before:
-            peers = self._by_free[before]
+        if before := self._ranks.pop(node, None):
+            peers = self._by_rank[before]
             del peers[node]
             if not peers:
-                del self._by_free[before]
+                del self._by_rank[before]
         if free > 0:
-            self._free[node] = free
-            self._by_free.setdefault(free, {})[node] = None
+            rank = self._ranks[node] = not under_pressure, free
+            self._by_rank.setdefault(rank, {})[node] = None
 
     def take(self) -> Node | None:
         """Book a slot for a rollout that need not queue, and give its node."""
-        if not self._by_free:
+        if not self._by_rank:
             return None
-        most = max(self._by_free)
+        at_ease, free = best = max(self._by_rank)
         # Among equals the last to be used, whose memory is still in the processor's caches.
-        node = next(reversed(self._by_free[most]))
-        self.offer(node, most - 1)
+        node = next(reversed(self._by_rank[best]))
+        self.offer(node, free - 1, under_pressure=not at_ease)
         return node
 
     def enqueue(self, rollout: str, client: Hashable, *, first: bool = False) -> None:

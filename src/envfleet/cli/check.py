@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 import textwrap
 from argparse import ArgumentParser, Namespace
 
 from envfleet.cli.text import counted, harmless
 from envfleet.client import Fleet
+from envfleet.cost.fit import overcommitted
 from envfleet.entry import launching
 from envfleet.errors import FleetError, RewardError, SpecError
 from envfleet.play.batch import Batch
@@ -16,6 +18,7 @@ from envfleet.play.target import on_this_machine
 from envfleet.play.tasks import Task, read_tasks
 from envfleet.spec import Spec
 from envfleet.specfile import load_spec
+from envfleet.wire.status import Capacity
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -47,7 +50,27 @@ async def _try(spec: Spec, task: Task | None) -> None:
         )
         for note in node["notes"]:
             print(harmless(f"--  {note}"))
+        for sentence in overcommitted(spec, _capacity(spec, Capacity(**node["capacity"]))):
+            print(f"--  limits: {sentence}")
         await (_play(fleet, task) if task else _open(fleet))
+
+
+def _capacity(spec: Spec, here: Capacity) -> Capacity:
+    """What a node will have, as far as can be told before it exists."""
+    if spec.provider == "local":
+        return here
+    if spec.provider != "skypilot":
+        return Capacity()
+    entries = spec.resources if isinstance(spec.resources, list) else [spec.resources]
+    return Capacity(
+        *(min((_gigabytes(each.get(key)) for each in entries), default=0) for key in ("memory", "disk_size"))
+    )
+
+
+def _gigabytes(value: object) -> int:
+    """The bytes in one of SkyPilot's sizes, such as 32, "32+" or "32GB". It is 0 for any other form."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)(?:gb?)?\+?", str(value).lower())
+    return int(float(found[1]) * 2**30) if found else 0
 
 
 async def _play(fleet: Fleet, task: Task) -> None:

@@ -2,7 +2,7 @@
 
 import secrets
 import socket
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,8 @@ import uvloop
 from envfleet import auth
 from envfleet.cli.balancer import listening_arguments
 from envfleet.errors import SpecError
-from envfleet.node.app import NodeServer, Options, scratch
+from envfleet.isolation.machine import Machine
+from envfleet.node.app import NodeServer, Options, machine_for_node
 from envfleet.spec import MAX_SERVERS, Spec, with_rented_limits
 from envfleet.specfile import load_spec
 from envfleet.system.tuning import prepare_process
@@ -30,6 +31,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--peer", action="append", default=[], metavar="URL", help="also run a balancer, over this node and that one"
     )
+    parser.add_argument("--on-skypilot", action="store_true", help=SUPPRESS)
     listening_arguments(parser)
 
 
@@ -38,8 +40,8 @@ def main(args: Namespace) -> None:
     if args.servers is not None and not 1 <= args.servers <= MAX_SERVERS:
         raise SpecError(f"--servers is {args.servers}.", hint=f"Give 1 to {MAX_SERVERS}.")
     prepare_process()
-    with scratch(args.dir) as directory:
-        uvloop.run(_serve(args, secret, directory))
+    with machine_for_node(args.dir, args.on_skypilot) as machine:
+        uvloop.run(_serve(args, secret, machine))
 
 
 def _spec(args: Namespace) -> Spec:
@@ -49,9 +51,9 @@ def _spec(args: Namespace) -> Spec:
     return with_rented_limits(spec) if args.rented else spec
 
 
-async def _serve(args: Namespace, secret: str, directory: Path) -> None:
+async def _serve(args: Namespace, secret: str, machine: Machine) -> None:
     node_id = args.id or f"{socket.gethostname()}-{secrets.token_hex(2)}"
-    options = Options(node_id, partial(_spec, args), directory, args.deadline, args.owner, args.spot, args.rented)
+    options = Options(node_id, partial(_spec, args), machine, args.deadline, args.owner, args.spot, args.rented)
     node, address = NodeServer(options, secret), Address(args.host, args.port, args.port_file, args.public_host)
     if not args.peer:
         await node.run(address, lambda url: None)

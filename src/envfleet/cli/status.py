@@ -88,11 +88,15 @@ def _describe(status: FleetStatus, rate: float | None) -> list[str]:
 
 def _notes(status: FleetStatus) -> list[str]:
     notes = [f"{node.id}: {node.error}" for node in status.nodes if node.error]
+    notes += [f"{node.id}: {node.progress}" for node in status.nodes if node.progress]
+    notes += [
+        f"{node.id}: under pressure, so it gets new rollouts last." for node in status.nodes if node.under_pressure
+    ]
     notes += dict.fromkeys(note for node in status.nodes for note in node.notes)
     notes += dict.fromkeys(f"Sandbox: {node.sandbox.reason}" for node in status.nodes if node.sandbox.reason)
     if status.shortfall:
         notes.append(f"Fewer nodes than wanted: {status.shortfall}.")
-    notes += (status.warnings or [])[-3:]
+    notes += [warning for warning in status.warnings or [] if warning not in notes][-3:]
     if (cost := status.cost) is not None and cost.spent_usd:
         budget = f" of {dollars(cost.budget_usd)}" if cost.budget_usd else ""
         notes.append(f"About {dollars(cost.spent_usd)}{budget} spent, at {dollars(cost.hourly_usd)} an hour.")
@@ -108,9 +112,13 @@ def _bar(node: NodeStatus) -> str:
 def _sandbox(sandbox: SandboxStatus) -> str:
     if sandbox.namespaces is None:
         return ""
-    if not sandbox.namespaces:
-        return "none"
-    return "namespaces" if sandbox.network else "namespaces, no network"
+    parts = ["namespaces" if sandbox.namespaces else "none"]
+    if sandbox.namespaces:
+        way_out = "own network" if sandbox.own_network else "host network"
+        parts.append(way_out if sandbox.network else "no network")
+    if sandbox.cgroups is not None:
+        parts.append("no cgroups" if sandbox.cgroups == "none" else f"cgroups {sandbox.cgroups}")
+    return ", ".join(parts)
 
 
 def _remarks(record: FleetRecord | None) -> list[str]:

@@ -1,6 +1,7 @@
 """`envfleet up`."""
 
 import asyncio
+import contextlib
 import math
 import signal
 from argparse import ArgumentParser, Namespace
@@ -8,13 +9,17 @@ from functools import partial
 
 from envfleet.cli.launching import consent, progress, say, yes_argument
 from envfleet.cli.text import counted
+from envfleet.client.admin import read_status
 from envfleet.controller import offer_choice, rules
 from envfleet.controller.control import Control
 from envfleet.controller.follower import Follower
 from envfleet.controller.record import FleetRecord, load
-from envfleet.errors import LaunchError
+from envfleet.cost.fit import overcommitted
+from envfleet.entry import locate
+from envfleet.errors import FleetError, LaunchError
 from envfleet.spec import Spec
 from envfleet.specfile import load_spec
+from envfleet.wire.status import Capacity
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -31,6 +36,7 @@ def main(args: Namespace) -> None:
         announce(asyncio.run(_update(running, spec, args.yes)))
     else:
         announce(asyncio.run(_start(spec, args.yes)))
+    asyncio.run(_say_if_overcommitted(spec))
 
 
 def announce(record: FleetRecord) -> None:
@@ -47,6 +53,16 @@ def agree_to_grow(record: FleetRecord, spec: Spec, yes: bool) -> None:
     offers = offer_choice.choose(record.offers, [], max(1, spec.nodes.min), spec.budget.hourly or math.inf)
     if record.rents and not consent(spec, yes, offers):
         raise LaunchError("Nothing was changed.", reason="declined")
+
+
+async def _say_if_overcommitted(spec: Spec) -> None:
+    with contextlib.suppress(FleetError):  # The fleet is up, and this is only advice.
+        nodes = (await read_status((await locate(spec.name))[0])).nodes
+        known = [node.capacity for node in nodes if node.capacity.memory_bytes]
+        if known:
+            smallest = Capacity(min(each.memory_bytes for each in known), min(each.disk_bytes for each in known))
+            for sentence in overcommitted(spec, smallest):
+                say(sentence)
 
 
 async def _start(spec: Spec, yes: bool) -> FleetRecord:

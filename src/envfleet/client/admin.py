@@ -5,9 +5,10 @@ import asyncio
 import msgspec
 
 from envfleet.client.fleet import Fleet
+from envfleet.client.rollout import Rollout
 from envfleet.wire import messages
 from envfleet.wire.endpoint import Endpoint, error_in, http_client
-from envfleet.wire.status import FleetStatus, NodeStats, RolloutRecord
+from envfleet.wire.status import FleetStatus, NodeStats, ResourceUse, RolloutRecord
 
 STATUS_TIMEOUT = 30.0
 
@@ -33,6 +34,11 @@ class Admin:
     async def node_stats(self, node: str) -> NodeStats:
         """A node's counts, and what its processes use."""
         return await self.connection.request(messages.GetStats(), node)
+
+
+def resources_of(rollout: Rollout) -> ResourceUse | None:
+    """What a closed rollout used, if it had a box of its own and was not lost."""
+    return rollout._attempts.resources
 
 
 async def read_status(endpoint: Endpoint) -> FleetStatus:

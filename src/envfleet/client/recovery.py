@@ -17,7 +17,8 @@ from envfleet.client.renewer import LeaseRenewer
 from envfleet.errors import FleetError, RolloutLost, WorkspaceError, copy_of, to_wire
 from envfleet.wire import ids, messages
 from envfleet.wire.messages import Reply
-from envfleet.wire.protocol import pack, read_reply, unpack
+from envfleet.wire.protocol import DONE, pack, read_reply, unpack
+from envfleet.wire.status import ResourceUse
 
 MAX_RECOVERIES = 8
 MAX_OPENS = 10  # Of one attempt, when connections keep breaking.
@@ -49,6 +50,7 @@ class Attempts:
         self.opened = _NOT_OPEN  # The present attempt.
         self.first_id = ""
         self.recoveries = 0
+        self.resources: ResourceUse | None = None  # Of the last attempt, once that has been closed.
         self.logs: list[str] = []
         self.journal = journal.Journal()
         self._rebuilds = self._self_inflicted = 0
@@ -139,7 +141,9 @@ class Attempts:
         self._ended_by = RolloutLost(f"Rollout {self.first_id} was closed.", reason="closed")
         self.journal.mark_incomplete("it was closed")
         if self.rollouts.by_id.pop(self.opened.id, None) is not None:
-            await self.connection.submit(messages.Close, self.opened.id, pack(messages.Close()))
+            ok, packed = await self.connection.submit(messages.Close, self.opened.id, pack(messages.Close()))
+            if ok and packed != DONE:
+                self.resources = unpack(packed, messages.Closed).resources
 
     def add_logs(self, lines: list[str]) -> None:
         """Keep what the environment logged, up to a limit."""

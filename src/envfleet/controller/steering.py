@@ -221,10 +221,13 @@ class Steering:
             self._move(node, "serving")
             view.last_used = now
             self._boot, self._failures = (self._boot + age) / 2, 0
+            for note in status.notes:
+                if all(note != text for _, text in self.record.warnings):
+                    self._warn(note, now)
         elif node.phase == "starting" and age > START_LIMIT:
             self._lose(node, LaunchError(f"Node {node.id} was still building after {START_LIMIT / 60:g} minutes."), now)
         elif node.phase == "starting":
-            node.stage = "building the environment"
+            node.stage = status.progress or "building the environment"
 
     def _lose(self, node: NodeRecord, error: FleetError, now: float) -> None:
         """The node failed to start, or is gone."""

@@ -10,6 +10,7 @@ from envfleet.errors import WireError
 FORK_SERVER_MODULE = "envfleet.guest.fork_server"
 KINDS_PACKAGE = "envfleet.guest.kinds"
 NOBODY = 65534  # The user that a box runs as when the agent is root.
+INITS_CGROUP = "inits"  # Holds the processes that keep a twin's PID namespace open for its own twins.
 WORKSPACE = "/workspace"  # Where a sandboxed server finds its workspace.
 
 # The task of a rollout that OpenEnv's own client drives: it sends the reset itself, and may send several.
@@ -219,14 +220,17 @@ Entrypoint = ExecProgram | PythonProgram | GuestProgram
 
 
 class SandboxConfig(TypedDict):
-    """The paths that boxes see and do not see, where their root is put together, and what they may do."""
+    """The paths that boxes see and do not see, and where their root is put together.
+
+    `max_threads` caps a PID namespace where there are no cgroups, and is otherwise 0.
+    """
 
     readable: list[str]
     hidden: list[str]
     stage: str
     boxes: str
-    network: bool
-    processes: int
+    own_network: bool
+    max_threads: int
 
 
 class Imports(TypedDict):
@@ -242,13 +246,18 @@ class Imports(TypedDict):
 
 
 class ConfigureForkServer(TypedDict):
-    """The first instruction, which says what to run and where. Answers with why no sandbox can be made, or with ""."""
+    """The first instruction, which says what to run and where. Answers with why no sandbox can be made, or with "".
+
+    It comes with a user namespace if it `joins_user_namespace`, and then with the folders of the node's cgroups.
+    """
 
     do: Literal["configure"]
     entrypoint: Entrypoint
     folder: str
     boxes: str
     sandbox: SandboxConfig | None
+    joins_user_namespace: bool
+    cgroup_members_file: str
 
 
 class Preload(TypedDict):
@@ -259,49 +268,75 @@ class Preload(TypedDict):
 
 
 class Spawn(TypedDict):
-    """Start a box. It comes with the three standard streams and, to `record` its imports, a socket."""
+    """Start the program in the box that has this folder and this cgroup, as a new process tree.
+
+    It comes with the three standard streams, a socket if it is to `record` its imports, and the box's own network.
+    """
 
     do: Literal["spawn"]
-    box: int
+    tree: int
     folder: str
+    cgroup: str
     record: bool
     copyable: bool
 
 
 class PrepareTwin(TypedDict):
-    """Make ready the box that `origin` is about to be copied into. It comes with the three standard streams."""
+    """Make ready the tree that `origin` is about to be copied into.
+
+    It comes with the three standard streams, and a socket on which the twin is to send its own network.
+    """
 
     do: Literal["twin"]
-    box: int
+    tree: int
     folder: str
+    cgroup: str
     origin: int
 
 
 class Kill(TypedDict):
-    """End a box and all that runs in it."""
+    """End a process tree."""
 
     do: Literal["kill"]
-    box: int
+    tree: int
 
 
 class Interrupt(TypedDict):
-    """Kill the processes that a box began after the monotonic time `since`, and with `signal` break into its call.
+    """Kill the processes that a tree began after the monotonic time `since`, and with `signal` break into its call.
 
     The answer says that this is over, and so cannot touch a later request.
     """
 
     do: Literal["interrupt"]
-    box: int
+    tree: int
     since: float
     signal: bool
 
 
 class Measure(TypedDict):
-    """Answers with the bytes of memory and the processes of each box. Memory is exact only over `exact_above`."""
+    """Answers with `Measured`, or with None for a tree that has ended. Memory is exact only over `exact_above`."""
 
     do: Literal["measure"]
-    boxes: list[int]
-    exact_above: int
+    tree: int
+    exact_above: int | None
+
+
+class Totals(TypedDict):
+    """What a tree has used so far. Memory is in bytes."""
+
+    cpu_seconds: float
+    cpu_wait_seconds: float
+    peak_memory: int
+
+
+class Measured(TypedDict):
+    """What a tree holds now. `unnamed` is the bytes of its open files that no folder lists."""
+
+    memory: int
+    processes: int
+    threads: int
+    unnamed: int
+    totals: Totals
 
 
 Instruction = ConfigureForkServer | Preload | Spawn | PrepareTwin | Kill | Interrupt | Measure
@@ -324,18 +359,19 @@ class Answered(TypedDict):
 
 
 class Exited(TypedDict):
-    """A box's server has ended. A negative code is a signal, and None is unknown."""
+    """A tree's main process has ended. A negative code is a signal, and None is unknown."""
 
     event: Literal["exited"]
-    box: int
+    tree: int
     code: int | None
 
 
 class Gone(TypedDict):
-    """Nothing runs in a box any more."""
+    """Nothing of a tree runs any more."""
 
     event: Literal["gone"]
-    box: int
+    tree: int
+    totals: NotRequired[Totals]
 
 
 FromForkServer = Answered | Exited | Gone

@@ -18,16 +18,16 @@ from functools import partial
 from typing import NoReturn
 
 from envfleet.guest import contract, linux, preload
-from envfleet.guest.boxes import Box, Boxes
 from envfleet.guest.contract import NOBODY, WORKSPACE
 from envfleet.guest.sandbox import BOXES, Sandbox
+from envfleet.guest.trees import Tree, Trees, end_children
 
 _LINUX = sys.platform == "linux"
 _OPEN_FILES = 65536
 
 
 class _Main:
-    """Takes the agent's instructions on a socket, and makes and ends boxes."""
+    """Takes the agent's instructions on a socket, and starts and ends process trees."""
 
     def __init__(self, control: socket.socket) -> None:
         self._control = control
@@ -35,21 +35,24 @@ class _Main:
         self._descriptors: deque[int] = deque()
         self._poll = select.poll()
         self._poll.register(control, select.POLLIN)
-        self._boxes = Boxes(self._report, self._poll)
+        self._trees = Trees(self._report, self._poll)
         self._sandbox: Sandbox | None = None
+        self._parent: int | None = None  # Without a sandbox: a pipe that closes when our parent ends.
 
     def serve(self) -> Callable[[], None]:
         """Serve until the agent goes. It returns only in a new box, with what that is to run."""
         while True:
-            for descriptor, _ in self._poll.poll(20 if self._boxes.polled else None):
+            for descriptor, _ in self._poll.poll(20 if self._trees.polled else None):
+                if descriptor == self._parent:
+                    self._exit()
                 if descriptor != self._control.fileno():
-                    self._boxes.ready(descriptor)
+                    self._trees.ready(descriptor)
                     continue
                 for message in self._read():
                     instruction = message["instruction"]
                     attached = [self._descriptors.popleft() for _ in range(message["descriptors"])]
                     if instruction["do"] == "spawn":
-                        with self._reporting_failure(instruction["box"], attached):
+                        with self._reporting_failure(instruction["tree"], attached):
                             if program := self._spawn(instruction, attached):
                                 return program
                     else:
@@ -58,7 +61,7 @@ class _Main:
                             self._report({"event": "answered", "id": message["id"], "answer": answer})
                     for each in attached:
                         os.close(each)
-            self._boxes.check_polled()
+            self._trees.check_polled()
 
     def _read(self) -> list[contract.ToForkServer]:
         try:
@@ -66,63 +69,71 @@ class _Main:
         except OSError:
             data = b""
         if not data:
-            for box in list(self._boxes.all.values()):
-                self._boxes.kill(box)
-                box.running = False
-            if _LINUX and self._sandbox is None:
-                self._boxes.sweep()
-            os._exit(0)
+            self._exit()
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         self._descriptors += descriptors
         *lines, self._buffer = (self._buffer + data).split(b"\n")
         return [json.loads(line) for line in lines]
 
+    def _exit(self) -> NoReturn:
+        for tree in list(self._trees.all.values()):
+            self._trees.kill(tree)
+            tree.running = False
+        if _LINUX and self._sandbox is None:
+            self._trees.sweep()
+        os._exit(0)
+
     def _report(self, event: contract.FromForkServer) -> None:
         with contextlib.suppress(OSError):
             self._control.sendall(json.dumps(event).encode() + b"\n")
 
     @contextlib.contextmanager
-    def _reporting_failure(self, box: int, streams: list[int]) -> Iterator[None]:
-        """Tell the agent of a box that could not be made as of one whose server died."""
+    def _reporting_failure(self, tree: int, streams: list[int]) -> Iterator[None]:
+        """Tell the agent of a program that could not be started as of one that died."""
         try:
             yield
         except OSError as error:
             os.write(streams[2], f"The server could not be started: {error}\n".encode())
-            self._report({"event": "exited", "box": box, "code": None})
-            self._report({"event": "gone", "box": box})
+            self._report({"event": "exited", "tree": tree, "code": None})
+            self._report({"event": "gone", "tree": tree})
 
     def _obey(self, instruction: contract.Instruction, attached: list[int]) -> object:
         """Carry out any instruction but `Spawn`, and give its answer."""
         if instruction["do"] == "configure":
-            return self._configure(instruction)
+            return self._configure(instruction, attached)
         if instruction["do"] == "preload":
             trouble = preload.preload(instruction["imports"], self._config["folder"])
             if self._sandbox:
                 self._sandbox.remember_files()
             return trouble
         if instruction["do"] == "measure":
-            found = [self._boxes.all.get(number) for number in instruction["boxes"]]
-            above = instruction["exact_above"]
-            return [self._boxes.usage(box, above) if box and box.running else (0, 0) for box in found]
+            tree = self._trees.all.get(instruction["tree"])
+            if tree is None or not tree.running:
+                return None
+            return tree.meter.measure([tree.main, *tree.others()], instruction["exact_above"])
         if instruction["do"] == "twin":
-            with self._reporting_failure(instruction["box"], attached):
+            with self._reporting_failure(instruction["tree"], attached):
                 self._prepare_twin(instruction, attached)
-        elif (box := self._boxes.all.get(instruction["box"])) is not None:
+        elif (tree := self._trees.all.get(instruction["tree"])) is not None:
             if instruction["do"] == "interrupt":
-                self._boxes.interrupt(box, instruction["since"], instruction["signal"])
+                self._trees.interrupt(tree, instruction["since"], instruction["signal"])
             else:
-                self._boxes.kill(box)
+                self._trees.kill(tree)
         return None
 
-    def _configure(self, config: contract.ConfigureForkServer) -> str:
+    def _configure(self, config: contract.ConfigureForkServer, attached: list[int]) -> str:
         self._config = config
+        user_namespace = attached[0] if config["joins_user_namespace"] else None
+        if folders := [os.dup(each) for each in attached if each != user_namespace]:
+            self._trees.cgroups = linux.CgroupFolders(folders, config["cgroup_members_file"])
         try:
             if config["sandbox"]:
                 os.close(os.pidfd_open(os.getpid()))
-                self._sandbox = Sandbox(config["sandbox"])
+                self._sandbox = Sandbox(config["sandbox"], user_namespace)
             elif _LINUX:
-                linux.prctl(linux.SUBREAPER, 1)
+                self._parent = _fork_under_subreaper()
+                self._poll.register(self._parent, select.POLLIN)
         except (OSError, AttributeError) as error:
             return str(error) if config["sandbox"] else ""
         if config["entrypoint"]["kind"] == "guest":
@@ -130,16 +141,24 @@ class _Main:
         return ""
 
     def _spawn(self, spawn: contract.Spawn, attached: list[int]) -> Callable[[], None] | None:
-        """Fork a box. Gives None here, and in the box what it is to run."""
+        """Fork a process into its box. Gives None here, and in the box what it is to run."""
         ours, theirs = socket.socketpair() if spawn["copyable"] else (None, None)
         init, pid = self._sandbox.fork() if self._sandbox else (0, os.fork())
         if pid:
-            self._boxes.add(Box(spawn["box"], ours), pid, init)
+            self._trees.add(Tree(spawn["tree"], ours), pid, init)
             if theirs is not None:
                 theirs.close()
             return None
+        try:
+            if self._trees.cgroups is not None:
+                self._trees.cgroups.move(0, spawn["cgroup"])
+            if self._sandbox and self._sandbox.own_network:
+                linux.call("setns", attached.pop(), linux.NEWNET)
+        except OSError as error:
+            os.write(attached[2], f"The server could not enter its box: {error}\n".encode())
+            os._exit(1)
         # Sockets let go of their numbers now, or they would close a stranger's when they are collected.
-        for each in (self._control, ours, *self._boxes.sides()):
+        for each in (self._control, ours, *self._trees.sides()):
             if each is not None:
                 each.detach()
         kept = [*attached, *([theirs.detach()] if theirs else [])]
@@ -152,8 +171,10 @@ class _Main:
     def _become(self, spawn: contract.Spawn, extra: list[int]) -> None:
         """In a new box: shut it in, and run the program."""
         os.setsid()
+        if _LINUX:
+            with contextlib.suppress(OSError):  # If memory runs out, the agent is not the one to go.
+                linux.write("/proc/self/oom_score_adj", "1000")
         if self._sandbox:
-            linux.write("/proc/self/oom_score_adj", "500")  # If memory runs out, the agent is not the one to go.
             self._sandbox.enter(spawn["folder"])
         elif _LINUX:
             linux.prctl(linux.PDEATHSIG, signal.SIGKILL)
@@ -176,21 +197,39 @@ class _Main:
             _run_python(program)
 
     def _prepare_twin(self, twin: contract.PrepareTwin, attached: list[int]) -> None:
-        origin = self._boxes.all.get(twin["origin"])
+        origin = self._trees.all.get(twin["origin"])
         if origin is None or origin.side is None:
             raise OSError("its origin has ended")
         ours, theirs = socket.socketpair()
-        trees = [linux.detach_copy(f"{BOXES}/{twin['folder']}")] if self._sandbox else []
+        mounts = [linux.detach_copy(f"{BOXES}/{twin['folder']}")] if self._sandbox else []
         try:
             with theirs:
                 if self._sandbox and os.geteuid() == 0:
-                    for descriptor in attached:
+                    for descriptor in attached[:3]:
                         os.fchown(descriptor, NOBODY, NOBODY)
-                socket.send_fds(origin.side, [b"."], [*attached, theirs.fileno(), *trees])
+                socket.send_fds(origin.side, [b"."], [*attached[:3], theirs.fileno(), *attached[3:], *mounts])
         finally:
-            for tree in trees:
-                os.close(tree)
-        self._boxes.expect(Box(twin["box"], ours, origin))
+            for mount in mounts:
+                os.close(mount)
+        tree = Tree(twin["tree"], ours, origin)
+        tree.cgroup = twin["cgroup"]
+        self._trees.expect(tree)
+
+
+def _fork_under_subreaper() -> int:
+    """Go on in a child, so that whichever of the two is killed, the other is there to end the servers' processes.
+
+    Gives a descriptor that becomes readable when the parent has ended.
+    """
+    linux.prctl(linux.SUBREAPER, 1)
+    reader, writer = os.pipe()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        end_children(spared=set())
+        os._exit(0)
+    os.close(writer)
+    linux.prctl(linux.SUBREAPER, 1)
+    return reader
 
 
 def _execute(command: list[str], env: dict[str, str]) -> NoReturn:

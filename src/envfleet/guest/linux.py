@@ -68,19 +68,36 @@ def attach(tree: int, target: str) -> None:
     call("syscall", _MOVE_MOUNT, tree, "", _HERE, target, 4)
 
 
-def set_capabilities(effective: int, inheritable: int) -> None:
-    """Set this thread's capabilities from bit masks. The permitted ones become the effective ones."""
-    words = [mask >> shift & 0xFFFFFFFF for shift in (0, 32) for mask in (effective, effective, inheritable)]
+def permitted_capabilities() -> int:
+    """The capabilities that this process may use, as a bit mask."""
+    return int(status("/proc/self/status", "CapPrm")[0], 16)
+
+
+def set_capabilities(effective: int, permitted: int, inheritable: int = 0) -> None:
+    """Set this thread's capabilities from bit masks."""
+    words = [mask >> shift & 0xFFFFFFFF for shift in (0, 32) for mask in (effective, permitted, inheritable)]
     call("capset", (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(*words))
 
 
-def write(path: str, text: str) -> None:
-    """Write to a /proc file in a single system call, as the kernel demands."""
-    descriptor = os.open(path, os.O_WRONLY)
+def write(path: str, text: str, folder: int | None = None) -> None:
+    """Write to a file of the kernel's in a single system call, as it demands."""
+    descriptor = os.open(path, os.O_WRONLY, dir_fd=folder)
     try:
         os.write(descriptor, text.encode())
     finally:
         os.close(descriptor)
+
+
+class CgroupFolders:
+    """The folders that hold a node's cgroups, by descriptor, since a sandbox does not show them."""
+
+    def __init__(self, folders: list[int], members_file: str) -> None:
+        self._folders, self._members_file = folders, members_file
+
+    def move(self, pid: int, cgroup: str) -> None:
+        """Put a process that has one thread in a cgroup. 0 stands for this process."""
+        for folder in self._folders:
+            write(f"{cgroup}/{self._members_file}", str(pid), folder)
 
 
 def read(path: str) -> str:
@@ -97,13 +114,16 @@ def stat(pid: int) -> list[str]:
     return read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
 
 
+def threads(pid: int) -> list[str]:
+    """The ids of a process's threads. One that has gone has none."""
+    with contextlib.suppress(OSError):
+        return os.listdir(f"/proc/{pid}/task")
+    return []
+
+
 def children(pid: int) -> list[int]:
     """The pids of the children of all of a process's threads."""
-    found: list[int] = []
-    with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            found += map(int, read(f"/proc/{pid}/task/{thread}/children").split())
-    return found
+    return [int(child) for thread in threads(pid) for child in read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
 def descendants(roots: list[int], spared: Container[int] = ()) -> list[int]:

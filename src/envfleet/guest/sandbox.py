@@ -1,13 +1,10 @@
 """Boxes made of Linux namespaces. A fork server builds the read-only root once, and each box adds its own folders."""
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
 import signal
-import socket
-import struct
 from pathlib import Path
 
 from envfleet.guest import linux
@@ -22,21 +19,28 @@ _DEVICES = re.compile(r"null|zero|full|u?random|nvidia.*")
 _LINKS = {"fd": "/proc/self/fd", "shm": "/tmp", "ptmx": "pts/ptmx"} | {
     name: f"/proc/self/fd/{number}" for number, name in enumerate(["stdin", "stdout", "stderr"])
 }
+# The kernel nests PID and user namespaces 32 deep. Some of that may be used above us, and tools may want some.
+MAX_NESTING = 24
 _HARMLESS_CAPABILITY = 35  # CAP_WAKE_ALARM
 
 
 class Sandbox:
     """The read-only root that a fork server's boxes share, and the steps by which a process becomes a box."""
 
-    def __init__(self, config: SandboxConfig) -> None:
-        """Returns in a new process, the first of a PID namespace: when it ends, so does every box."""
-        self._network = config["network"]
+    def __init__(self, config: SandboxConfig, user_namespace: int | None) -> None:
+        """Returns in a new process, the first of a PID namespace: when it ends, so does every box.
+
+        `user_namespace` is the one that the boxes' networks belong to, if the agent is not root.
+        """
+        self.own_network = config["own_network"]
+        self.nesting = 0  # How many copies lie between a server that was started and this process.
         self._privileged = os.geteuid() == 0
         self._in_tmp = [path for path in config["readable"] if path.startswith("/tmp/") and os.path.exists(path)]
         version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-        # Before 6.14 this limit is the whole machine's. Threads count too, hence the room.
-        self._pid_max = str(min(8 * config["processes"] + 1000, 2**22)) if version >= (6, 14) else ""
-        if self._privileged:
+        self._pid_max = config["max_threads"] if version >= (6, 14) else 0  # Before that it is the whole machine's.
+        if user_namespace is not None:
+            linux.call("setns", user_namespace, linux.NEWUSER)
+        if self._privileged or user_namespace is not None:
             linux.call("unshare", linux.NEWNS | linux.NEWPID)
         else:
             _own_user_namespace(linux.NEWNS | linux.NEWPID)
@@ -52,9 +56,14 @@ class Sandbox:
         if not self._privileged:
             # An init runs as its box's user and sees every workspace. The kernel lets no process inspect one that
             # holds a capability which it lacks, so each init is given a harmless one.
-            held = int(linux.status("/proc/self/status", "CapPrm")[0], 16)
-            linux.set_capabilities(held, 1 << _HARMLESS_CAPABILITY)
+            held = linux.permitted_capabilities()
+            linux.set_capabilities(held, held, 1 << _HARMLESS_CAPABILITY)
             linux.prctl(linux.AMBIENT, 2, _HARMLESS_CAPABILITY)
+
+    @property
+    def nests(self) -> bool:
+        """Whether a twin of this process gets PID and user namespaces of its own. If not, it shares this one's."""
+        return self.nesting < MAX_NESTING
 
     def fork(self) -> tuple[int, int]:
         """Fork into a new PID namespace, and give the pids of its init and the child, which gets 0 for itself."""
@@ -83,7 +92,7 @@ class Sandbox:
 
     def enter(self, folder_name: str) -> None:
         """In the child of `fork`: mount this folder's workspace, and give up every privilege."""
-        linux.call("unshare", linux.NEWNS | self._other_namespaces())
+        linux.call("unshare", linux.NEWNS | linux.NEWIPC)
         self.mount_own_folders(f"{BOXES}/{folder_name}")
         if self._privileged:
             for descriptor in range(3):
@@ -107,12 +116,19 @@ class Sandbox:
                 if path.is_dir() or path.is_file():
                     self._made[str(path)] = None if path.is_dir() else path.read_bytes()
 
-    def enter_nested(self, tree: int) -> None:
-        """In a server that is being copied: nested namespaces, with the twin's folders at BOXES."""
-        linux.prctl(linux.DUMPABLE, 1)  # Else its ID maps belong to root.
-        _own_user_namespace(linux.NEWNS | linux.NEWPID | self._other_namespaces())
-        linux.prctl(linux.DUMPABLE, 0)
-        linux.attach(tree, BOXES)
+    def enter_twin(self, mount: int) -> None:
+        """In a server that is being copied: new namespaces, with the twin's folders at BOXES."""
+        others = linux.NEWNS | linux.NEWIPC | (linux.NEWNET if self.own_network else 0)
+        if self.nests:
+            linux.prctl(linux.DUMPABLE, 1)  # Else its ID maps belong to root.
+            _own_user_namespace(linux.NEWPID | others)
+            linux.prctl(linux.DUMPABLE, 0)
+        else:
+            held = linux.permitted_capabilities()
+            linux.set_capabilities(held, held)
+            linux.call("unshare", others)
+        self.nesting += 1
+        linux.attach(mount, BOXES)
 
     def mount_own_folders(self, folder: str) -> None:
         """Mount a box's workspace, /tmp, /proc and terminals, and hide every other box's."""
@@ -122,18 +138,20 @@ class Sandbox:
         linux.bind(f"{folder}/tmp", "/tmp")
         linux.bind(f"{folder}/workspace", WORKSPACE)
         linux.bind("/.empty", BOXES)
-        linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
+        if self.nesting <= MAX_NESTING:
+            linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
         linux.mount("devpts", "/dev/pts", "devpts", linux.NOSUID | linux.NOEXEC, "newinstance,ptmxmode=0666")
-        if self._pid_max:
+        if self._pid_max and self.nesting <= MAX_NESTING:
             with contextlib.suppress(OSError):
-                linux.write("/proc/sys/kernel/pid_max", self._pid_max)
-        if not self._network:
-            with socket.socket() as probe:
-                fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+                linux.write("/proc/sys/kernel/pid_max", str(self._pid_max))
 
     def drop_privileges(self) -> None:
-        """Give up all capabilities, for good."""
-        linux.set_capabilities(0, 0)
+        """Give up all capabilities.
+
+        A twin that can nest no further may take up those of its own user namespace again, to make its twins' mounts.
+        No program that it runs inherits them.
+        """
+        linux.set_capabilities(0, 0 if self.nests else linux.permitted_capabilities())
         linux.prctl(linux.NO_NEW_PRIVS, 1)
         # Ground truth passes through this process, and the model's own processes run as the same user.
         linux.prctl(linux.DUMPABLE, 0)
@@ -141,9 +159,6 @@ class Sandbox:
     def is_from_host(self, path: str) -> bool:
         """Whether this path in /tmp is a read-only view of the host."""
         return path in self._in_tmp
-
-    def _other_namespaces(self) -> int:
-        return linux.NEWIPC | (0 if self._network else linux.NEWNET)
 
 
 def _own_user_namespace(flags: int) -> None:

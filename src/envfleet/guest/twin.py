@@ -10,6 +10,7 @@ import socket
 import stat
 import sys
 import types
+from collections.abc import Callable
 from pathlib import PurePath
 
 from envfleet.guest import linux
@@ -29,10 +30,10 @@ def copy(side: int, sandbox: Sandbox | None, ours: set[int], old: str, new: str,
     `ours` are descriptors that the caller will replace. `roots` lead to the environment's state.
     """
     with socket.socket(fileno=os.dup(side)) as channel:
-        given = socket.recv_fds(channel, 1, 5)[1]
+        given = socket.recv_fds(channel, 1, 6)[1]
     try:
         files = _open_files({0, 1, 2, side, *ours, *given})
-        _check_alone(sandbox is not None)
+        _check_alone(sandbox)
         if sandbox is None:
             _check_paths(old, roots)
         if _split(sandbox, given, files, old, new):
@@ -49,15 +50,15 @@ def _split(sandbox: Sandbox | None, given: list[int], files: dict[int, str], old
     state = random.getstate()
     sys.stdout.flush()
     reader, writer = os.pipe()
-    if sandbox is None:
-        linux.prctl(linux.SUBREAPER, 0)  # The twin is to pass to the fork server, not to us.
+    if _keeps_orphans(sandbox):
+        linux.prctl(linux.SUBREAPER, 0)  # The twin is to pass to the fork server or an init, not to us.
     if helper := os.fork():
         os.close(writer)
         with open(reader) as complaints:
             trouble = complaints.read()
         with contextlib.suppress(ChildProcessError):
             os.waitpid(helper, 0)
-        if sandbox is None:
+        if _keeps_orphans(sandbox):
             linux.prctl(linux.SUBREAPER, 1)
         if trouble:
             raise NotCopyable(trouble)
@@ -77,25 +78,27 @@ def _move_out(sandbox: Sandbox | None, given: list[int], files: dict[int, str], 
     """Copy the files and enter the twin's box. The helper that calls this ends here, and only its child returns."""
     cwd, init = os.getcwd(), []
     if sandbox is None:
-        shutil.copytree(old, new, symlinks=True, dirs_exist_ok=True)
+        _copy_folder(old, new, lambda path: False)
     else:
-        sandbox.enter_nested(given[4])
-
-        def from_host(folder: str, names: list[str]) -> list[str]:
-            return [name for name in names if sandbox.is_from_host(f"{folder}/{name}")]
-
+        nested = sandbox.nests
+        sandbox.enter_twin(given[-1])
         for folder in (WORKSPACE, "/tmp"):
-            shutil.copytree(folder, BOXES + folder, symlinks=True, ignore=from_host, dirs_exist_ok=True)
+            _copy_folder(folder, BOXES + folder, sandbox.is_from_host)
         for descriptor in given:
             os.set_inheritable(descriptor, False)
-        init = [sandbox.start_init()]
+        if sandbox.own_network:
+            with open("/proc/self/ns/net") as network, socket.socket(fileno=os.dup(given[4])) as agent:
+                socket.send_fds(agent, [b"."], [network.fileno()])
+        init = [sandbox.start_init()] if nested else []
     if pid := os.fork():
         socket.send_fds(socket.socket(fileno=given[3]), [b"."], [os.pidfd_open(each) for each in (pid, *init)])
         os._exit(0)
+    if not os.read(given[3], 1):
+        raise OSError("it could not be put in its cgroup")
     os.setsid()
-    if sandbox is None:
+    if _keeps_orphans(sandbox):
         linux.prctl(linux.SUBREAPER, 1)
-    else:
+    if sandbox is not None:
         sandbox.mount_own_folders(BOXES)
         sandbox.drop_privileges()
 
@@ -108,6 +111,32 @@ def _move_out(sandbox: Sandbox | None, given: list[int], files: dict[int, str], 
         os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
         os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
         os.close(fresh)
+
+
+def _keeps_orphans(sandbox: Sandbox | None) -> bool:
+    """Whether this server's orphans must come to it, since it shares a PID namespace with other rollouts."""
+    return sandbox is None or not sandbox.nests
+
+
+def _copy_folder(source: str, target: str, left_out: Callable[[str], bool]) -> None:
+    """Copy a folder with its links of both kinds, named pipes, modes and times."""
+    copies: dict[int, str] = {}
+
+    def copy_file(old: str, new: str) -> None:
+        details = os.lstat(old)
+        if details.st_ino in copies:
+            os.link(copies[details.st_ino], new)
+        elif stat.S_ISREG(details.st_mode):
+            shutil.copy2(old, new)
+        else:  # No process but this one is left that could hold a pipe or a socket open.
+            os.mknod(new, details.st_mode)
+        if details.st_nlink > 1:
+            copies[details.st_ino] = new
+
+    def ignored(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if left_out(f"{folder}/{name}")]
+
+    shutil.copytree(source, target, symlinks=True, ignore=ignored, copy_function=copy_file, dirs_exist_ok=True)
 
 
 def _open_files(ours: set[int]) -> dict[int, str]:
@@ -123,11 +152,11 @@ def _open_files(ours: set[int]) -> dict[int, str]:
     return files
 
 
-def _check_alone(sandboxed: bool) -> None:
+def _check_alone(sandbox: Sandbox | None) -> None:
     if len(os.listdir("/proc/self/task")) > 1:
         raise NotCopyable("it has threads")
-    for pid in linux.children(os.getpid()) + (linux.children(1) if sandboxed else []):
-        earlier_twin = sandboxed and len(linux.status(f"/proc/{pid}/status", "NSpid")) > 1
+    for pid in linux.children(os.getpid()) + ([] if _keeps_orphans(sandbox) else linux.children(1)):
+        earlier_twin = sandbox is not None and len(linux.status(f"/proc/{pid}/status", "NSpid")) > 1
         if linux.stat(pid)[:1] not in ([], ["Z"]) and not earlier_twin:
             raise NotCopyable("it has started processes that still run")
     for line in linux.read("/proc/self/maps").splitlines():

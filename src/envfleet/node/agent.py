@@ -8,6 +8,7 @@ from typing import Literal
 
 from envfleet import faults
 from envfleet.errors import FleetBusy, FleetError, RolloutLost, SpecError, copy_of, to_wire
+from envfleet.isolation.machine import Machine
 from envfleet.node import forking
 from envfleet.node.history import Histories, RolloutHistory
 from envfleet.node.leases import Leases
@@ -17,6 +18,7 @@ from envfleet.node.replies import LargeReplies
 from envfleet.node.reporter import Reporter
 from envfleet.node.rollout import Rollout
 from envfleet.node.rollout_state import closed
+from envfleet.node.shortage import Shortages
 from envfleet.system.tasks import background
 from envfleet.wire import ids, messages
 from envfleet.wire.link import Link
@@ -30,8 +32,8 @@ _OPEN_KEY = "\0open"
 class Agent:
     """A node's slots and the rollouts in them. It alone decides that one of them has ended."""
 
-    def __init__(self, node_id: str) -> None:
-        self.id, self.tag = node_id, ids.new_tag()
+    def __init__(self, node_id: str, machine: Machine) -> None:
+        self.id, self.tag, self.machine = node_id, ids.new_tag(), machine
         self.state: Literal["starting", "ready", "draining", "failed"] = "starting"
         self.pool: Pool | None = None
         self.histories, self.large_replies, self.leases = Histories(), LargeReplies(), Leases()
@@ -46,6 +48,8 @@ class Agent:
         self._busy_seconds = 0.0
         self._watch: asyncio.Task[None] | None = None
         self._limits = LimitChecker()
+        self.shortages = Shortages(machine, self._pools_in_use, self.reporter.load_changed)
+        self._progress = ""
 
     @property
     def free(self) -> int:
@@ -69,6 +73,11 @@ class Agent:
             self.state = "ready"
         if not self.leases.busy:
             self.last_used = time.monotonic()
+        self.reporter.facts_changed()
+
+    def show_progress(self, progress: str) -> None:
+        """Tell the balancers what a build is doing, or with "" that none is under way."""
+        self._progress = progress
         self.reporter.facts_changed()
 
     def drain(self) -> None:
@@ -118,7 +127,7 @@ class Agent:
         if why_not := forking.obstacle(origin, self.free):
             return messages.Forked(why_not=why_not)
         try:
-            twin = self._admit(twin_id, name, pool, lambda: pool.make_twin(origin.pooled))
+            twin = self._admit(twin_id, name, pool, pool.make_twin)
         except RolloutLost as error:
             return messages.Forked(why_not=error.message)
         if why_not := await forking.copy(origin, twin):
@@ -130,7 +139,8 @@ class Agent:
     def close(self, rollout_id: str, lost: bool, respond: Respond) -> None:
         """End a rollout for its owner, and reply when its slot is free."""
         if (rollout := self._rollouts.get(rollout_id) or self._leaving.get(rollout_id)) is None:
-            respond(True, DONE)
+            history = self.histories.by_id.get(rollout_id)
+            respond(True, history.closed_reply() if history else DONE)
         elif lost:
             message = f"Rollout {rollout_id} was given up for lost while node {self.id} did not answer."
             rollout.close(RolloutLost(message, reason="abandoned"), respond)
@@ -183,7 +193,11 @@ class Agent:
         self.empty.clear()
         self.reporter.opened(alias)
         self._watch = self._watch or background(self._watch_rollouts())
+        self.shortages.watch()
         return rollout
+
+    def _pools_in_use(self) -> set[Pool]:
+        return {rollout.pool for rollout in self._rollouts.values()}
 
     def _why_ended(self, rollout_id: str) -> FleetError:
         if (history := self.histories.by_id.get(rollout_id)) is None:
@@ -205,6 +219,7 @@ class Agent:
         facts = messages.NodeFacts(
             id=self.id, tag=self.tag, pid=os.getpid(), state=self.state, ended_because=ended_because
         )
+        facts.progress, facts.capacity = self._progress, self.machine.capacity
         if (pool := self.pool) is not None:
             facts.fleet, facts.slots = pool.spec.name, pool.spec.slots_per_node
             facts.lease_timeout = pool.spec.lease_timeout
@@ -213,14 +228,20 @@ class Agent:
         return facts
 
     def _load(self) -> messages.NodeLoad:
-        opened = self.histories.counts.opened
-        return messages.NodeLoad(free=self.free, busy=self.leases.busy, opened=opened, busy_seconds=self.busy_seconds)
+        return messages.NodeLoad(
+            free=self.free,
+            busy=self.leases.busy,
+            opened=self.histories.counts.opened,
+            busy_seconds=self.busy_seconds,
+            under_pressure=self.shortages.low or (self._limits.crowded and self.leases.busy > 0),
+        )
 
     async def _watch_rollouts(self) -> None:
         """Keep timeouts, leases and limits. It runs only while there are rollouts, so an idle node does nothing."""
         before = time.monotonic()
-        while pools := {rollout.pool for rollout in self._rollouts.values()}:
+        while pools := self._pools_in_use():
             self._limits.check(pools)
+            self.reporter.load_changed()  # Its pressure may have.
             # After an update, the owners of older rollouts still renew at the pace that they were told.
             timeout = max(pool.spec.lease_timeout for pool in pools)
             await asyncio.sleep(min(PERIOD, timeout / 8))

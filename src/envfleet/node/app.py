@@ -15,6 +15,7 @@ from aiohttp import web
 
 from envfleet.errors import LaunchError
 from envfleet.guest.contract import NOBODY
+from envfleet.isolation.machine import Machine, spare_the_agent
 from envfleet.node.agent import Agent
 from envfleet.node.dispatch import Dispatcher
 from envfleet.node.files import Files
@@ -24,6 +25,7 @@ from envfleet.node.monitoring import LogBuffer
 from envfleet.node.notices import wait_for_notice
 from envfleet.spec import Spec
 from envfleet.system import tree
+from envfleet.system.home import home
 from envfleet.system.process import wait_for_exit
 from envfleet.system.tasks import background
 from envfleet.wire.access import GRANT, application
@@ -33,8 +35,9 @@ _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def scratch(given: Path | None) -> Iterator[Path]:
-    """The node's folder, cleared of workspaces before and after."""
+def machine_for_node(given: Path | None, on_skypilot: bool) -> Iterator[Machine]:
+    """The node's folder and cgroups. The folder is cleared of workspaces before, and both are removed after."""
+    spare_the_agent()
     os.umask(0o022)  # What is built must be readable in a sandbox, whose user is another.
     directory = (given or Path(tempfile.mkdtemp(prefix="envfleet-node-"))).resolve()
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -49,10 +52,19 @@ def scratch(given: Path | None) -> Iterator[Path]:
     work.mkdir(mode=0o700)
     (work / "boxes").mkdir()
     try:
-        yield work
+        with contextlib.closing(Machine(work, _first_use() if on_skypilot else None)) as machine:
+            yield machine
     finally:
         tree.remove(str(work if given else directory))
         os.close(lock)
+
+
+def _first_use() -> float:
+    """When an agent first ran on this machine, in Unix time. Whatever a setup.sh has started is younger."""
+    mark = home() / "first-use"
+    if not mark.exists():
+        mark.touch()
+    return mark.stat().st_mtime - 1  # A process's start is known only to the second.
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,7 @@ class Options:
 
     id: str
     read_spec: Callable[[], Spec]
-    directory: Path
+    machine: Machine
     deadline: float | None = None
     owner: int | None = None
     spot: str | None = None
@@ -73,9 +85,13 @@ class NodeServer:
 
     def __init__(self, options: Options, secret: str) -> None:
         self._options, self._secret = options, secret
-        self._agent, self._files, log = Agent(options.id), Files(options.directory), LogBuffer()
+        self._agent, self._files, log = (
+            Agent(options.id, options.machine),
+            Files(options.machine.directory),
+            LogBuffer(),
+        )
         logging.getLogger().addHandler(log)
-        self.lifetime = Lifetime(self._agent, options.read_spec, options.directory, options.deadline)
+        self.lifetime = Lifetime(self._agent, options.read_spec, options.deadline)
         self._dispatcher = Dispatcher(self._agent, self.lifetime, self._files, log)
         self.app = application(secret)
         self.app.router.add_get("/node/link", self._link, allow_head=False)
@@ -86,7 +102,8 @@ class NodeServer:
         """Serve until the node ends. Raises if its environment could not be built."""
         self._watch_for_the_end()
         if self._options.rented:
-            _log.info("Link-local addresses are %s for rollouts.", "blocked" if protect(NOBODY) else "NOT blocked")
+            blocked = "blocked" if protect(NOBODY) else "NOT blocked"
+            _log.info("Link-local addresses are %s for sandboxed rollouts on the node's own network.", blocked)
         async with listening(self.app, address, self._secret) as url:
             _log.info("Node %s listens at %s.", self._agent.id, url)
             on_listening(url)

@@ -22,8 +22,7 @@ async def copy(origin: Rollout, twin: Rollout) -> str | None:
     assert isinstance(source, GuestServer) and isinstance(target, GuestServer)
     try:
         async with asyncio.timeout(START_TIMEOUT):
-            if (why_not := await source.copy_into(target, origin.id, twin.id)) is not None:
-                return why_not
+            await source.copy_into(target, origin.id, twin.id)
             await target.start()
         if not (origin.state.live and twin.state.live):
             return "it ended meanwhile"

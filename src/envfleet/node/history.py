@@ -10,11 +10,12 @@ import msgspec
 
 from envfleet.errors import FleetError, printable
 from envfleet.guest import contract
+from envfleet.runtimes.box import Box
 from envfleet.runtimes.stdio import Tail
 from envfleet.wire import ids
-from envfleet.wire.messages import Alias, Call
-from envfleet.wire.protocol import unpack
-from envfleet.wire.status import Counts, RecordedCall, RolloutRecord, RolloutSummary, Scores, ToolCounts
+from envfleet.wire.messages import Alias, Call, Closed
+from envfleet.wire.protocol import DONE, pack, unpack
+from envfleet.wire.status import Counts, RecordedCall, ResourceUse, RolloutRecord, RolloutSummary, Scores, ToolCounts
 
 KEPT = 1000  # Of those that ended well, and as many again of the others.
 MAX_CALLS = 100
@@ -45,6 +46,8 @@ class RolloutHistory:
         self.rewards: Scores | None = None
         self.error: FleetError | None = None  # What ended it, or else the last fault that it met.
         self.ended_by: FleetError | None = None
+        self.box: Box | None = None  # Its own, until that is gone and its totals are kept.
+        self._resources: ResourceUse | None = None
         self._tail = tail
         self._log_bytes = 0
 
@@ -75,6 +78,15 @@ class RolloutHistory:
         """The rollout has ended, by this fault or because its owner closed it."""
         self.ended, self.ended_by, self.error = time.time(), fault, fault or self.error
 
+    def keep_totals(self) -> None:
+        """Its box is gone."""
+        if self.box is not None:
+            self._resources, self.box = self.box.totals(), None
+
+    def closed_reply(self) -> bytes:
+        """The packed reply to its `Close`."""
+        return DONE if self._resources is None else pack(Closed(self._resources))
+
     def summary(self, node: str) -> RolloutSummary:
         """Its record without the calls and logs."""
         return RolloutSummary(
@@ -87,6 +99,7 @@ class RolloutHistory:
             recovered=self.recovered,
             rewards=self.rewards,
             call_count=len(self.calls),
+            resources=self.box.totals() if self.box else self._resources,
         )
 
     def record(self, node: str) -> RolloutRecord:

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from envfleet.errors import FleetError, LaunchError, LimitExceeded, RolloutLost
 from envfleet.node.agent import Agent
@@ -23,10 +22,10 @@ _log = logging.getLogger(__name__)
 class Lifetime:
     """What gives the agent its servers, and decides when the node ends. `failure` is why its first build failed."""
 
-    def __init__(self, agent: Agent, read_spec: Callable[[], Spec], directory: Path, deadline: float | None) -> None:
+    def __init__(self, agent: Agent, read_spec: Callable[[], Spec], deadline: float | None) -> None:
         self.spec = read_spec()
         self.failure: FleetError | None = None
-        self._agent, self._read_spec, self._directory, self._deadline = agent, read_spec, directory, deadline
+        self._agent, self._read_spec, self._deadline = agent, read_spec, deadline
         self._born = time.monotonic()
         self._pools: list[Pool] = []
         self._building = asyncio.Lock()
@@ -118,9 +117,12 @@ class Lifetime:
     async def _serve(self, spec: Spec) -> None:
         agent = self._agent
         async with self._building:
-            pool = Pool(spec, self._directory, agent.reporter.load_changed)
+            pool = Pool(spec, agent.machine, agent.reporter.load_changed, agent.shortages.check)
             self._pools = [*(old for old in self._pools if old.servers or old is agent.pool), pool]
-            await pool.start()
+            try:
+                await pool.start(agent.show_progress)
+            finally:
+                agent.show_progress("")
             self.spec = spec
             agent.serve(pool)
         sandbox = pool.runtime.sandbox

@@ -1,77 +1,88 @@
-"""Ends a rollout that takes more than its share of memory, processes or disk."""
+"""Ends a rollout that takes more than its limits, where no cgroup stops it at once."""
 
 import asyncio
-import contextlib
 import time
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
+from weakref import WeakKeyDictionary
 
-from envfleet.errors import FleetError, LimitExceeded
+from envfleet.node import limit_faults
 from envfleet.node.pool import Pool, PooledServer
 from envfleet.system import tree
 
 PERIOD = 0.5
+CROWDED_ABOVE = 0.5  # The part of its time that the average rollout waits for a CPU.
 _DUTY = 20  # A check that took a second is not repeated for twenty.
+
+InUse = list[tuple[Pool, PooledServer]]
+
+
+def in_use(pools: Iterable[Pool]) -> InUse:
+    """The servers that have rollouts."""
+    return [(pool, pooled) for pool in pools for pooled in pool.servers if pooled.rollouts and pooled.removal is None]
 
 
 class LimitChecker:
-    """Measures rollouts now and then. A measurement that is slow is made less often."""
+    """Measures rollouts now and then, and less often if that is slow. `crowded` says that they wait for CPUs."""
 
     def __init__(self) -> None:
+        self.crowded = False
         self._next = {"processes": 0.0, "disk": 0.0}
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._seen: set[PooledServer] = set()
+        self._unnamed: WeakKeyDictionary[PooledServer, int] = WeakKeyDictionary()
+        self._waits: WeakKeyDictionary[PooledServer, tuple[float, float]] = WeakKeyDictionary()
 
     def check(self, pools: Iterable[Pool]) -> None:
         """Start the checks that are due. They run apart, so that a slow walk of the disk holds up no other."""
-        for name, due in self._next.items():
-            if time.monotonic() >= due and name not in self._running:
-                self._running[name] = asyncio.create_task(self._timed(name, list(pools)))
+        servers = in_use(pools)
+        # Many a rollout is over before a second round, and measuring it would cost more than it does.
+        lasting = [(pool, pooled) for pool, pooled in servers if pooled in self._seen]
+        self._seen = {pooled for _, pooled in servers}
+        for name, work, longest_pause in (("processes", self._check_processes, 2), ("disk", self._check_disk, 60)):
+            if time.monotonic() >= self._next[name] and name not in self._running:
+                self._running[name] = asyncio.create_task(self._timed(name, work(lasting), longest_pause))
 
-    async def _timed(self, name: str, pools: list[Pool]) -> None:
+    async def _timed(self, name: str, work: Awaitable[None], longest_pause: float) -> None:
         started = time.monotonic()
         try:
-            for pool in pools:
-                servers = [pooled for pooled in pool.servers if pooled.rollouts and pooled.removal is None]
-                with contextlib.suppress(FleetError):
-                    await (_check_disk if name == "disk" else _check_processes)(pool, servers)
+            await work
         finally:
-            pause = min(max((time.monotonic() - started) * _DUTY, PERIOD), 60 if name == "disk" else 2)
-            self._next[name] = started + pause * 0.9
+            self._next[name] = started + min(max((time.monotonic() - started) * _DUTY, PERIOD), longest_pause) * 0.9
             del self._running[name]
 
+    async def _check_processes(self, servers: InUse) -> None:
+        usages = await asyncio.gather(*(pooled.server.box.usage() for _, pooled in servers))
+        waiting = []
+        for (pool, pooled), usage in zip(servers, usages, strict=True):
+            if pooled.removal is not None or pool.discard_if_struck(pooled):
+                continue
+            self._unnamed[pooled], allowance = usage.unnamed, pool.runtime.allowance
+            waiting.append(self._part_spent_waiting(pooled))
+            if usage.memory > allowance.memory:
+                pool.discard(pooled, limit_faults.over_limit("memory", pool.spec.limits))
+            elif usage.threads > allowance.threads:
+                pool.discard(pooled, limit_faults.over_limit("threads", pool.spec.limits))
+            elif usage.unnamed > _disk_limit(pool):
+                pool.discard(pooled, limit_faults.over_limit("disk", pool.spec.limits))
+        self.crowded = sum(waiting) > len(waiting) * CROWDED_ABOVE
 
-async def _check_processes(pool: Pool, servers: list[PooledServer]) -> None:
-    limits = pool.spec.limits
-    memory: Counter[PooledServer] = Counter()
-    processes: Counter[PooledServer] = Counter()
-    for fork_server in pool.runtime.fork_servers:
-        owners = {
-            each: pooled for pooled in servers for each in pooled.server.processes if each.fork_server is fork_server
-        }
-        if owners:
-            above = limits.memory // len(pool.runtime.fork_servers)
-            usage = await fork_server.measure(list(owners), above)
-            for pooled, (size, count) in zip(owners.values(), usage, strict=True):
-                memory[pooled] += size
-                processes[pooled] += count
-    for pooled in servers:
-        shares = pool.spec.rollouts_per_server
-        if memory[pooled] > limits.memory * shares:
-            pool.discard(
-                pooled, _over("memory", f"{memory[pooled] >> 20:,} MiB of memory", f"{limits.memory >> 20:,} MiB")
-            )
-        elif processes[pooled] > limits.processes * shares:
-            pool.discard(pooled, _over("processes", f"{processes[pooled]:,} processes", f"{limits.processes:,}"))
+    async def _check_disk(self, servers: InUse) -> None:
+        for (pool, pooled), used in zip(servers, await disk_use(servers), strict=True):
+            if pooled.removal is None and used.size + self._unnamed.get(pooled, 0) > _disk_limit(pool):
+                pool.discard(pooled, limit_faults.over_limit("disk", pool.spec.limits))
 
-
-async def _check_disk(pool: Pool, servers: list[PooledServer]) -> None:
-    limit = pool.spec.limits.workspace
-    sizes = await asyncio.to_thread(lambda: [tree.size_on_disk(pooled.folder) for pooled in servers]) if servers else []
-    for pooled, size in zip(servers, sizes, strict=True):
-        if size > limit * pool.spec.rollouts_per_server:
-            pool.discard(pooled, _over("workspace", f"{size >> 20:,} MiB of disk", f"{limit >> 20:,} MiB"))
+    def _part_spent_waiting(self, pooled: PooledServer) -> float:
+        now, waited = time.monotonic(), pooled.server.box.totals().cpu_wait_seconds
+        then, waited_then = self._waits.get(pooled, (0.0, waited))
+        self._waits[pooled] = now, waited
+        return (waited - waited_then) / max(now - then, PERIOD / 2)
 
 
-def _over(key: str, used: str, limit: str) -> LimitExceeded:
-    message = f"The rollout used {used}, over its limit of {limit}, and was ended."
-    return LimitExceeded(message, hint=f"Raise `limits.{key}` in the spec if it needs more.", reason=key)
+async def disk_use(servers: InUse) -> list[tree.DiskUse]:
+    """What each server's named files take."""
+    folders = [pooled.server.box.folder for _, pooled in servers]
+    return await asyncio.to_thread(lambda: [tree.disk_use(folder) for folder in folders]) if folders else []
+
+
+def _disk_limit(pool: Pool) -> int:
+    return pool.spec.limits.workspace * pool.spec.rollouts_per_server

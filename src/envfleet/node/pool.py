@@ -1,45 +1,36 @@
 """A node's servers for one version of the environment: started ahead of need, and replaced when they die."""
 
 import asyncio
-import itertools
 import logging
 import os
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
 from envfleet.errors import FleetError, LaunchError, RolloutLost, SpecError
-from envfleet.guest.contract import NOBODY, Order
-from envfleet.node import workspace
+from envfleet.guest.contract import Order
+from envfleet.isolation.machine import Machine
+from envfleet.node import limit_faults
 from envfleet.runtimes.runtime import Runtime
+from envfleet.runtimes.server import Server
 from envfleet.spec import Spec
-from envfleet.system import tree
 from envfleet.system.tasks import background
 from envfleet.wire.messages import Description
 
 START_TIMEOUT = 300
 MAX_BACKOFF = 30.0
 _log = logging.getLogger(__name__)
-_folder_numbers = itertools.count(1)
 
 
 class PooledServer:
-    """A server with its folder and its rollouts. A twin's has an `origin`, whose folder must outlast it."""
+    """A server with its rollouts."""
 
-    def __init__(self, pool: "Pool", origin: "PooledServer | None" = None) -> None:
-        name = str(next(_folder_numbers))
-        self.folder = f"{pool.runtime.site.boxes}/{name}"
-        os.mkdir(self.folder)
-        for inner in ("workspace", "tmp"):
-            workspace.make_folder(f"{self.folder}/{inner}", pool.owner)
-        self.server = pool.runtime.server(name)
+    def __init__(self, server: Server) -> None:
+        self.server = server
         self.rollouts: dict[str, Callable[[FleetError], None]] = {}  # What ends each of them, by id.
         self.starting: asyncio.Task[None] | None = None
         self.removal: asyncio.Task[None] | None = None
-        self._origin, self._folder_users = origin, 1
-        if origin is not None:
-            origin._folder_users += 1
+        self.suspect = False  # Its node ran out of something while it worked, so nothing more that it says is believed.
 
     @property
     def alive(self) -> bool:
@@ -47,7 +38,7 @@ class PooledServer:
         return self.removal is None and self.server.on_death is not None
 
     def remove(self) -> asyncio.Task[None]:
-        """Start to stop the server and remove its folder. Safe to repeat."""
+        """Start to stop the server and remove its box. Safe to repeat."""
         self.removal = self.removal or background(self._remove())
         return self.removal
 
@@ -55,42 +46,36 @@ class PooledServer:
         if self.starting is not None:
             self.starting.cancel()
         await self.server.stop()
-        if self._folder_users > 1:
-            # A twin's folders are mounted over these, and would be unmounted if these were removed.
-            await asyncio.to_thread(tree.empty, f"{self.folder}/tmp", f"{self.folder}/workspace")
-        pooled: PooledServer | None = self
-        while pooled is not None:
-            pooled._folder_users -= 1
-            if pooled._folder_users:
-                break
-            if not tree.remove_if_empty(f"{pooled.folder}/tmp", f"{pooled.folder}/workspace", pooled.folder):
-                await asyncio.to_thread(tree.remove, pooled.folder)
-            pooled = pooled._origin
 
 
 class Pool:
-    """The servers of one version of the environment. `changed` is called when `room` may have changed."""
+    """The servers of one version of the environment.
 
-    def __init__(self, spec: Spec, directory: Path, changed: Callable[[], None]) -> None:
-        self.spec, self.runtime = spec, Runtime(spec, directory)
+    `changed` is called when `room` may have changed, and `check_node` before anything that a server says is believed.
+    """
+
+    def __init__(
+        self, spec: Spec, machine: Machine, changed: Callable[[], None], check_node: Callable[[], None]
+    ) -> None:
+        self.spec, self.runtime = spec, Runtime(spec, machine)
         self.shared = spec.rollouts_per_server > 1
         self.orders: dict[str, Order] = {}
         self.overlaps = False  # Whether any tool's calls may run beside others.
         self.hosted = False  # Whether the environment is one of another framework's, with a protocol of its own.
         self.owner: int | None = None
         self.servers: set[PooledServer] = set()
-        self._changed = changed
+        self._changed, self._check_node = changed, check_node
         self._available: deque[PooledServer] = deque()  # Those that can take a rollout, oldest first.
         self._starts = asyncio.Semaphore(max(4, 2 * (os.cpu_count() or 1)))
         self._failures, self._failed = 0, 0.0
         self._backoff: asyncio.TimerHandle | None = None
         self._retired = False
 
-    async def start(self) -> None:
+    async def start(self, progress: Callable[[str], None]) -> None:
         """Build the environment and try one server. Raises with the cause if that fails."""
         try:
-            await self.runtime.prepare()
-            self.owner = NOBODY if self.runtime.sandbox.namespaces and os.geteuid() == 0 else None
+            await self.runtime.prepare(progress)
+            self.owner = self.runtime.allowance.owner
             self.description: Description = await self._describe()
             await asyncio.gather(*(fork_server.ready() for fork_server in self.runtime.fork_servers))
         except BaseException as error:
@@ -115,15 +100,28 @@ class Pool:
             return min(self._available, key=lambda pooled: len(pooled.rollouts))
         return self._available.popleft() if self._available else self._launch()
 
-    def make_twin(self, origin: PooledServer) -> PooledServer:
-        """A server with no process, for `origin` to be copied into."""
-        twin = PooledServer(self, origin)
+    def make_twin(self) -> PooledServer:
+        """A server with no process, for another to be copied into."""
+        twin = PooledServer(self.runtime.server())
         self.servers.add(twin)
         return twin
 
     def watch(self, pooled: PooledServer) -> None:
-        """From now on, end a server's rollouts if it dies."""
-        pooled.server.on_death = lambda error: self.discard(pooled, error)
+        """From now on, end a server's rollouts if it dies, or if its box is refused anything."""
+
+        def is_believed() -> bool:
+            if pooled.rollouts and pooled.removal is None and not self.discard_if_struck(pooled):
+                self._check_node()
+            return pooled.removal is None and not pooled.suspect
+
+        pooled.server.on_death = lambda error: self.discard(pooled, self._strike(pooled) or error)
+        pooled.server.is_believed = is_believed
+
+    def discard_if_struck(self, pooled: PooledServer) -> bool:
+        """End a server whose box has been refused anything, since that may show in any result. Says whether it was."""
+        if (fault := self._strike(pooled)) is not None:
+            self.discard(pooled, fault)
+        return fault is not None
 
     def leave(self, pooled: PooledServer, rollout: str, stuck: bool) -> asyncio.Task[None] | None:
         """Take an ended rollout off its server. If the server is to go with it, give the task that removes it.
@@ -173,15 +171,23 @@ class Pool:
         await self.runtime.close()
 
     async def _describe(self) -> Description:
-        pooled = PooledServer(self)
+        pooled = PooledServer(self.runtime.server())
         try:
             async with asyncio.timeout(START_TIMEOUT):
                 await pooled.server.start()
                 return await self.runtime.describe(pooled.server)
         except TimeoutError:
             raise _too_slow(pooled) from None
+        except FleetError as error:
+            raise self._strike(pooled) or error from None
+        except OSError as error:
+            raise RolloutLost(f"Its box could not be made: {error}.", reason="no_workspace") from None
         finally:
             await asyncio.shield(pooled.remove())
+
+    def _strike(self, pooled: PooledServer) -> FleetError | None:
+        strike = pooled.server.box.strike()
+        return None if strike is None else limit_faults.of_strike(strike, self.spec.limits)
 
     def _remove(self, pooled: PooledServer) -> asyncio.Task[None]:
         if pooled.removal is None:
@@ -212,7 +218,7 @@ class Pool:
                 self._backoff = asyncio.get_running_loop().call_later(5, self._resume)
 
     def _launch(self) -> PooledServer:
-        pooled = PooledServer(self)
+        pooled = PooledServer(self.runtime.server())
         self.servers.add(pooled)
         self.watch(pooled)
         pooled.starting = background(self._start(pooled))

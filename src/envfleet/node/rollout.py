@@ -21,7 +21,7 @@ from envfleet.system import tree
 from envfleet.system.tasks import background
 from envfleet.wire import messages
 from envfleet.wire.access import as_fleet_error
-from envfleet.wire.protocol import DONE, Respond, pack, refuse, timer_seconds
+from envfleet.wire.protocol import Respond, pack, refuse, timer_seconds
 from envfleet.wire.status import ToolCounts
 from envfleet.wire.values import printable_all
 
@@ -83,9 +83,11 @@ class Rollout:
         self.id, self.pool, self.pooled, self.history = history.id, pool, server, history
         self.state: state.RolloutState[_Operation] = state.RolloutState(self.id, pool.shared)
         inner = f"/{next(_folder_numbers)}" if pool.shared else ""
+        box = server.server.box
         self.workspace = workspace.Workspace(
-            f"{server.folder}/workspace{inner}", server.server.workspace + inner, pool.owner, made=not pool.shared
+            f"{box.folder}/workspace{inner}", box.workspace + inner, pool.owner, made=not pool.shared
         )
+        history.box = None if pool.shared else box
         self.replies = Replies(node.large_replies)
         self.transfers = 0
         self._node = node
@@ -209,9 +211,10 @@ class Rollout:
                 self._clean(action.stuck)
             case state.FreeSlot():
                 self.replies.clear()
+                self.history.keep_totals()
                 self._node.free_slot(self)
                 for respond in self._closers:
-                    respond(True, DONE)
+                    respond(True, self.history.closed_reply())
             case state.Cancel(operation) if operation.work is not None:
                 operation.work.cancel()
             case state.Interrupt(operation, since):

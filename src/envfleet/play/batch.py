@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+import msgspec
+
 from envfleet import faults
 from envfleet.client import Fleet, Rollout
+from envfleet.client.admin import resources_of
 from envfleet.defaults import SLOT_WAIT
 from envfleet.errors import FleetError, RolloutLost, WorkspaceError, to_wire
 from envfleet.play.players import Player, Transcript
@@ -78,6 +81,7 @@ class Batch:
         if rollout is not None:
             row.update({"rollout": rollout.id, "node": rollout.node, "recovered": rollout.recoveries > 0})
             row.update({"observation": rollout.observation, "logs": list(rollout.logs)})
+            row["resources"] = msgspec.to_builtins(resources_of(rollout))
         tools = sum(message.get("running", 0.0) for message in transcript.messages if message["role"] == "tool")
         timings = {"open": granted - began, "model": transcript.model_seconds, "tools": tools, **row["timings"]}
         timings["total"] = time.monotonic() - began
@@ -164,6 +168,7 @@ def _blank_row(job: Job, model: str | None) -> ResultRow:
         "node": None,
         "model": model,
         "usage": None,
+        "resources": None,
         "task_digest": job.task.digest(),
         "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "timings": {"reward": 0.0},

@@ -46,6 +46,7 @@ class ResultRow(TypedDict):
     node: str | None
     model: str | None
     usage: dict[str, int] | None
+    resources: NotRequired[dict[str, float] | None]
     task_digest: str
     started: str
     timings: dict[str, float]

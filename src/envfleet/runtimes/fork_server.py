@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +19,10 @@ import msgspec
 
 from envfleet.errors import LaunchError, RolloutLost
 from envfleet.guest import contract
+from envfleet.isolation.cgroups import Cgroups
+from envfleet.isolation.network.networks import Networks
 from envfleet.pending import Pending
+from envfleet.runtimes.box import Program
 from envfleet.runtimes.rpc import RpcProcess
 from envfleet.runtimes.stdio import Tail, encode
 from envfleet.system.home import write_atomically
@@ -29,18 +33,7 @@ _BOOT = (
     "import sys; sys.path[:1] = [sys.argv.pop()] + [p for p in sys.path[:1] if p]\n"
     f"from {contract.FORK_SERVER_MODULE} import main; main()"
 )
-_box_numbers = itertools.count(1)
-
-
-@dataclass
-class Program:
-    """What a fork server's servers run, and the Python and variables that the fork server itself starts with."""
-
-    name: str
-    python: list[str]
-    env: dict[str, str]
-    entrypoint: contract.Entrypoint
-    imports_file: Path | None = None  # Where what it imports is remembered.
+_tree_numbers = itertools.count(1)
 
 
 @dataclass
@@ -51,26 +44,39 @@ class Site:
     folder: Path
     boxes: Path
     sandbox: contract.SandboxConfig | None
+    cgroups: Cgroups | None = None
+    networks: Networks | None = None  # None where boxes have their node's network.
     notes: list[str] = field(default_factory=list)
 
 
 class ForkedProcess(RpcProcess):
-    """The main process of a box that a fork server made."""
+    """The main process of a tree that a fork server made. `totals` are as they were last heard."""
 
     def __init__(self, fork_server: "ForkServer", tail: Tail) -> None:
         super().__init__(tail)
-        self.fork_server, self.box = fork_server, next(_box_numbers)
+        self.fork_server, self.tree = fork_server, next(_tree_numbers)
+        self.totals = contract.Totals(cpu_seconds=0.0, cpu_wait_seconds=0.0, peak_memory=0)
+
+    async def measure(self, exact_above: int | None) -> contract.Measured | None:
+        """What it holds with all that it started, or None once it has ended."""
+        with contextlib.suppress(RolloutLost):
+            instruction = contract.Measure(do="measure", tree=self.tree, exact_above=exact_above)
+            measured: contract.Measured | None = await self.fork_server.ask(instruction)
+            if measured is not None and not self.gone.done():
+                self.totals = measured["totals"]
+            return measured
+        return None
 
     def kill(self) -> None:
         if not self.gone.done():
-            self.fork_server.send({"do": "kill", "box": self.box})
+            self.fork_server.send({"do": "kill", "tree": self.tree})
 
     def interrupt(self, since: float, *, signal_it: bool, done: Callable[[], None]) -> None:
         def finished(answer: asyncio.Future[Any]) -> None:
             answer.exception()  # A fork server that has ended can touch nothing any more, which serves as well.
             done()
 
-        instruction = contract.Interrupt(do="interrupt", box=self.box, since=since, signal=signal_it)
+        instruction = contract.Interrupt(do="interrupt", tree=self.tree, since=since, signal=signal_it)
         self.fork_server.ask(instruction).add_done_callback(finished)
 
 
@@ -104,32 +110,33 @@ class ForkServer:
             await asyncio.wait([starting])
         starting.result()
 
-    async def spawn(self, folder_name: str, tail: Tail) -> ForkedProcess:
-        """Start the program in a new box, with this folder of the node's. The first one records its imports."""
-        await self.ready()
-        process, record = self._new_process(tail), self._must_record
-        self._must_record = False
+    def spawn(self, folder: str, cgroup: str, network: int | None, tail: Tail) -> ForkedProcess:
+        """Start the program in a box, once it is `ready`. The first one records its imports."""
+        with contextlib.ExitStack() as unsent:
+            networks = [] if network is None else [os.dup(network)]
+            for descriptor in networks:
+                unsent.callback(os.close, descriptor)
+            process = self._new_process(tail)
+            unsent.pop_all()
+        record, self._must_record = self._must_record, False
         descriptors = list(process.their_ends)
         if record:
             self._recorder, theirs = socket.socketpair()
             descriptors.append(theirs.detach())
         copyable = self.program.entrypoint["kind"] == "guest" and sys.platform == "linux"
-        spawn = contract.Spawn(do="spawn", box=process.box, folder=folder_name, record=record, copyable=copyable)
-        self.send(spawn, descriptors)
-        return process
-
-    async def prepare_twin(self, origin: ForkedProcess, folder_name: str, tail: Tail) -> ForkedProcess:
-        """The process that `origin` is about to be copied into."""
-        process = self._new_process(tail)
-        await self.ask(
-            {"do": "twin", "box": process.box, "origin": origin.box, "folder": folder_name}, process.their_ends
+        spawn = contract.Spawn(
+            do="spawn", tree=process.tree, folder=folder, cgroup=cgroup, record=record, copyable=copyable
         )
+        self.send(spawn, descriptors + networks)
         return process
 
-    async def measure(self, processes: list[ForkedProcess], exact_above: int) -> list[tuple[int, int]]:
-        """The bytes of memory and the number of processes in the box of each."""
-        usage = await self.ask({"do": "measure", "boxes": [each.box for each in processes], "exact_above": exact_above})
-        return [(memory, count) for memory, count in usage]
+    def prepare_twin(
+        self, origin: ForkedProcess, folder: str, cgroup: str, reply_socket: socket.socket, tail: Tail
+    ) -> tuple[ForkedProcess, asyncio.Future[Any]]:
+        """The process that `origin` is about to be copied into, and a future that is done when that may begin."""
+        process = self._new_process(tail)
+        twin = contract.PrepareTwin(do="twin", tree=process.tree, origin=origin.tree, folder=folder, cgroup=cgroup)
+        return process, self.ask(twin, [*process.their_ends, reply_socket.detach()])
 
     async def learn(self, schemas: list[Any]) -> None:
         """Ask the first server what it has imported, and load that for all later ones. A failure only costs speed."""
@@ -164,7 +171,7 @@ class ForkServer:
         return answer
 
     async def close(self) -> None:
-        """End the fork server and all of its boxes."""
+        """End the fork server and all that it started."""
         if self._starting is not None and self._starting is not asyncio.current_task():
             self._starting.cancel()
         if (control := self._control) is not None:
@@ -179,7 +186,7 @@ class ForkServer:
 
     def _new_process(self, tail: Tail) -> ForkedProcess:
         process = ForkedProcess(self, tail)
-        self._processes[process.box] = process
+        self._processes[process.tree] = process
         return process
 
     async def _start(self) -> None:
@@ -202,14 +209,18 @@ class ForkServer:
         self._control, self._output, self._inbox = ours, reader, b""
         self._loop.add_reader(ours.fileno(), self._read)
         self._loop.add_reader(reader, self._read_output)
+        user_namespace = site.networks.user_namespace if site.networks else None
         configure = contract.ConfigureForkServer(
             do="configure",
             entrypoint=self.program.entrypoint,
             folder=str(site.folder),
             boxes=str(site.boxes),
             sandbox=site.sandbox,
+            joins_user_namespace=user_namespace is not None,
+            cgroup_members_file=site.cgroups.members_file if site.cgroups else "",
         )
-        if trouble := await self.ask(configure):
+        handles = [user_namespace, *(site.cgroups.handles if site.cgroups else [])]
+        if trouble := await self.ask(configure, [os.dup(each) for each in handles if each is not None]):
             self._ended()
             raise LaunchError(trouble, reason="sandbox")
         await self._preload()
@@ -275,9 +286,11 @@ class ForkServer:
                 if not (answer := self._answers.pop(event["id"])).done():
                     answer.set_result(event["answer"])
             elif event["event"] == "exited":
-                self._processes[event["box"]].exited(event["code"])
+                self._processes[event["tree"]].exited(event["code"])
             else:
-                self._processes.pop(event["box"]).gone.set_result(None)
+                process = self._processes.pop(event["tree"])
+                process.totals = event.get("totals", process.totals)
+                process.gone.set_result(None)
 
     def _ended(self) -> None:
         if (control := self._control) is not None:
@@ -288,7 +301,8 @@ class ForkServer:
                 self._loop.remove_reader(descriptor)
             os.close(self._output)
             control.close()
-            self._child.kill()
+            with contextlib.suppress(OSError):
+                os.killpg(self._child.pid, signal.SIGKILL)
             self._child.communicate()
         while self._outbox:
             for descriptor in self._outbox.popleft()[1]:

@@ -29,6 +29,8 @@ class RpcProcess(ABC):
         self.tail = tail
         self.on_death: Callable[[RolloutLost], None] = _ignore
         self.on_request: Callable[[JsonLine], object] = _ignore
+        # Asked after output is read, and before any of it is acted on. If it says no, that output is dropped.
+        self.is_believed: Callable[[], bool] = _always
         self.death: RolloutLost | None = None
         self.code: int | None = None
         # Whether an error that names no request fails all that wait. Some servers answer a notification with one.
@@ -61,6 +63,11 @@ class RpcProcess(ABC):
     @abstractmethod
     def interrupt(self, since: float, *, signal_it: bool, done: Callable[[], None]) -> None:
         """Kill what it started after the monotonic time `since`, and perhaps signal it. Then call `done`."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request waits for its reply."""
+        return bool(self._pending)
 
     def request(self, message: Mapping[str, Any], on_reply: OnReply) -> int:
         """Send a message under a new id, and give that id."""
@@ -111,6 +118,7 @@ class RpcProcess(ABC):
         self.code, self.death = code, RolloutLost(message, reason="server_died")
         self.on_death(self.death)
         self.on_death = self.on_request = _ignore
+        self.is_believed = _always
         for on_reply in self._pending.take_all():
             on_reply(copy_of(self.death))
 
@@ -146,7 +154,9 @@ class RpcProcess(ABC):
         return bool(data)
 
     def _read_output(self) -> bool:
-        for message in self._lines.feed(data := self._read(self._out)):
+        if (data := self._read(self._out)) and not self.is_believed():
+            return True
+        for message in self._lines.feed(data):
             if isinstance(message, stdio.Overlong):
                 limit = f"The result is over the limit of {MAX_MESSAGE >> 20} MiB."
                 self._settle(message.id, LimitExceeded(limit, hint="Have the tool write a file.", reason="size"))
@@ -181,6 +191,10 @@ def bad_reply(why: str) -> FleetError:
     """The fault of a request whose reply makes no sense."""
     hint = "`envfleet logs NAME --rollout ID` has the server's output."
     return FleetError(f"The server's reply could not be read: {why.rstrip('.')}.", hint=hint, reason="bad_reply")
+
+
+def _always() -> bool:
+    return True
 
 
 def _ignore(_: object) -> None:

@@ -3,18 +3,22 @@
 import asyncio
 import hashlib
 import os
-import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from envfleet.errors import LaunchError, RolloutLost, SpecError
+from envfleet.errors import LaunchError, SpecError
 from envfleet.guest import contract
-from envfleet.runtimes import build, detect
-from envfleet.runtimes.fork_server import ForkServer, Program, Site
+from envfleet.isolation.machine import Machine
+from envfleet.isolation.network.access import rules_here
+from envfleet.isolation.network.networks import Networks
+from envfleet.runtimes import build, detect, trial
+from envfleet.runtimes.box import Box, Program
+from envfleet.runtimes.fork_server import ForkServer, Site
+from envfleet.runtimes.forked_box import Allowance, ForkedBox
 from envfleet.runtimes.mcp import commands, config
 from envfleet.runtimes.mcp.server import McpFolderServer
 from envfleet.runtimes.server import GuestServer, Server, checked
-from envfleet.runtimes.stdio import Tail
 from envfleet.spec import Spec
 from envfleet.system.home import home
 from envfleet.wire.messages import Description
@@ -25,55 +29,71 @@ from envfleet.wire.values import printable_all
 BENCHMAX_PACKAGES = ("fastmcp~=2.12.0", "pydantic<2.14", "pyyaml", "psutil", "expt-logger")
 _INHERITED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "SHELL", "TERM", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_TRIALS = 3
+# Room in `limits.processes` for the server itself, its shell's guard and a fork's helpers.
+_OWN_THREADS = 4
+_MAX_SHARED_THREADS = 256  # As the guest has it.
 
 
 class Runtime:
     """One version of an environment on one node: its build, its sandbox and the fork servers that make its servers."""
 
-    def __init__(self, spec: Spec, directory: Path) -> None:
-        """`directory` is the node's own, and holds `boxes`."""
-        self.spec, self._directory = spec, directory
+    def __init__(self, spec: Spec, machine: Machine) -> None:
+        self.spec, self._machine, self._directory = spec, machine, machine.directory
         self.fingerprint = ""
         self.sandbox = SandboxStatus(namespaces=False, network=True, reason="the spec says `sandbox: none`")
+        self.sandbox.own_network, self.sandbox.cgroups = False, machine.cgroups.version if machine.cgroups else "none"
         self.notes: list[str] = []
-        self._tools: dict[str, ForkServer] = {}
-        self._guest: ForkServer | None = None
+        self._tools: dict[str, Program] = {}
+        self._guest: Program | None = None
+        self._fork_servers: dict[Program, ForkServer] = {}
+        self._networks: Networks | None = None
 
     @property
     def fork_servers(self) -> list[ForkServer]:
         """One for each MCP server, and one for the environment's Python code."""
-        return [*self._tools.values(), *([self._guest] if self._guest else [])]
+        return list(self._fork_servers.values())
 
-    async def prepare(self) -> None:
+    @property
+    def allowance(self) -> Allowance:
+        """What one server may hold, which on a shared one is its rollouts' limits together."""
+        limits, rollouts = self.spec.limits, self.spec.rollouts_per_server
+        threads = limits.processes * rollouts + _OWN_THREADS + min(rollouts - 1, _MAX_SHARED_THREADS)
+        owner = contract.NOBODY if self.sandbox.namespaces and os.geteuid() == 0 else None
+        return Allowance(limits.memory * rollouts, threads, owner)
+
+    async def prepare(self, progress: Callable[[str], None]) -> None:
         """Recognise and build the environment, and start its fork servers. Raises with the cause if that fails."""
         spec, variables = self.spec, _variables(self.spec)
         entries, guest, needs = self._recognise(spec.env)
-        await self._try_sandbox()
+        await self._try_isolation()
         built = await build.build(spec.env, needs, variables)
         self.fingerprint = built.fingerprint
         env = self._environment(built.venv) | variables
         package = await build.guest_package(built.venv)
         shown = {built.folder, package, *build.needed_by(built.venv)}
-        programs = {
+        self._tools = {
             entry.name: await commands.program_for(entry.placed(built.folder, variables), built, env, shown)
             for entry in entries
         }
         sandbox = self._sandbox_config(shown) if self.sandbox.namespaces else None
-        self.site = Site(package, built.folder, self._directory / "boxes", sandbox, self.notes)
-        self._tools = {name: self._fork_server(program) for name, program in programs.items()}
+        cgroups, boxes = self._machine.cgroups, self._directory / "boxes"
+        self.site = Site(package, built.folder, boxes, sandbox, cgroups, self._networks, self.notes)
         if guest:
             cwd = str(built.folder) if entries else ""
             entrypoint = contract.GuestProgram(kind="guest", module=guest, shared=spec.rollouts_per_server > 1, cwd=cwd)
             name = "reward_fn.py" if entries else "The environment"
-            self._guest = self._fork_server(Program(name, [f"{built.venv}/bin/python"], env, entrypoint))
+            # multiprocessing passes -P on, so that no worker of its looks for modules in the workspace.
+            self._guest = Program(name, [f"{built.venv}/bin/python", "-P"], env, entrypoint)
+        programs = [*self._tools.values(), *([self._guest] if self._guest else [])]
+        self._fork_servers = {program: self._fork_server(program) for program in programs}
         await asyncio.gather(*(fork_server.ready() for fork_server in self.fork_servers))
 
-    def server(self, folder_name: str) -> Server:
-        """A new server, not yet started, in this folder under `boxes`."""
+    def server(self) -> Server:
+        """A new server in a new box, neither of them started. Raises OSError if the box's folders cannot be made."""
+        box: Box = ForkedBox(self.site, self._fork_servers, self.allowance)
         if self._tools or self._guest is None:
-            return McpFolderServer(self.site, folder_name, self._tools, self._guest)
-        return GuestServer(self.site, folder_name, self._guest)
+            return McpFolderServer(box, self._tools, self._guest)
+        return GuestServer(box, self._guest)
 
     async def describe(self, first: Server) -> Description:
         """Ask a first server for the environment's tools. It also shows the fork servers what to preload."""
@@ -87,6 +107,8 @@ class Runtime:
     async def close(self) -> None:
         """End the fork servers, and so every server."""
         await asyncio.gather(*(fork_server.close() for fork_server in self.fork_servers))
+        if self._networks is not None:
+            await self._networks.close()
 
     def _recognise(self, folder: Path) -> tuple[list[config.Entry], str, build.Needs]:
         """The MCP servers, the guest module that runs the Python side, and the packages to assume."""
@@ -131,54 +153,58 @@ class Runtime:
             "hidden": sorted(str(path.resolve()) for path in hidden),
             "stage": str(self._directory / "stage"),
             "boxes": str(self._directory / "boxes"),
-            "network": self.spec.network,
-            "processes": self.spec.limits.processes * self.spec.rollouts_per_server,
+            "own_network": self._networks is not None,
+            # A namespace's ids are its twins' too, and are polled below this cap, hence the room.
+            "max_threads": 0 if self._machine.cgroups else min(8 * self.allowance.threads + 1000, 2**22),
         }
 
-    async def _try_sandbox(self) -> None:
-        if self.spec.sandbox != "none":
-            reason = await self._sandbox_trouble() if sys.platform == "linux" else "namespaces need Linux"
-            self.sandbox = SandboxStatus(
-                namespaces=not reason, network=self.spec.network or bool(reason), reason=reason
-            )
-            if reason and self.spec.sandbox == "required":
-                raise LaunchError(
-                    f"The spec requires a sandbox, and this machine allows none: {reason}.",
-                    hint="Run as root, allow user namespaces, or set `sandbox: auto`.",
-                    reason="sandbox",
-                )
-        if not self.spec.network and self.sandbox.network:
+    async def _try_isolation(self) -> None:
+        """Find out what this machine allows, and note what is therefore not in force."""
+        spec, sandbox, cgroups = self.spec, self.sandbox, self._machine.cgroups
+        if spec.sandbox != "none":
+            sandbox.reason = await self._sandbox_trouble() if sys.platform == "linux" else "namespaces need Linux"
+            sandbox.namespaces = not sandbox.reason
+        if not spec.network and not sandbox.namespaces:
             self.notes.append("`network: false` is not in force, since there is no sandbox.")
+        if spec.sandbox != "none" and not sandbox.namespaces:
+            hint = "Run as root, or allow user namespaces."
+            self._do_without("a sandbox", str(sandbox.reason), "Rollouts share the node's files and ports", hint)
+        if sandbox.namespaces and spec.network != "host":
+            await self._try_networks()
+        if cgroups is None:
+            self.notes.append(
+                f"There are no cgroups ({self._machine.why_no_cgroups}), so limits are checked only twice a second, "
+                "and the CPU is not shared equally. Run as root, or under `systemd-run --user --scope`."
+            )
+        elif "cpu" not in cgroups.tops:
+            self.notes.append("This user's cgroups have no cpu controller, so the CPU is not shared equally.")
+
+    async def _try_networks(self) -> None:
+        spec = self.spec
+        try:
+            rules = await asyncio.to_thread(rules_here, spec.node_ports, self._machine.services_since)
+            self._networks = Networks(rules if spec.network else None)
+            await self._networks.try_out()
+        except OSError as error:
+            if self._networks is not None:
+                await self._networks.close()
+            self._networks = None
+            effect = "Rollouts share the node's ports, and can reach all that it can"
+            hint = "Let this user open /dev/net/tun and set up a network namespace, or set `network: host`."
+            self._do_without("a network for each rollout", str(error), effect, hint)
+        else:
+            self.sandbox.own_network, self.sandbox.network = True, bool(spec.network)
+
+    def _do_without(self, what: str, why: str, effect: str, hint: str) -> None:
+        if self.spec.sandbox == "required":
+            message = f"The spec requires a sandbox, and this machine does not allow {what}: {why}."
+            raise LaunchError(message, hint=f"{hint} `sandbox: auto` goes on without.", reason="sandbox")
+        self.notes.append(f"{effect}, since this machine does not allow {what} ({why}). {hint}")
 
     async def _sandbox_trouble(self) -> str:
-        """Why this machine allows no sandbox, or "" if it does. It is found out by making one."""
-        package, boxes = await build.guest_package(None), self._directory / "boxes"
-        for name in ("workspace", "tmp"):
-            (boxes / "trial" / name).mkdir(parents=True, exist_ok=True)
-        site = Site(package, package, boxes, self._sandbox_config({package, Path(build.BASE_PYTHON).parent.parent}))
-        try:
-            for _ in range(_TRIALS):
-                entrypoint = contract.ExecProgram(kind="exec", argv=["true"], env={})
-                fork_server = ForkServer(Program("a trial", [build.BASE_PYTHON, "-S"], {}, entrypoint), site)
-                try:
-                    process = await fork_server.spawn("trial", Tail())
-                    await asyncio.wait([process.gone])
-                except LaunchError as refusal:
-                    return refusal.message
-                except RolloutLost as error:
-                    if "Traceback" in error.message:
-                        return error.message.rpartition("\n")[2]
-                    continue
-                finally:
-                    await fork_server.close()
-                # A trial that was merely killed says nothing of what the machine allows.
-                if process.code == 0:
-                    return ""
-                if process.code is not None and process.code > 0:
-                    return process.tail.text().strip().rpartition("\n")[2] or str(process.death)
-        finally:
-            shutil.rmtree(boxes / "trial", ignore_errors=True)
-        raise LaunchError(f"A trial of the sandbox was killed {_TRIALS} times.", hint="Is the machine out of memory?")
+        package = await build.guest_package(None)
+        config = self._sandbox_config({package, Path(build.BASE_PYTHON).parent.parent})
+        return await trial.sandbox_trouble(Site(package, package, self._directory / "boxes", config))
 
 
 def _variables(spec: Spec) -> dict[str, str]:

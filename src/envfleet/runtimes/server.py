@@ -1,6 +1,5 @@
 """A server: the processes that play one slot, or several that share them."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +8,8 @@ import msgspec
 
 from envfleet.errors import FleetError, RolloutLost, from_wire
 from envfleet.guest import contract
-from envfleet.runtimes.fork_server import ForkedProcess, ForkServer, Site
+from envfleet.runtimes.box import Box, Program
+from envfleet.runtimes.forked_box import ForkedBox
 from envfleet.runtimes.rpc import JsonLine, RpcProcess, bad_reply
 from envfleet.runtimes.stdio import Tail
 
@@ -46,22 +46,26 @@ class Work(ABC):
 
 
 class Server(ABC):
-    """One environment's processes in one folder of the node.
+    """One environment's processes in one box.
 
     `closes` says that the environment has something to do when a rollout closes, and `copies` that it can be forked.
     One that `makes_workspaces` does so for the rollouts that share it.
+    `is_believed` is asked before anything that its processes say is acted on.
     """
 
     closes = copies = makes_workspaces = False
 
-    def __init__(self, site: Site, folder_name: str) -> None:
-        self.folder_name = folder_name
-        # Its workspace as its own processes name it.
-        self.workspace = contract.WORKSPACE if site.sandbox else f"{site.boxes}/{folder_name}/workspace"
+    def __init__(self, box: Box) -> None:
+        self.box = box
         self.tail = Tail()
-        self.processes: list[ForkedProcess] = []
+        self.processes: list[RpcProcess] = []
         self.on_death: Callable[[RolloutLost], None] | None = None
-        self._stopped = False
+        self.is_believed: Callable[[], bool] | None = None
+
+    @property
+    def busy(self) -> bool:
+        """Whether it is in a request."""
+        return any(process.busy for process in self.processes)
 
     @abstractmethod
     async def start(self) -> None:
@@ -80,23 +84,17 @@ class Server(ABC):
         """Drop an idle rollout's state, in place of a `Close` that would do nothing else."""
 
     async def stop(self) -> None:
-        """Kill its processes, and return when they are gone."""
-        self._stopped, self.on_death = True, None
-        for process in self.processes:
-            process.kill()
-        for process in self.processes:
-            if not process.gone.done():
-                await asyncio.wait([process.gone])
+        """Kill its box, and return when nothing of that is left."""
+        self.on_death = self.is_believed = None
+        await self.box.kill()
 
-    async def _spawn(self, fork_server: ForkServer) -> ForkedProcess:
-        await fork_server.ready()
-        if self._stopped:
-            raise RolloutLost("The server was stopped.", reason="server_died")
-        return self._own(await fork_server.spawn(self.folder_name, self.tail))
+    async def _run(self, program: Program) -> RpcProcess:
+        return self._own(await self.box.run(program, self.tail))
 
-    def _own(self, process: ForkedProcess) -> ForkedProcess:
+    def _own(self, process: RpcProcess) -> RpcProcess:
         self.processes.append(process)
         process.on_death = self._died
+        process.is_believed = lambda: self.is_believed is None or self.is_believed()
         return process
 
     def _died(self, error: RolloutLost) -> None:
@@ -126,13 +124,14 @@ class GuestServer(Server):
 
     makes_workspaces = True
 
-    def __init__(self, site: Site, folder_name: str, fork_server: ForkServer) -> None:
-        super().__init__(site, folder_name)
-        self._fork_server = fork_server
+    def __init__(self, box: Box, program: Program) -> None:
+        super().__init__(box)
+        self._program = program
 
     async def start(self) -> None:
         if not self.processes:
-            await self._spawn(self._fork_server)
+            await self.box.start()
+            await self._run(self._program)
         abilities = checked(await ask_guest(self.processes[0], {"method": "hello"}), contract.Abilities)
         self.closes, self.copies = abilities["closes"], abilities["copies"]
 
@@ -145,16 +144,22 @@ class GuestServer(Server):
     def forget(self, rollout: str) -> None:
         self.processes[0].send({"forget": rollout})
 
-    async def copy_into(self, twin: "GuestServer", rollout: str, twin_rollout: str) -> str | None:
-        """Copy this server's process into `twin`. Returns None, or the reason why it cannot be copied."""
-        process = twin._own(await self._fork_server.prepare_twin(self.processes[0], twin.folder_name, twin.tail))
-        if process.death is not None:
-            return process.death.message
+    async def copy_into(self, twin: "GuestServer", rollout: str, twin_rollout: str) -> None:
+        """Copy this server's process into `twin`. Raises a `FleetError` or an OSError with why it cannot be copied."""
+        assert isinstance(self.box, ForkedBox) and isinstance(twin.box, ForkedBox)
         request = contract.Copy(
-            method="copy", rollout=rollout, workspace=self.workspace, twin=twin_rollout, twin_workspace=twin.workspace
+            method="copy",
+            rollout=rollout,
+            workspace=self.box.workspace,
+            twin=twin_rollout,
+            twin_workspace=twin.box.workspace,
         )
-        why_not = await ask_guest(self.processes[0], request)
-        return None if why_not is None else str(why_not)
+
+        async def copy() -> None:
+            if (why_not := await ask_guest(self.processes[0], request)) is not None:
+                raise FleetError(str(why_not), reason="uncopied")
+
+        twin._own(await twin.box.copy_from(self.box, twin.tail, copy))
 
 
 async def ask_guest(process: RpcProcess, request: contract.ServerRequest) -> Any:

@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import subprocess
+from typing import NamedTuple
 
 
 def exists(path: str) -> bool:
@@ -43,14 +44,41 @@ def empty(*folders: str) -> None:
                     os.unlink(entry.path)
 
 
-def size_on_disk(path: str) -> int:
-    """The bytes that a folder takes. An entry with no blocks counts as one."""
-    total, queue = 0, [path]
+class DiskUse(NamedTuple):
+    """The bytes that a folder takes, and how many entries it holds."""
+
+    size: int
+    files: int
+
+
+def disk_use(path: str) -> DiskUse:
+    """What a folder takes. An entry with no blocks counts as one, and a file with several names counts once."""
+    size, files, queue = 0, 0, [path]
+    linked: set[int] = set()
     while queue:
-        with contextlib.suppress(OSError), os.scandir(queue.pop()) as entries:
-            for entry in entries:
-                details = entry.stat(follow_symlinks=False)
-                total += max(details.st_blocks * 512, 512)
-                if stat.S_ISDIR(details.st_mode):
-                    queue.append(entry.path)
-    return total
+        try:
+            with os.scandir(queue.pop()) as entries:
+                for entry in entries:
+                    with contextlib.suppress(FileNotFoundError):
+                        details = entry.stat(follow_symlinks=False)
+                        size += 512 if details.st_ino in linked else max(details.st_blocks * 512, 512)
+                        files += 1
+                        if stat.S_ISDIR(details.st_mode):
+                            queue.append(entry.path)
+                        elif details.st_nlink > 1:
+                            linked.add(details.st_ino)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:  # A folder without permissions, or a path too long for the kernel.
+            size = max(size, _size_by_du(path))
+            break
+    return DiskUse(size, files)
+
+
+def _size_by_du(path: str) -> int:
+    """In a user namespace of its own, the owner of a folder may read it whatever its mode."""
+    as_owner = ["unshare", "--user", "--map-root-user"] if os.geteuid() and shutil.which("unshare") else []
+    for prefix in (as_owner, []):
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            return int(subprocess.run([*prefix, "du", "-sk", path], capture_output=True).stdout.split()[0]) * 1024
+    return 0

@@ -15,9 +15,11 @@ from envfleet.defaults import SLOT_WAIT
 from envfleet.errors import WireError
 from envfleet.guest.contract import Order
 from envfleet.wire.status import (
+    Capacity,
     ControllerNotes,
     FleetStatus,
     NodeStats,
+    ResourceUse,
     RolloutRecord,
     RolloutSummary,
     SandboxStatus,
@@ -104,8 +106,14 @@ class Withdraw(FleetRequest[Done]):
     """Give up a rollout whose id never came back. Its target is the name that it was opened under."""
 
 
+class Closed(Done, omit_defaults=True):
+    """What a rollout used, if it had a box of its own and its node could be asked."""
+
+    resources: ResourceUse | None = None
+
+
 @_request("close", scope="rollout", once=False)
-class Close(RolloutRequest[Done]):
+class Close(RolloutRequest[Closed]):
     """End a rollout. The reply comes when its slot is free. `lost` says that its owner was told that it is lost."""
 
     lost: bool = False
@@ -419,6 +427,8 @@ class NodeFacts(Struct, tag=True, kw_only=True):
     fingerprint: str = ""
     sandbox: SandboxStatus = msgspec.field(default_factory=SandboxStatus)
     notes: list[str] = []
+    progress: str = ""
+    capacity: Capacity = msgspec.field(default_factory=Capacity)
     ended_because: WireError | None = None
 
 
@@ -430,13 +440,14 @@ class Alias(Struct):
     retries: int
 
 
-class NodeLoad(Struct, tag=True, kw_only=True):
+class NodeLoad(Struct, tag=True, kw_only=True, omit_defaults=True):
     """A node's slots, and what has come and gone since the last such push."""
 
     free: int = 0
     busy: int = 0
     opened: int = 0
     busy_seconds: float = 0.0
+    under_pressure: bool = False
     opens_seen: int = 0  # On this link. `free` does not yet allow for any that were sent after them.
     ended: list[str] = []
     aliases: list[Alias] = []

@@ -18,6 +18,23 @@ class SandboxStatus(Struct, omit_defaults=True):
     namespaces: bool | None = None
     network: bool | None = None
     reason: str | None = None  # Why there are no namespaces.
+    own_network: bool | None = None
+    cgroups: Literal["v1", "v2", "none"] | None = None
+
+
+class ResourceUse(Struct):
+    """What one rollout's processes have used."""
+
+    cpu_seconds: float
+    cpu_wait_seconds: float
+    peak_memory_bytes: int
+
+
+class Capacity(Struct):
+    """The bytes of memory that a node has for its rollouts, and of disk that were free when it started."""
+
+    memory_bytes: int = 0
+    disk_bytes: int = 0
 
 
 class ToolCounts(Struct):
@@ -67,6 +84,9 @@ class NodeStatus(Struct, kw_only=True):
     fingerprint: str = ""
     sandbox: SandboxStatus = msgspec.field(default_factory=SandboxStatus)
     notes: list[str] = []
+    progress: str = ""  # What its build is doing.
+    capacity: Capacity = msgspec.field(default_factory=Capacity)
+    under_pressure: bool = False
 
 
 class ProcessStatus(Struct):
@@ -141,6 +161,7 @@ class RolloutSummary(Struct, kw_only=True):
     recovered: bool = False
     rewards: Scores | None = None
     call_count: int = 0
+    resources: ResourceUse | None = None  # None on a shared server.
 
 
 class RolloutRecord(RolloutSummary, kw_only=True):

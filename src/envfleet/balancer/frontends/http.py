@@ -95,7 +95,8 @@ async def _renew(caller: _Caller, _: bodies.Nothing) -> messages.Done:
 
 
 async def _close(caller: _Caller, _: None) -> messages.Done:
-    return await caller.send(messages.Close())
+    await caller.send(messages.Close())
+    return messages.Done()
 
 
 async def _list(caller: _Caller, _: None) -> messages.Listing:

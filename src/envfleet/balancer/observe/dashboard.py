@@ -145,6 +145,7 @@ def _row(record: RolloutSummary, now: float) -> dict[str, Any]:
     known = record.started != ended
     return {key: getattr(record, key) for key in ("id", "node", "outcome", "recovered", "rewards")} | {
         "error": record.error[:300],
+        "resources": record.resources and msgspec.to_builtins(record.resources),
         "failed": bool(record.error),
         "calls": record.call_count if known else None,
         "seconds": (ended or now) - record.started if known else None,

@@ -9,7 +9,7 @@ from pathlib import Path
 from envfleet.errors import SpecError
 from envfleet.guest.contract import ExecProgram, PythonProgram
 from envfleet.runtimes import build
-from envfleet.runtimes.fork_server import Program
+from envfleet.runtimes.box import Program
 from envfleet.runtimes.mcp.config import Entry
 
 _FORKABLE_FLAGS = frozenset(["-u", "-B", "-O", "-OO", "-s", "-q"])

@@ -7,7 +7,7 @@ from typing import Any
 from envfleet import faults
 from envfleet.errors import FleetError, RewardError, SpecError
 from envfleet.guest import contract
-from envfleet.runtimes.fork_server import ForkServer, Site
+from envfleet.runtimes.box import Box, Program
 from envfleet.runtimes.mcp.client import McpSession, McpWork, call_outcome, refuse_unsendable
 from envfleet.runtimes.rpc import JsonLine, RpcProcess, error_in
 from envfleet.runtimes.server import GuestWork, OnOutcome, Outcome, Server, Work, ask_guest, checked
@@ -35,17 +35,18 @@ class _LaterWork(Work):
 class McpFolderServer(Server):
     """A process for each MCP server of the folder, and one more, the scorer, for its reward functions."""
 
-    def __init__(self, site: Site, folder_name: str, tools: dict[str, ForkServer], rewards: ForkServer | None) -> None:
-        super().__init__(site, folder_name)
-        self._fork_servers, self._rewards = tools, rewards
+    def __init__(self, box: Box, tools: dict[str, Program], rewards: Program | None) -> None:
+        super().__init__(box)
+        self._programs, self._rewards = tools, rewards
         self._sessions: dict[str, McpSession] = {}
         self._scorer: asyncio.Task[RpcProcess] | None = None
         self._setups: dict[str, contract.Setup] = {}  # Each rollout's, until the scorer has had it.
         self._reward_faults: dict[str, Outcome] = {}  # What the tools met while a rollout's reward called them.
 
     async def start(self) -> None:
-        for name, fork_server in self._fork_servers.items():
-            self._sessions[name] = McpSession(name, await self._spawn(fork_server))
+        await self.box.start()
+        for name, program in self._programs.items():
+            self._sessions[name] = McpSession(name, await self._run(program))
         for session in self._sessions.values():
             await session.open()
 
@@ -106,8 +107,8 @@ class McpFolderServer(Server):
         ]
 
     async def _started_scorer(self) -> RpcProcess:
-        async def start(fork_server: ForkServer) -> RpcProcess:
-            process = await self._spawn(fork_server)
+        async def start(program: Program) -> RpcProcess:
+            process = await self._run(program)
             process.on_request = lambda message: background(self._relay(process, message))
             return process
 

@@ -15,7 +15,7 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 export const row = (...cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell)));
 
-export const emptyRow = (text) => html("tr", {}, html("td", { colspan: 7, class: "muted" }, text));
+export const emptyRow = (text) => html("tr", {}, html("td", { colspan: 10, class: "muted" }, text));
 
 export const number = (value) =>
   value.toLocaleString("en", value >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });

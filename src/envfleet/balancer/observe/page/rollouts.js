@@ -7,6 +7,11 @@ const scores = (rewards) =>
     .map(([name, value]) => `${name} ${number(value)}`)
     .join(", ");
 
+const used = (resources) =>
+  resources
+    ? [duration(resources.cpu_seconds), duration(resources.cpu_wait_seconds), `${number(resources.peak_memory_bytes / 2 ** 20)} MiB`]
+    : ["–", "–", "–"];
+
 function outcome({ outcome, error, recovered }) {
   const label = outcome === "reward" ? "reward failed" : outcome.replaceAll("_", " ");
   const style = error ? "bad" : outcome === "ok" ? "good" : "unknown";
@@ -22,6 +27,7 @@ export function showRollouts({ rollouts }) {
       outcome(each),
       each.calls ?? "–",
       duration(each.seconds),
+      ...used(each.resources),
       each.ago == null ? "–" : `${duration(Math.max(Math.round(each.ago), 1))} ago`,
       each.error || scores(each.rewards),
     ),

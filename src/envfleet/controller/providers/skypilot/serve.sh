@@ -1,7 +1,7 @@
 set -euo pipefail
 cd ~/envfleet
 cloud=$(venv/bin/python -c 'import json, os; print(json.loads(os.environ["SKYPILOT_CLUSTER_INFO"])["cloud"].lower())')
-flags=(--id "${ENVFLEET_NODE:-node-$SKYPILOT_NODE_RANK}" --host 0.0.0.0 --port @PORT@ --port-file "$PWD/port")
+flags=(--id "${ENVFLEET_NODE:-node-$SKYPILOT_NODE_RANK}" --host 0.0.0.0 --port @PORT@ --port-file "$PWD/port" --on-skypilot)
 @FLAGS@
 case $cloud:$ENVFLEET_SPOT in aws:1 | gcp:1 | azure:1) flags+=(--spot "$cloud") ;; esac
 # The machine is the fleet's own if a cloud made it and the fleet was its first job.

@@ -1,0 +1,244 @@
+"""A fork server's account of the processes it started: which belong to which program, and how they all end."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+from envfleet.guest import contract, linux
+from envfleet.guest.meter import Meter
+
+_LINUX = sys.platform == "linux"
+
+
+class Tree:
+    """One program's process and all that it starts. A box holds one tree for each of its programs.
+
+    `main` is the program's pid. In a sandbox `init` heads its PID namespace, and takes the rest along when killed.
+    `side` is the socket on which a server that can be copied is handed its twin's streams.
+    A twin's `origin` is the tree in whose PID namespace it lives.
+    """
+
+    def __init__(self, number: int, side: socket.socket | None, origin: "Tree | None" = None) -> None:
+        self.number, self.side, self.origin = number, side, origin
+        self.main = self.init = 0
+        self.handles: dict[int, int] = {}
+        self.twins: set[Tree] = set()
+        self.killed = self.running = False
+        self.cgroup = ""  # Of a twin, which cannot join one by itself.
+        self.meter = Meter()
+
+    def signal(self, pid: int, number: int) -> None:
+        """Signal `main` or `init`, but never a stranger who has since been given that pid."""
+        with contextlib.suppress(OSError):
+            if pid in self.handles:
+                signal.pidfd_send_signal(self.handles[pid], number)
+            elif pid == self.main and self.running:  # Our child, not yet reaped, so the number is still its own.
+                os.kill(pid, number)
+
+    def others(self) -> list[int]:
+        """The pids of what the server has started, without its twins."""
+        roots = [pid for pid in (self.main if self.running else 0, self.init) if pid]
+        return linux.descendants(roots, {pid for twin in self.twins for pid in (twin.main, twin.init)})
+
+
+class Trees:
+    """Every tree of one fork server. It reports each one's exit, and then that nothing is left of it."""
+
+    def __init__(self, report: Callable[[contract.FromForkServer], None], poll: "select.poll") -> None:
+        self.cgroups: linux.CgroupFolders | None = None
+        self.all: dict[int, Tree] = {}
+        self._report, self._poll = report, poll
+        self._watched: dict[int, tuple[Tree, int]] = {}
+        self.polled: set[Tree] = set()  # Where there are no pidfds, exits are polled for.
+
+    def add(self, tree: Tree, main: int, init: int, handles: list[int] | None = None) -> None:
+        """Watch a tree whose processes have started. `handles` are their pidfds, if they are not our children."""
+        tree.main, tree.init, tree.running = main, init, True
+        self.all[tree.number] = tree
+        pids = [pid for pid in (main, init) if pid]
+        try:
+            tree.handles = dict(zip(pids, handles or [os.pidfd_open(pid) for pid in pids], strict=False))
+        except (AttributeError, OSError):
+            self.polled.add(tree)
+        for pid, handle in tree.handles.items():
+            self._watch(handle, tree, pid)
+
+    def sides(self) -> list[socket.socket]:
+        """The sockets for copying, which a new tree must not keep."""
+        return [tree.side for tree in self.all.values() if tree.side is not None]
+
+    def expect(self, twin: Tree) -> None:
+        """A server is about to be copied, and the copy will name its processes on its side socket."""
+        assert twin.side is not None and twin.origin is not None
+        self.all[twin.number] = twin
+        if not twin.origin.init and twin.origin.origin is not None:
+            twin.origin = twin.origin.origin
+        twin.origin.twins.add(twin)
+        twin.side.setblocking(False)
+        self._watch(twin.side.fileno(), twin, 0)
+
+    def ready(self, descriptor: int) -> None:
+        """Handle a descriptor that the poll found readable: a process has ended, or a twin has named itself."""
+        if descriptor not in self._watched:
+            return
+        tree, pid = self._watched[descriptor]
+        if not pid:
+            self._adopt_twin(tree, descriptor)
+        elif _is_ready(descriptor):  # The number may have been reused since the poll.
+            self._unwatch(descriptor)
+            os.close(tree.handles.pop(pid))
+            code = _reap(pid, 0, tree.meter if pid == tree.main else None)
+            if pid == tree.main:
+                self._exited(tree, code)
+            else:
+                tree.init = 0
+                self._forget_if_gone(tree)
+
+    def check_polled(self) -> None:
+        """Look for exits of the servers that have no pidfd."""
+        for tree in list(self.polled):
+            if (code := _reap(tree.main, os.WNOHANG, tree.meter)) is not None:
+                self.polled.discard(tree)
+                self._exited(tree, code)
+
+    def kill(self, tree: Tree) -> None:
+        """End a tree and all that runs in it. Its twins go on."""
+        if _LINUX and tree.running and not tree.killed:
+            tree.meter.note_waits([f"/proc/{tree.main}"])
+        tree.killed = True
+        if tree.init and not tree.twins:
+            tree.signal(tree.init, signal.SIGKILL)
+        elif tree.main:
+            # The server stops first: it must not see its children die, and report that as a tool's output.
+            tree.signal(tree.main, signal.SIGSTOP)
+            self._kill_others(tree, 0)
+            if not _LINUX:
+                with contextlib.suppress(OSError):
+                    os.killpg(tree.main, signal.SIGKILL)
+            tree.signal(tree.main, signal.SIGKILL)
+
+    def interrupt(self, tree: Tree, since: float, signal_it: bool) -> None:
+        """Kill what a tree began after the monotonic time `since`, and with `signal_it` break into its call."""
+        if signal_it:  # Held still, or its call would go on as if the killed command had finished.
+            tree.signal(tree.main, signal.SIGSTOP)
+            tree.signal(tree.main, signal.SIGUSR2)
+        try:
+            if _LINUX and tree.running:
+                # The kernel gives a process's start in ticks since boot, and that clock also runs during a suspend.
+                since_boot = since + time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
+                self._kill_others(tree, int(since_boot * os.sysconf("SC_CLK_TCK")))
+        finally:
+            if signal_it:
+                tree.signal(tree.main, signal.SIGCONT)
+
+    def sweep(self) -> None:
+        """Without a sandbox: end the orphans of dead servers, which come to us as their subreaper."""
+        for descriptor, (tree, pid) in list(self._watched.items()):
+            if not pid:
+                self._adopt_twin(tree, descriptor)
+        end_children(spared={tree.main for tree in self.all.values() if tree.running})
+
+    def _kill_others(self, tree: Tree, since: int) -> None:
+        for _ in range(50):
+            living = [(pid, linux.stat(pid)) for pid in tree.others()]
+            victims = [pid for pid, fields in living if fields and fields[0] != "Z" and int(fields[19]) >= since]
+            if not victims:
+                return
+            _kill_all(victims)
+            time.sleep(0.001)
+
+    def _adopt_twin(self, twin: Tree, descriptor: int) -> None:
+        assert twin.side is not None
+        try:
+            handles = socket.recv_fds(twin.side, 1, 2)[1]
+        except BlockingIOError:
+            return
+        except OSError:
+            handles = []
+        self._unwatch(descriptor)
+        for handle in handles:
+            os.set_inheritable(handle, False)
+        pids = [int((linux.status(f"/proc/self/fdinfo/{handle}", "Pid") or ["-1"])[0]) for handle in handles]
+        if not pids or min(pids) <= 0:
+            for handle in handles:
+                with contextlib.suppress(OSError):
+                    signal.pidfd_send_signal(handle, signal.SIGKILL)
+                os.close(handle)
+            self._exited(twin, None)
+            return
+        self.add(twin, pids[0], pids[1] if len(pids) > 1 else 0, handles)
+        try:
+            if self.cgroups is not None and twin.cgroup:
+                self.cgroups.move(twin.main, twin.cgroup)
+                if twin.init:  # It may outlast both the origin's cgroup and the twin's.
+                    self.cgroups.move(twin.init, contract.INITS_CGROUP)
+            twin.side.send(b".")  # The twin waits for this.
+        except OSError:
+            twin.killed = True
+        if twin.killed:
+            self.kill(twin)
+
+    def _exited(self, tree: Tree, code: int | None) -> None:
+        tree.running = False
+        self._report({"event": "exited", "tree": tree.number, "code": code})
+        self.kill(tree)
+        if _LINUX and os.getpid() != 1:
+            self.sweep()
+        self._forget_if_gone(tree)
+
+    def _forget_if_gone(self, tree: Tree) -> None:
+        if tree.running:
+            return
+        # Twins live inside their origin's PID namespace, so its init stays for them, though its slot is free.
+        if (not tree.init or tree.twins) and self.all.pop(tree.number, None) is not None:
+            if tree.side is not None:
+                tree.side.close()
+            self._report({"event": "gone", "tree": tree.number, "totals": tree.meter.totals})
+        if not tree.init and (origin := tree.origin) is not None:
+            tree.origin = None
+            origin.twins.discard(tree)
+            if origin.killed and origin.init:
+                self.kill(origin)
+
+    def _watch(self, descriptor: int, tree: Tree, pid: int) -> None:
+        self._watched[descriptor] = tree, pid
+        self._poll.register(descriptor, select.POLLIN)
+
+    def _unwatch(self, descriptor: int) -> None:
+        del self._watched[descriptor]
+        self._poll.unregister(descriptor)
+
+
+def end_children(spared: set[int]) -> None:
+    """In a subreaper: kill and reap every other child, and then the orphans that those leave."""
+    while strays := [pid for pid in linux.children(os.getpid()) if pid not in spared]:
+        _kill_all(strays)
+        for pid in strays:
+            _reap(pid, 0)
+
+
+def _is_ready(descriptor: int) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def _kill_all(pids: list[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def _reap(pid: int, options: int, meter: Meter | None = None) -> int | None:
+    try:
+        found, status, used = os.wait4(pid, options)
+    except ChildProcessError:
+        return None
+    if found and meter is not None:
+        meter.note_exit(used)
+    return os.waitstatus_to_exitcode(status) if found else None

@@ -1,0 +1,249 @@
+"""A cgroup for each box, which caps its memory and processes and gives it an equal share of the CPU."""
+
+import asyncio
+import contextlib
+import fcntl
+import itertools
+import os
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from envfleet.guest.contract import INITS_CGROUP
+from envfleet.isolation import hierarchy
+from envfleet.isolation.hierarchy import Position, field, number, read
+
+EMPTYING_TIMEOUT = 10
+_PREFIX = "envfleet-"
+_DEFAULT_WEIGHT = {"v1": ("cpu.shares", 1024), "v2": ("cpu.weight", 100)}
+_MAX_WEIGHTS = 100
+# Once its input ends, this empties and removes the groups that it is given. So that is done even for a killed agent.
+_REMOVE = """read _
+for try in $(seq 100); do
+  left=
+  for top; do
+    [ -d "$top" ] || continue
+    kill -9 $(cat "$top"/*/cgroup.procs); rmdir "$top"/*/; rmdir "$top" || left=1
+  done
+  [ "$left" ] || break; sleep 0.1
+done"""
+
+
+class Strike(NamedTuple):
+    """What a box was refused, and whether its own limit was the cause. If not, its node had run out."""
+
+    resource: Literal["memory", "threads", "connections"]
+    own_limit: bool
+
+
+class Cgroup:
+    """One box's cgroup. In version 1 it is a folder of this `name` for each controller."""
+
+    def __init__(self, owner: "Cgroups", name: str, memory: int, threads: int) -> None:
+        self.name, self.limits = name, (memory, threads)
+        self.reusable = owner.version == "v1"  # In version 2 the peak cannot be reset on most kernels in use.
+        self._version = owner.version
+        self._folders = {controller: f"{top}/{name}" for controller, top in owner.tops.items()}
+        self._memory, self._pids = self._folders["memory"], self._folders["pids"]
+        self._counters: list[int] = []
+        self._left_over = 0  # Cached files of earlier boxes.
+        try:
+            self._make(memory, threads)
+        except OSError:
+            self.remove()
+            raise
+
+    def strike(self) -> Strike | None:
+        """Whether any process was ever killed for memory, or refused a new process or thread. This is quick."""
+        memory_events, pids_events = os.pread(self._counters[0], 256, 0), os.pread(self._counters[1], 64, 0)
+        if b"oom_kill 0\n" not in memory_events:
+            if self._version == "v2":
+                return Strike("memory", field(memory_events.decode(), "oom") > 0)
+            return Strike("memory", self.peak_memory() + self._left_over >= self.limits[0] * 0.95)
+        if not pids_events.startswith(b"max 0\n"):
+            peak = number(f"{self._pids}/pids.peak")
+            return Strike("threads", peak is None or peak >= self.limits[1])
+        return None
+
+    def memory(self) -> int:
+        """The bytes that it holds now, without cached files."""
+        return hierarchy.held_memory(self._version, self._memory)
+
+    def peak_memory(self) -> int:
+        """The most bytes that it has held, with cached files. It is 0 where the kernel does not say."""
+        name = "memory.max_usage_in_bytes" if self._version == "v1" else "memory.peak"
+        return max((number(f"{self._memory}/{name}") or 0) - self._left_over, 0)
+
+    def threads(self) -> int:
+        """How many process ids it holds now."""
+        return number(f"{self._pids}/pids.current") or 0
+
+    def cpu_seconds(self) -> float:
+        """The CPU time of all its processes so far."""
+        if self._version == "v1":
+            return (number(f"{self._folders['cpuacct']}/cpuacct.usage") or 0) / 1e9
+        return field(read(f"{self._memory}/cpu.stat"), "usage_usec") / 1e6
+
+    def cpu_wait_seconds(self) -> float | None:
+        """The time in which any of its threads waited for a CPU, or None where the kernel does not count that."""
+        found = (
+            re.match(r"some .* total=(\d+)", read(f"{self._memory}/cpu.pressure")) if self._version == "v2" else None
+        )
+        return int(found[1]) / 1e6 if found else None
+
+    async def empty(self) -> None:
+        """Kill whatever is left in it, and wait for that to end."""
+        deadline = time.monotonic() + EMPTYING_TIMEOUT
+        while self.threads() and (pids := read(f"{self._pids}/cgroup.procs").split()):
+            self.reusable = False
+            if time.monotonic() > deadline:
+                return
+            for pid in filter(None, map(int, pids)):
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+            await asyncio.sleep(0.01)
+
+    def reset(self) -> None:
+        """Count from nothing again, for another box."""
+        _write(f"{self._folders['cpuacct']}/cpuacct.usage", 0)
+        _write(f"{self._memory}/memory.max_usage_in_bytes", 0)
+        self._left_over = number(f"{self._memory}/memory.max_usage_in_bytes") or 0
+
+    def remove(self) -> None:
+        """Remove it. One that cannot be removed yet goes with the node's."""
+        while self._counters:
+            os.close(self._counters.pop())
+        for folder in set(self._folders.values()):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+    def _make(self, memory: int, threads: int) -> None:
+        for folder in set(self._folders.values()):
+            os.mkdir(folder)
+        _write(f"{self._pids}/pids.max", min(threads, 2**22))
+        if self._version == "v1":
+            limit, events, optional = "limit_in_bytes", "oom_control", {"memsw.limit_in_bytes": memory, "swappiness": 0}
+        else:
+            limit, events, optional = "max", "events", {"swap.max": 0, "oom.group": 1}
+        _write(f"{self._memory}/memory.{limit}", memory)
+        for name, value in optional.items():
+            with contextlib.suppress(FileNotFoundError):
+                _write(f"{self._memory}/memory.{name}", value)
+        for file in (f"{self._memory}/memory.{events}", f"{self._pids}/pids.events"):
+            self._counters.append(os.open(file, os.O_RDONLY))
+
+
+class Cgroups:
+    """A node's own group of cgroups, at `tops`, and its boxes' below that. Raises OSError if it can have none."""
+
+    def __init__(self, position: Position, spare_threads: int) -> None:
+        """Its boxes together get at most `spare_threads`, so that the agent can always start one."""
+        self.version = position.version
+        parents, name = position.parents(), f"{_PREFIX}{os.getpid()}-{os.urandom(3).hex()}"
+        self.tops = {controller: parent / name for controller, parent in parents.items()}
+        self.handles: list[int] = []  # Of each distinct top. Each is locked, to show that it is in use.
+        self._names = map(str, itertools.count(1))
+        self._spare: list[Cgroup] = []
+        folders = list(dict.fromkeys(self.tops.values()))
+        stale = [top for parent in set(parents.values()) for top in parent.glob(f"{_PREFIX}*") if _is_stale(top)]
+        if stale:
+            _start_remover(stale).communicate()
+        self._remover = _start_remover(folders)
+        try:
+            for top in folders:
+                top.mkdir()
+                self.handles.append(os.open(top, os.O_RDONLY))
+                fcntl.flock(self.handles[-1], fcntl.LOCK_SH)
+                (top / INITS_CGROUP).mkdir()
+            self._configure(position, spare_threads)
+        except OSError:
+            self.close()
+            raise
+
+    @property
+    def members_file(self) -> str:
+        """The file of a cgroup to which a process writes 0 to join it. Version 1's `tasks` takes no global lock."""
+        return "tasks" if self.version == "v1" else "cgroup.procs"
+
+    def take(self, memory: int, threads: int) -> Cgroup:
+        """An empty cgroup with these limits."""
+        while self._spare:
+            if (spare := self._spare.pop()).limits == (memory, threads):
+                return spare
+            spare.remove()
+        return Cgroup(self, next(self._names), memory, threads)
+
+    def give_back(self, cgroup: Cgroup) -> None:
+        """Take back a cgroup that has been emptied."""
+        with contextlib.suppress(OSError):
+            if cgroup.reusable and cgroup.strike() is None:
+                cgroup.reset()
+                self._spare.append(cgroup)
+                return
+        cgroup.remove()
+
+    def close(self) -> None:
+        """Kill all that is left in them, and remove them."""
+        if self._remover.poll() is not None:
+            self._remover = _start_remover(list(set(self.tops.values())))
+        self._remover.communicate()
+        while self.handles:
+            os.close(self.handles.pop())
+
+    def _configure(self, position: Position, spare_threads: int) -> None:
+        top = self.tops["pids"]
+        if self.version == "v2":
+            _write(f"{top}/cgroup.subtree_control", " ".join(f"+{controller}" for controller in self.tops))
+            _inherit_limits(top, position.lineages["pids"])
+        _write(f"{top}/pids.max", min(spare_threads, number(top / "pids.max") or 2**22))
+        if "cpu" in self.tops:  # Against the rest of the machine, the boxes count as one process for each core.
+            name, weight = _DEFAULT_WEIGHT[self.version]
+            _write(f"{self.tops['cpu']}/{name}", weight * min(len(os.sched_getaffinity(0)), _MAX_WEIGHTS))
+
+
+def _inherit_limits(top: Path, lineage: list[Path]) -> None:
+    """Put on `top` the limits of the cgroups that hold the agent and do not hold `top`."""
+    skipped = lineage[: lineage.index(top.parent)]
+    for name in ("memory.max", "pids.max"):
+        if limits := [limit for folder in skipped if (limit := number(folder / name)) is not None]:
+            _write(f"{top}/{name}", min(limits))
+    quotas = [words for folder in skipped if (words := read(folder / "cpu.max").split()) and words[0] != "max"]
+    if quotas and (top / "cpu.max").exists():
+        _write(f"{top}/cpu.max", " ".join(min(quotas, key=lambda words: int(words[0]) / int(words[1]))))
+    if (top / "cpuset.cpus").exists():
+        _write(f"{top}/cpuset.cpus", ",".join(map(str, os.sched_getaffinity(0))))
+
+
+def _is_stale(top: Path) -> bool:
+    """Whether this is the group of an agent that was killed together with its remover."""
+    try:
+        handle = os.open(top, os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # An agent makes INITS_CGROUP only once it holds its lock.
+        is_ours = re.fullmatch(rf"{_PREFIX}\d+-[0-9a-f]{{6}}", top.name) is not None and (top / INITS_CGROUP).is_dir()
+        return is_ours and os.fstat(handle).st_uid == os.geteuid()
+    except OSError:
+        return False
+    finally:
+        os.close(handle)
+
+
+def _start_remover(tops: list[Path]) -> "subprocess.Popen[bytes]":
+    quiet = subprocess.DEVNULL
+    command = ["/bin/sh", "-c", _REMOVE, "sh", *map(str, tops)]
+    env = {"PATH": os.environ.get("PATH", os.defpath)}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env=env, start_new_session=True)
+
+
+def _write(file: str, value: object) -> None:
+    descriptor = os.open(file, os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    finally:
+        os.close(descriptor)

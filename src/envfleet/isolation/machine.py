@@ -1,0 +1,120 @@
+"""What a node's boxes draw on together, and how much of each is left."""
+
+import contextlib
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from envfleet.isolation import hierarchy
+from envfleet.isolation.cgroups import Cgroups
+from envfleet.isolation.hierarchy import field, number, read
+from envfleet.wire.status import Capacity
+
+# `threads` are process ids, and `files` the disk's inodes.
+Resource = Literal["memory", "threads", "disk", "files"]
+_FULL_BYTES = 2**16
+_FULL_FILES = 8
+_AGENT_THREADS = 48
+
+
+@dataclass(frozen=True)
+class Supply:
+    """How much of a resource is free, and how much there is, under the limit that is nearest to being reached."""
+
+    free: int
+    total: int
+
+
+class Machine:
+    """The part of a machine that one agent has. It has `cgroups`, or else says `why_no_cgroups`."""
+
+    def __init__(self, directory: Path, services_since: float | None = None) -> None:
+        """`directory` is the node's own, and holds `boxes`. `services_since` is as the network's `Rules` have it."""
+        self.directory, self.services_since = directory, services_since
+        self.cgroups: Cgroups | None = None
+        self.why_no_cgroups = ""
+        self._disk = os.open(directory, os.O_RDONLY)
+        position = hierarchy.position()
+        self._version = position.version
+        self._find_ceilings(position.lineages.get("memory", []), position.lineages.get("pids", []))
+        try:
+            if sys.platform != "linux":
+                raise OSError("they need Linux")
+            free = self.supplies()["threads"].free
+            self.cgroups = Cgroups(position, max(free - _AGENT_THREADS, free // 2, 1))
+        except OSError as error:
+            self.why_no_cgroups = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        else:
+            tops, lineages = self.cgroups.tops, position.lineages
+            self._find_ceilings([tops["memory"], *lineages["memory"]], [tops["pids"], *lineages["pids"]])
+        supplies = self.supplies()
+        self.capacity = Capacity(memory_bytes=supplies["memory"].total, disk_bytes=supplies["disk"].free)
+        self._refusals = {resource: self._count(resource) for resource in self._unattributed}
+
+    def supplies(self) -> dict[Resource, Supply]:
+        """Each resource that can be measured here."""
+        memory, disk = psutil.virtual_memory(), os.fstatvfs(self._disk)
+        memories = [Supply(memory.available, memory.total)]
+        for folder, limit in self._memory_ceilings.items():
+            memories.append(Supply(limit - hierarchy.held_memory(self._version, folder), limit))
+        supplies: dict[Resource, Supply] = {
+            "memory": min(memories, key=lambda supply: supply.free),
+            "disk": Supply(disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize),
+        }
+        if disk.f_files:
+            supplies["files"] = Supply(disk.f_favail, disk.f_files)
+        if sys.platform == "linux":
+            threads = [
+                Supply(self._max_threads - int(read("/proc/loadavg").split()[3].split("/")[1]), self._max_threads)
+            ]
+            for folder, limit in self._thread_ceilings.items():
+                threads.append(Supply(limit - (number(folder / "pids.current") or 0), limit))
+            supplies["threads"] = min(threads, key=lambda supply: supply.free)
+        return supplies
+
+    def exhausted(self) -> Resource | None:
+        """A resource that has run out since the last time of asking, with no record of who met that. This is quick."""
+        disk = os.fstatvfs(self._disk)
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize < _FULL_BYTES:
+            return "disk"
+        if disk.f_files and disk.f_favail < _FULL_FILES:
+            return "files"
+        for resource, before in self._refusals.items():
+            if (count := self._count(resource)) != before:
+                self._refusals[resource] = count
+                return resource
+        return None
+
+    def close(self) -> None:
+        """End all that is left in the node's cgroups, and remove them."""
+        if self.cgroups is not None:
+            self.cgroups.close()
+
+    def _find_ceilings(self, memory_folders: list[Path], pids_folders: list[Path]) -> None:
+        name = "memory.limit_in_bytes" if self._version == "v1" else "memory.max"
+        self._memory_ceilings = {folder: limit for folder in memory_folders if (limit := number(folder / name))}
+        self._thread_ceilings = {folder: limit for folder in pids_folders if (limit := number(folder / "pids.max"))}
+        self._max_threads = min(number(f"/proc/sys/kernel/{name}") or 2**22 for name in ("pid_max", "threads-max"))
+        # Where refusals are counted that no box's own cgroup shows. From Linux 6.11 version 2 counts a refused
+        # process only at the cgroup whose limit it met.
+        counters = [file for folder in self._thread_ceilings if (file := folder / "pids.events.local").exists()]
+        self._unattributed: dict[Resource, list[tuple[Path, str]]] = {}
+        if counters:
+            self._unattributed["threads"] = [(file, "max") for file in counters]
+        if self.cgroups is None and sys.platform == "linux":
+            self._unattributed["memory"] = [(Path("/proc/vmstat"), "oom_kill")]
+
+    def _count(self, resource: Resource) -> int:
+        return sum(field(read(file), name) for file, name in self._unattributed[resource])
+
+
+def spare_the_agent() -> None:
+    """Undo what Ray does to its workers and their children: it makes them first to be killed, and last to run."""
+    with contextlib.suppress(OSError):
+        if (number("/proc/self/oom_score_adj") or 0) > 0:
+            Path("/proc/self/oom_score_adj").write_text("0")
+            os.setpriority(os.PRIO_PROCESS, 0, min(os.getpriority(os.PRIO_PROCESS, 0), 0))

@@ -1,0 +1,259 @@
+"""The agent's end of a box's tun device.
+
+The first packet of each connection comes here. If the box itself listens on that port, the port is kept inside from
+then on. Otherwise the agent connects in the box's place, and turns the packets back to a listener of its own in the
+box's network, the relay. So the kernel speaks TCP on both sides, and a connection succeeds only if the real one did.
+"""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import os
+import socket
+import struct
+from collections import OrderedDict
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from envfleet.isolation.network import netlink, packets
+from envfleet.isolation.network.access import Access
+from envfleet.isolation.network.maker import MTU, RELAY_PORT
+from envfleet.isolation.network.packets import TCP, UDP, Ends
+
+MAX_CONNECTIONS = 2048
+MAX_PORTS_INSIDE = 1024  # More still work, but their packets pass through here.
+MAX_QUEUED_DATAGRAMS = 64
+CONNECT_TIMEOUT = 130  # The kernel of the box has given up by then.
+MAX_UDP_FLOWS = 256  # Each name lookup is one. Past this, the flow that was used longest ago is ended.
+_ALIASES = range(1024, 17408)
+_PACKETS_AT_ONCE = 32
+_CHUNK = 2**18
+_NODE_IS_SHORT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+
+
+@dataclass
+class _Connection:
+    """A TCP connection out of the box. The relay sees it come from the port `alias`."""
+
+    ends: Ends
+    opening_number: int
+    alias: int
+    turned_to: int = 0  # The relay's port, or a closed one to refuse it. It is 0 until that is decided.
+    accepted: "asyncio.Future[socket.socket]" = field(default_factory=asyncio.Future)
+
+
+@dataclass
+class _Flow:
+    """The UDP packets between two ends that wait to be sent, and the task that carries them."""
+
+    packets: "asyncio.Queue[bytes]"
+    task: "asyncio.Task[None]"
+
+
+class Gateway:
+    """Carries one box's traffic. `trouble` is set once the node itself has failed a connection."""
+
+    def __init__(self, address: str, descriptors: list[int], access: Access) -> None:
+        """`descriptors` are those that the maker gave for a way out. They are the gateway's from now on."""
+        self.used = False
+        self.trouble: OSError | None = None
+        self._address, self._access = address, access
+        self._device, self._reserved_ports = descriptors[0], descriptors[4]
+        self._relay, self._routes, self._sockets = (socket.socket(fileno=each) for each in descriptors[1:4])
+        self._inside: set[tuple[int, int]] = set()
+        self._by_ends: dict[Ends, _Connection] = {}
+        self._by_alias: dict[int, _Connection] = {}
+        self._open_aliases: set[int] = set()
+        self._aliases = itertools.cycle(_ALIASES)
+        self._flows: OrderedDict[Ends, _Flow] = OrderedDict()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.get_running_loop()
+
+    def start(self) -> None:
+        """Set up the box's routes, and begin to carry its traffic."""
+        netlink.route_through_device(self._routes, self._address)
+        self._relay.setblocking(False)
+        self._loop.add_reader(self._device, self._read)
+        self._loop.add_reader(self._relay.fileno(), self._accept)
+
+    async def close(self) -> None:
+        """End every connection, and remove the device."""
+        self._loop.remove_reader(self._device)
+        self._loop.remove_reader(self._relay.fileno())
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for each in (self._relay, self._routes, self._sockets):
+            each.close()
+        os.close(self._reserved_ports)
+        await asyncio.to_thread(os.close, self._device)  # The kernel takes tens of milliseconds to remove it.
+
+    def _read(self) -> None:
+        self.used = True
+        for _ in range(_PACKETS_AT_ONCE):
+            try:
+                packet = os.read(self._device, MTU)
+                if (ends := packets.ends_of(packet)) is not None:
+                    (self._take_tcp if ends.protocol == TCP else self._take_udp)(ends, packet)
+            except BlockingIOError:
+                return
+            except OSError as error:
+                self.trouble = error
+                self._loop.remove_reader(self._device)
+                return
+
+    def _write(self, packet: bytes | bytearray) -> None:
+        with contextlib.suppress(OSError):  # As on any network, a packet may be lost.
+            os.write(self._device, packet)
+
+    def _take_tcp(self, ends: Ends, packet: bytes) -> None:
+        if ends.source_port <= netlink.CLOSED_PORT:
+            if answered := self._by_alias.get(ends.target_port):
+                self._write(packets.turned_back(packet, answered.ends.target_port, answered.ends.source_port))
+            return
+        connection, number = self._by_ends.get(ends), packets.opening_number(packet)
+        if number is not None and (connection is None or connection.opening_number != number):
+            self._by_ends.pop(ends, None)
+            if self._stays_inside(ends):
+                self._write(packet)
+            else:
+                self._open(ends, number, packet)
+        elif connection is None:
+            if self._is_own(ends.target):
+                self._write(packet)
+        elif connection.turned_to:
+            self._write(packets.turned_back(packet, connection.alias, connection.turned_to))
+
+    def _take_udp(self, ends: Ends, packet: bytes) -> None:
+        if ends not in self._flows:
+            if self._stays_inside(ends):
+                self._write(packet)
+                return
+            if len(self._flows) >= MAX_UDP_FLOWS:
+                self._flows.popitem(last=False)[1].task.cancel()
+            queue: asyncio.Queue[bytes] = asyncio.Queue(MAX_QUEUED_DATAGRAMS)
+            self._flows[ends] = _Flow(queue, self._run(self._carry_udp(ends, queue)))
+        self._flows.move_to_end(ends)
+        with contextlib.suppress(asyncio.QueueFull):
+            self._flows[ends].packets.put_nowait(packet)
+
+    def _is_own(self, host: str) -> bool:
+        return host.startswith("127.") or host == self._address
+
+    def _stays_inside(self, ends: Ends) -> bool:
+        """Whether the box itself listens where a packet is going. If so, later packets skip the gateway."""
+        protocol, port = ends.protocol, ends.target_port
+        if not self._is_own(ends.target) or port <= netlink.CLOSED_PORT:
+            return False
+        if (protocol, port) in self._inside:
+            return True
+        if not netlink.listeners(self._sockets, protocol, port):
+            return False
+        if len(self._inside) < MAX_PORTS_INSIDE:
+            self._inside.add((protocol, port))
+            # A connection that happened to come from this port would be kept inside too.
+            os.pwrite(self._reserved_ports, ",".join(str(each) for _, each in self._inside).encode(), 0)
+            netlink.keep_inside(self._routes, protocol, port)
+        return True
+
+    def _open(self, ends: Ends, number: int, packet: bytes) -> None:
+        alias = next(each for each in self._aliases if each not in self._open_aliases)
+        # An ended connection is remembered until its alias comes round again, so that its last packets get through.
+        if (oldest := self._by_alias.get(alias)) and self._by_ends.get(oldest.ends) is oldest:
+            del self._by_ends[oldest.ends]
+        connection = self._by_ends[ends] = self._by_alias[alias] = _Connection(ends, number, alias)
+        if len(self._open_aliases) >= MAX_CONNECTIONS:
+            self._turn(connection, packet, netlink.CLOSED_PORT)
+        else:
+            self._open_aliases.add(alias)
+            self._run(self._carry_tcp(connection, packet))
+
+    def _turn(self, connection: _Connection, packet: bytes, port: int) -> None:
+        connection.turned_to = port
+        self._write(packets.turned_back(packet, connection.alias, port))
+
+    def _accept(self) -> None:
+        try:
+            inner, (_, alias) = self._relay.accept()
+        except OSError as error:
+            if error.errno in _NODE_IS_SHORT:
+                self.trouble = error
+                self._loop.remove_reader(self._relay.fileno())
+            return
+        if alias in self._open_aliases and not (accepted := self._by_alias[alias].accepted).done():
+            accepted.set_result(inner)
+        else:
+            inner.close()
+
+    def _run(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _connect(self, ends: Ends, sockets: contextlib.ExitStack) -> socket.socket | None:
+        """A socket of the node's, connected to what the box asked for. None if that is forbidden or fails."""
+        try:
+            if (host := await self._access.destination(ends.protocol, ends.target, ends.target_port)) is None:
+                return None
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            kind = socket.SOCK_DGRAM if ends.protocol == UDP else socket.SOCK_STREAM
+            outer = sockets.enter_context(socket.socket(family, kind))
+            outer.setblocking(False)
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                await self._loop.sock_connect(outer, (host, ends.target_port))
+            return outer
+        except OSError as error:
+            if error.errno in _NODE_IS_SHORT:
+                self.trouble = error
+            return None
+
+    async def _carry_tcp(self, connection: _Connection, first_packet: bytes) -> None:
+        with contextlib.ExitStack() as sockets, contextlib.suppress(TimeoutError):
+            sockets.callback(self._open_aliases.discard, connection.alias)
+            outer = await self._connect(connection.ends, sockets)
+            self._turn(connection, first_packet, netlink.CLOSED_PORT if outer is None else RELAY_PORT)
+            if outer is not None:
+                async with asyncio.timeout(CONNECT_TIMEOUT):
+                    inner = sockets.enter_context(await connection.accepted)
+                await _join(inner, outer)
+
+    async def _carry_udp(self, ends: Ends, queue: "asyncio.Queue[bytes]") -> None:
+        def reply(outer: socket.socket) -> None:
+            with contextlib.suppress(OSError):
+                self._write(packets.udp_reply(ends, outer.recv(MTU - packets.UDP_HEADERS)))
+
+        with contextlib.ExitStack() as sockets:
+            if (outer := await self._connect(ends, sockets)) is None:
+                if ends in self._flows and self._flows[ends].packets is queue:
+                    del self._flows[ends]
+                return
+            self._loop.add_reader(outer.fileno(), reply, outer)
+            sockets.callback(self._loop.remove_reader, outer.fileno())
+            while True:
+                data = packets.udp_data(await queue.get())
+                with contextlib.suppress(OSError):
+                    outer.send(data)
+
+
+async def _join(inner: socket.socket, outer: socket.socket) -> None:
+    """Copy both ways until both have ended. If either breaks, the other is reset, so that it cannot pass for whole."""
+    try:
+        for each in (inner, outer):
+            each.setblocking(False)
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        async with asyncio.TaskGroup() as copies:
+            copies.create_task(_copy(inner, outer))
+            copies.create_task(_copy(outer, inner))
+    except* OSError:
+        for each in (inner, outer):
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+async def _copy(source: socket.socket, target: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    while data := await loop.sock_recv(source, _CHUNK):
+        await loop.sock_sendall(target, data)
+    target.shutdown(socket.SHUT_WR)

@@ -1,0 +1,167 @@
+"""The box whose processes are forks of warm fork servers, over a read-only view of the node's system."""
+
+import asyncio
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+
+from envfleet.errors import RolloutLost
+from envfleet.guest import contract
+from envfleet.isolation.cgroups import Cgroup, Strike
+from envfleet.isolation.network.networks import Network
+from envfleet.runtimes.box import Box, Program, Usage
+from envfleet.runtimes.fork_server import ForkedProcess, ForkServer, Site
+from envfleet.runtimes.rpc import RpcProcess
+from envfleet.runtimes.stdio import Tail
+from envfleet.system import tree
+from envfleet.wire.status import ResourceUse
+
+_folder_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The bytes of memory and the threads that one box may hold, and the user that owns its files if not the agent."""
+
+    memory: int
+    threads: int
+    owner: int | None
+
+
+class ForkedBox(Box):
+    """A folder, a cgroup and a network, as far as the node has them, which each of its programs enters."""
+
+    def __init__(self, site: Site, fork_servers: Mapping[Program, ForkServer], allowance: Allowance) -> None:
+        """Makes its folders. Raises OSError if it cannot."""
+        self._site, self._fork_servers, self._allowance = site, fork_servers, allowance
+        self._name = str(next(_folder_numbers))
+        self.folder = f"{site.boxes}/{self._name}"
+        self.workspace = contract.WORKSPACE if site.sandbox else f"{self.folder}/workspace"
+        self._processes: list[ForkedProcess] = []
+        self._cgroup: Cgroup | None = None
+        self._network: Network | None = None
+        self._killed = False
+        self._final: ResourceUse | None = None
+        self._origin: ForkedBox | None = None  # A twin's folders are mounted over its origin's, which must outlast it.
+        self._folder_users = 1
+        os.mkdir(self.folder)
+        for inner in ("workspace", "tmp"):
+            os.mkdir(f"{self.folder}/{inner}")
+            if allowance.owner is not None:
+                os.chown(f"{self.folder}/{inner}", allowance.owner, allowance.owner)
+
+    async def start(self) -> None:
+        self._take_cgroup()
+        if self._site.networks is not None:
+            self._keep(await self._site.networks.take())
+
+    async def run(self, program: Program, tail: Tail) -> RpcProcess:
+        fork_server = self._fork_servers[program]
+        await fork_server.ready()
+        self._check_alive()
+        network = self._network.namespace if self._network else None
+        self._processes.append(fork_server.spawn(self._name, self._cgroup_name, network, tail))
+        return self._processes[-1]
+
+    async def copy_from(self, origin: "ForkedBox", tail: Tail, copy: Callable[[], Awaitable[None]]) -> RpcProcess:
+        """In place of `start` and `run`: take in the twin that `copy` has the origin's one process make."""
+        origin._check_alive()
+        self._take_cgroup()
+        self._origin = origin
+        origin._folder_users += 1
+        if origin._cgroup is not None:
+            origin._cgroup.reusable = False  # The pages that the two share stay charged to it.
+        source = origin._processes[0]
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            process, prepared = source.fork_server.prepare_twin(source, self._name, self._cgroup_name, theirs, tail)
+            self._processes.append(process)
+            await prepared
+            if process.death is not None:
+                raise process.death
+            await copy()
+            if self._site.networks is not None:
+                ours.setblocking(False)
+                if not (namespaces := socket.recv_fds(ours, 1, 1)[1]):
+                    raise OSError("the copy did not name its network")
+                self._keep(await self._site.networks.adopt(namespaces[0]))
+        return process
+
+    async def usage(self) -> Usage:
+        if sys.platform != "linux":
+            return Usage(memory=0, processes=0, threads=0, unnamed=0)
+        exact_above = None if self._cgroup else self._allowance.memory // len(self._fork_servers)
+        trees = [each for process in list(self._processes) if (each := await process.measure(exact_above))]
+        return Usage(
+            memory=self._cgroup.memory() if self._cgroup else sum(each["memory"] for each in trees),
+            processes=sum(each["processes"] for each in trees),
+            threads=self._cgroup.threads() if self._cgroup else sum(each["threads"] for each in trees),
+            unnamed=sum(each["unnamed"] for each in trees),
+        )
+
+    def totals(self) -> ResourceUse:
+        if self._final is not None:
+            return self._final
+        cgroup, trees = self._cgroup, [process.totals for process in self._processes]
+        cpu = cgroup.cpu_seconds() if cgroup else sum(each["cpu_seconds"] for each in trees)
+        peak = (cgroup and cgroup.peak_memory()) or sum(each["peak_memory"] for each in trees)
+        if (wait := cgroup.cpu_wait_seconds() if cgroup else None) is None:
+            wait = sum(each["cpu_wait_seconds"] for each in trees)
+        return ResourceUse(cpu_seconds=round(cpu, 4), cpu_wait_seconds=round(wait, 4), peak_memory_bytes=peak)
+
+    def strike(self) -> Strike | None:
+        if self._network is not None and self._network.trouble is not None:
+            return Strike("connections", own_limit=False)
+        return self._cgroup.strike() if self._cgroup else None
+
+    async def kill(self) -> None:
+        self._killed = True
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            if not process.gone.done():
+                await asyncio.wait([process.gone])
+        if self._cgroup is not None:
+            await self._cgroup.empty()
+        self._final = self.totals()
+        await self._remove_folders()
+        cgroup, network, self._cgroup, self._network = self._cgroup, self._network, None, None
+        if cgroup is not None and self._site.cgroups is not None:
+            self._site.cgroups.give_back(cgroup)
+        if network is not None and self._site.networks is not None:
+            self._site.networks.give_back(network)
+
+    @property
+    def _cgroup_name(self) -> str:
+        return self._cgroup.name if self._cgroup else ""
+
+    def _check_alive(self) -> None:
+        if self._killed:
+            raise RolloutLost("The server was stopped.", reason="server_died")
+
+    def _take_cgroup(self) -> None:
+        self._check_alive()
+        if self._site.cgroups is not None:
+            self._cgroup = self._site.cgroups.take(self._allowance.memory, self._allowance.threads)
+
+    def _keep(self, network: Network) -> None:
+        assert self._site.networks is not None
+        if self._killed:
+            self._site.networks.give_back(network)
+        self._check_alive()
+        self._network = network
+
+    async def _remove_folders(self) -> None:
+        if self._folder_users > 1:
+            await asyncio.to_thread(tree.empty, f"{self.folder}/tmp", f"{self.folder}/workspace")
+        box: ForkedBox | None = self
+        while box is not None:
+            box._folder_users -= 1
+            if box._folder_users:
+                break
+            if not tree.remove_if_empty(f"{box.folder}/tmp", f"{box.folder}/workspace", box.folder):
+                await asyncio.to_thread(tree.remove, box.folder)
+            box = box._origin
