@@ -1,5 +1,8 @@
 """Environments written as classes. This runs in the environment's virtualenv, so it imports nothing of ours."""
 
+import errno
+import itertools
+import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -7,10 +10,15 @@ from typing import Any, TypeVar, overload
 
 _MAX_LINES = 1000
 _MAX_LINE = 10_000
+_MAX_ROLLOUTS = 100_000
+_MAX_CAUSES = 100
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # Lines from `log_env` by rollout, until a reply takes them along.
 logged: dict[str, list[str]] = {}
+# Faults from `note_fault` by rollout, until it closes.
+noted_faults: dict[str, Exception] = {}
 
 
 class Environment:
@@ -72,5 +80,24 @@ def tool(method: Any = None, /, *, concurrent: bool = False, exclusive: bool = F
 
 def log_env(rollout_id: str, message: object, commit: bool = False, flush_k: int = 0) -> None:
     """Add a line to a rollout's result. The last two arguments are benchmax's, and do nothing."""
-    if len(logged) < 100_000 and len(lines := logged.setdefault(str(rollout_id), [])) < _MAX_LINES:
+    if len(logged) < _MAX_ROLLOUTS and len(lines := logged.setdefault(str(rollout_id), [])) < _MAX_LINES:
         lines.append(str(message)[:_MAX_LINE])
+
+
+def note_fault(rollout_id: str, fault: Exception) -> None:
+    """Have a fault sent in place of a rollout's results from now on, whatever its code goes on to return."""
+    if len(noted_faults) < _MAX_ROLLOUTS:
+        noted_faults.setdefault(str(rollout_id), fault)
+
+
+def shortage_behind(error: BaseException) -> str | None:
+    """The system's words for the lack of disk or memory that is this error, or led to it. None if there was none."""
+    errors = [error]
+    for each in itertools.islice(errors, _MAX_CAUSES):  # The list grows meanwhile.
+        if isinstance(each, OSError) and each.errno in _SHORTAGES:
+            return os.strerror(each.errno)
+        if isinstance(each, BaseExceptionGroup):
+            errors += each.exceptions
+        if (cause := each.__cause__ or each.__context__) is not None:
+            errors.append(cause)
+    return None

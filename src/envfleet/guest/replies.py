@@ -4,7 +4,7 @@ import sys
 import traceback
 from typing import Any
 
-from envfleet.environment import logged
+from envfleet.environment import logged, noted_faults, shortage_behind
 from envfleet.errors import CallTimeout, FleetError, RewardError, RolloutLost, to_wire
 from envfleet.guest import contract, values
 
@@ -28,6 +28,8 @@ def reply_line(message: contract.Numbered, value: Any) -> str:
     reply: contract.ServerReply = {"id": message["id"]}
     if logged:
         reply["logs"] = {rollout: logged.pop(rollout) for rollout in _rollouts_of(request) if rollout in logged}
+    if noted_faults and (noted := _noted_fault(request)) is not None:
+        value = Raised(noted)
     try:
         if isinstance(value, Raised):
             raise value.error
@@ -46,6 +48,15 @@ def _rollouts_of(request: contract.ServerRequest) -> list[str]:
     return request["rollouts"] if request["method"] == "group_reward" else [request["rollout"]]
 
 
+def _noted_fault(request: contract.ServerRequest) -> Exception | None:
+    """The fault that was noted for a request's rollout. It is kept until the close, since a late reply is not read."""
+    if request["method"] == "hello" or request["method"] == "describe":
+        return None
+    if request["method"] == "close":
+        noted_faults.pop(request["rollout"], None)
+    return noted_faults.get(request["rollout"])
+
+
 def _result(request: contract.ServerRequest, value: Any) -> Any:
     if request["method"] == "reward":
         return values.scores(value)
@@ -62,6 +73,10 @@ def _fault(request: contract.ServerRequest, error: BaseException) -> FleetError 
     if isinstance(error, CallInterrupted):
         return CallTimeout(f"The {method} was interrupted.")
     trace = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
+    if _reported(error) is None and (shortage := shortage_behind(error)) is not None:
+        print(trace, end="", file=sys.stderr)
+        message = f"The environment's {method} failed because the node ran short: {shortage}."
+        return RolloutLost(message, reason="overloaded")
     if method in ("reward", "group_reward"):
         return _reported(error) or RewardError(f"The reward raised {error!r:.500}.", traceback=trace)
     print(trace, end="", file=sys.stderr)
