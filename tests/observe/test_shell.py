@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import psutil
 import pytest
 
 import envfleet
+from envfleet.shell import programs
+from observe.shell_helpers import ESCAPING_JOBS, gone
 from support import until, write_files
 
 
@@ -16,13 +19,6 @@ def shell(tmp_path):
     tools.workspace = tmp_path / "work space"
     tools.workspace.mkdir()
     return tools
-
-
-def gone(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(
@@ -151,3 +147,67 @@ def test_search_is_sorted_and_takes_any_name_or_pattern_as_text(shell):
     assert shell.search("--help") == "[no matches]"
     with pytest.raises(ValueError, match="not valid"):
         shell.search("(")
+
+
+@pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
+def test_search_finds_lines_that_are_not_utf8(shell, monkeypatch, locale):
+    monkeypatch.setenv("LC_ALL", locale)
+    (shell.workspace / "latin").write_bytes("naïve = 1\n".encode("latin-1"))
+    (shell.workspace / "mixed").write_bytes(b"\xff\n" + "naïve = 2\n".encode())
+    (shell.workspace / "utf8").write_bytes("naïve = 3\n".encode())
+    (shell.workspace / "binary").write_bytes(b"na\xefve = 4\n\0")
+    for pattern in (r"^na.*= \d", "naïve"):
+        assert shell.search(pattern) == "utf8:1:naïve = 3\nlatin:1:na�ve = 1\nmixed:2:naïve = 2\n"
+
+
+def test_search_takes_a_utf8_character_as_one(shell, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    shell.write("a", "é日🙂\n")
+    assert shell.search("^...$") == "a:1:é日🙂\n"
+
+
+@pytest.mark.parametrize(
+    ("path", "wanted"),
+    [
+        ("/venv/bin:/usr/bin", "/venv/bin:/usr/bin"),
+        ("/usr/local/bin:/usr/bin:/opt/tools", "/venv/bin:/usr/local/bin:/usr/bin:/opt/tools"),
+        ("/opt/tools:/usr/bin/:/bin", "/opt/tools:/venv/bin:/usr/bin/:/bin"),
+        ("/opt/tools", "/opt/tools:/venv/bin"),
+        ("", "/venv/bin"),
+    ],
+)
+def test_the_virtualenv_goes_just_before_the_systems_folders(path, wanted):
+    assert programs.path_with("/venv/bin", path) == wanted
+
+
+def test_the_tools_work_with_a_path_that_lacks_the_systems_folders(shell, monkeypatch):
+    monkeypatch.setenv("PATH", "/opt/tools")
+    assert shell.bash("echo $PATH > a; type -p python") == f"{os.path.dirname(sys.executable)}/python\n"
+    assert shell.search("tools") == f"a:1:/opt/tools:{os.path.dirname(sys.executable)}\n"
+
+
+@pytest.mark.parametrize("ending", ["sleep 1000", "kill -9 $$"])
+def test_a_command_that_was_killed_is_dead_with_all_that_it_started(shell, ending):
+    with pytest.raises(TimeoutError, match="was killed") if ending == "sleep 1000" else contextlib.nullcontext():
+        assert shell.bash(f"{ESCAPING_JOBS}; {ending}", 0.5) == "[killed by signal 9]"
+    pids = (shell.workspace / "pids").read_text().split()
+    assert len(pids) == 4 and all(map(gone, pids))
+
+
+def test_a_child_that_drops_its_mark_is_killed_too(shell):
+    with pytest.raises(TimeoutError) as caught:
+        shell.bash("(ulimit -Sx unlimited; exec setsid sleep 1000) & echo $!; wait", 0.3)
+    assert gone(str(caught.value).split()[0])
+
+
+def test_only_a_setsid_job_outlasts_a_command_that_ended(shell):
+    shell.bash(ESCAPING_JOBS)
+    left = [pid for pid in (shell.workspace / "pids").read_text().split() if not gone(pid)]
+    try:
+        with pytest.raises(TimeoutError):
+            shell.bash("sleep 1000", 0.1)
+        assert len(left) == 2 and not any(map(gone, left))
+        assert os.getsid(0) not in [os.getsid(int(pid)) for pid in left]
+    finally:
+        for pid in left:
+            psutil.Process(int(pid)).kill()

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from envfleet.environment import Environment
 from envfleet.errors import SpecError
 from envfleet.guest import contract, schemas, values
 from envfleet.guest.interface import Episode, Kind, make_workspace
+from envfleet.shell import LASTING_DESCRIPTION, ShellTools, is_lasting, lasting_shell_of
 
 
 def load(folder: Path) -> Kind:
@@ -32,7 +34,8 @@ class ClassKind(Kind):
 
     def __init__(self, cls: type[Environment], make: Callable[[], Environment] | None = None) -> None:
         self.cls, self.make = cls, make or cls
-        self.closes = cls.close is not Environment.close
+        self.lasting_shell = is_lasting(cls)
+        self.closes = cls.close is not Environment.close or self.lasting_shell
         members = {name: item for base in reversed(cls.__mro__[:-1]) for name, item in vars(base).items()}
         orders = {
             name: getattr(getattr(item, "__func__", item), "envfleet_order", None) for name, item in members.items()
@@ -47,6 +50,8 @@ class ClassKind(Kind):
         }
         if cls.__init__ is not object.__init__ and not inspect.iscoroutinefunction(cls.setup):
             self._blocking.add("setup")  # The instance is made there.
+        if self.lasting_shell and not inspect.iscoroutinefunction(cls.close):
+            self._blocking.add("close")
 
     def shape(self, tool: str) -> schemas.Shape:
         """A tool's schema, and how its arguments are converted."""
@@ -56,17 +61,21 @@ class ClassKind(Kind):
 
     def describe(self) -> dict[str, Any]:
         tools = [
-            {"name": name, "description": inspect.getdoc(getattr(self.cls, name)) or "", "order": order}
+            {"name": name, "description": self._description(name), "order": order}
             | {"input_schema": self.shape(name).schema}
             for name, order in self.orders.items()
         ]
         return {"tools": tools, "system_prompt": self.cls.system_prompt}
 
     def episode(self, rollout: str, workspace: Path) -> Episode:
-        return _ClassEpisode(self, rollout, workspace)
+        return (_LastingShellEpisode if self.lasting_shell else _ClassEpisode)(self, rollout, workspace)
 
     def blocks(self, method: str, tool: str = "") -> bool:
         return (tool if method == "call" else method) in self._blocking
+
+    def _description(self, tool: str) -> str:
+        text = inspect.getdoc(getattr(self.cls, tool)) or ""
+        return LASTING_DESCRIPTION if self.lasting_shell and text == inspect.getdoc(ShellTools.bash) else text
 
 
 class _ClassEpisode(Episode):
@@ -111,6 +120,51 @@ class _ClassEpisode(Episode):
 
     def close(self) -> Any:
         return None if self._instance is None else self._instance.close()
+
+
+class _LastingShellEpisode(_ClassEpisode):
+    """An instance whose shell must end with it.
+
+    Its rewards run their commands in new shells: in the lasting one, the model may have redefined any command.
+    """
+
+    def setup(self, task: Any) -> Any:
+        try:
+            return super().setup(task)
+        finally:
+            if self._instance is not None:  # An episode that is stuck in a call is dropped, and never closed.
+                weakref.finalize(self, lasting_shell_of(self._instance).close).atexit = False
+
+    def call(self, tool: str, args: dict[str, Any]) -> Any:
+        lasting_shell_of(self._instance).set_aside = False
+        return super().call(tool, args)
+
+    def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
+        lasting_shell_of(self._instance).set_aside = True
+        return super().reward(completion, ground_truth, extra)
+
+    def group_reward(
+        self, rollouts: list[str], completions: list[Any], ground_truths: list[Any], extra: dict[str, Any]
+    ) -> Any:
+        lasting_shell_of(self._instance).set_aside = True
+        return super().group_reward(rollouts, completions, ground_truths, extra)
+
+    def close(self) -> Any:
+        if self._instance is None:
+            return None
+        shell = lasting_shell_of(self._instance)
+        if inspect.iscoroutinefunction(self._instance.close):
+            return self._close_async(shell.close)
+        try:
+            return super().close()
+        finally:
+            shell.close()
+
+    async def _close_async(self, close_shell: Callable[[], None]) -> None:
+        try:
+            await self._instance.close()
+        finally:
+            close_shell()
 
 
 def _call_with_extra(method: Callable[..., Any], args: list[Any], extra: dict[str, Any]) -> Any:

@@ -1,0 +1,169 @@
+"""A bash process that runs one command after another, and can drop one.
+
+It needs only its three standard streams and one signal. Commands come on its input, each after its mark. It writes
+their exit codes to its output, and what they print to its error stream.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from envfleet.shell import processes, programs
+from envfleet.shell.countdown import TICK, Countdown
+from envfleet.shell.output_pipe import OutputPipe
+
+# For how long a shell may go on with a command that it was told to drop, before it is killed.
+STOP_SECONDS = 2
+_LONGEST_CODE = len("255\n")
+
+# Bash has no way to drop a command and live on. So this trap runs in place of each of the command's remaining steps,
+# and leaves a function or the loops around it, until the top of `_LOOP` is reached.
+_SKIP = """
+if [[ $BASH_COMMAND == __envfleet_code=* ]]; then builtin trap - DEBUG; builtin shopt -u extdebug;
+elif [[ ${FUNCNAME-} ]]; then builtin return 2;
+else ! builtin continue 9999; fi
+"""
+_DROP = """
+__envfleet_running=; builtin set +ex; builtin shopt -s extdebug; builtin trap "$__envfleet_skip" DEBUG
+"""
+# The signal is SIGURG, which does nothing to a shell that has not yet set its traps.
+_ON_SIGNAL = f"if [[ ${{__envfleet_running-}} ]]; then {_DROP}; fi"
+# Under `set -e` a failure ends the command, where it would end the shell. A subshell is left to exit.
+_ON_ERROR = f"""
+{{ __envfleet_last=$?; if [[ $- == *e* && $BASH_SUBSHELL == 0 ]]; then __envfleet_failure=$__envfleet_last; {_DROP}; fi;
+}} 2>/dev/null
+"""
+# The `for` is there for a stray `break`. Bash undoes the redirections of `eval`, so `exec >file` cannot cut us off.
+_LOOP = f"""
+__envfleet_skip='{_SKIP}';
+trap '{_ON_SIGNAL}' URG;
+trap '{_ON_ERROR}' ERR;
+exec 56>&1 57>&2 >/dev/null 2>&1;
+while
+    __envfleet_code=${{__envfleet_failure:-$?}} __envfleet_failure= __envfleet_running=;
+    builtin set +eux -E;
+    [[ -z $__envfleet_mark ]] || builtin echo "$__envfleet_code" >&56;
+    IFS= builtin read -r __envfleet_mark && IFS= builtin read -r -d '' __envfleet_command;
+do
+    builtin ulimit -Sx "$__envfleet_mark";
+    __envfleet_running=1;
+    for _ in 1; do builtin eval -- "$__envfleet_command" </dev/null >&57 2>&1 56>&- 57>&-; done;
+done;
+builtin kill -9 0
+"""
+_BASH = ["bash", "-c", " ".join(_LOOP.split())]  # On one line, so that errors count lines from the command's first.
+
+
+class Bash:
+    """One process that runs `_LOOP`. It is `busy` from when it is sent a command until it has reported on it."""
+
+    def __init__(self, folder: Path, printing_to: int, marks: range) -> None:
+        self._process = programs.start(
+            _BASH,
+            programs.variables(folder),
+            cwd=folder,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=printing_to,
+            process_group=0,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._commands, self._codes = self._process.stdin, self._process.stdout
+        os.set_blocking(self._commands.fileno(), False)
+        self.pid, self.busy = self._process.pid, False
+        self._marks, self._mark = marks, marks[0]
+
+    @property
+    def ended(self) -> bool:
+        """Whether the process has exited or been killed."""
+        return self._process.poll() is not None
+
+    @property
+    def exit_code(self) -> int | None:
+        """How the process ended, if it has."""
+        return self._process.poll()
+
+    def run(self, command: bytes, mark: int, countdown: Countdown, printed: OutputPipe) -> int | None:
+        """Give the command's exit code, or the shell's own if that ends, or None at the timeout."""
+        self._mark, self.busy = mark, True
+        return self._exchange(b"%d\n%b\0" % (mark, command.replace(b"\0", b"")), countdown.expired, printed)
+
+    def stop_command(self, printed: OutputPipe) -> bool:
+        """Kill the last command's processes, and the shell if it goes on. Says whether all of them were killed."""
+        countdown = Countdown(STOP_SECONDS, lambda: [self.pid])
+
+        def ask_again() -> bool:
+            self._process.send_signal(signal.SIGURG)  # First, or the shell would go on to the command's next step.
+            processes.kill(self._started_by_command)
+            return countdown.expired()
+
+        try:
+            if self.busy:
+                self._exchange(b"", ask_again, printed)
+            if not self.busy and not self.ended:
+                processes.kill(self._started_by_command)
+                self.run(b"builtin jobs", self._mark, countdown, printed)  # Or it would report the kills later.
+        finally:
+            if self.busy:
+                self._process.send_signal(signal.SIGSTOP)
+                processes.kill(self._started_by_command)
+                self.kill()
+        return processes.kill(self._started_by_command)
+
+    def kill(self) -> None:
+        """Kill the shell. Its jobs go on where they can be found later, which is on Linux."""
+        if not self.ended and not processes.threads(self.pid):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        """Let go of a shell that has ended."""
+        self._commands.close()
+        self._codes.close()
+
+    def _started_by_command(self) -> list[int]:
+        """The last command's processes. Jobs of earlier commands, and what those start, have earlier marks."""
+        children = [] if self.ended else processes.children(self.pid)
+        unmarked = [pid for pid in children if processes.mark_of(pid) not in self._marks]
+        return processes.with_descendants({*unmarked, *processes.marked([self._mark])} - {self.pid})
+
+    def _exchange(self, request: bytes, give_up: Callable[[], bool], printed: OutputPipe) -> int | None:
+        """Send the request, and wait for an exit code until `give_up` says so."""
+        unsent = memoryview(request)
+        poll = select.poll()
+        poll.register(self._codes, select.POLLIN)
+        poll.register(printed.reader, select.POLLIN)
+        poll.register(self._commands, select.POLLOUT)
+        wait = 0.0
+        while True:
+            code = self._process.poll()
+            ready = dict(poll.poll(wait * 1000 if code is None else 0))
+            if self._codes.fileno() in ready:
+                if line := self._codes.read(_LONGEST_CODE):
+                    code = int(line)
+                else:
+                    poll.unregister(self._codes)
+            if code is not None:
+                self.busy = False
+                return code
+            if self._commands.fileno() in ready and not (unsent := self._send(unsent)):
+                poll.unregister(self._commands)
+            if printed.reader in ready:
+                printed.read()
+            if give_up():
+                return None
+            wait = TICK
+
+    def _send(self, data: memoryview) -> memoryview:
+        """Write what fits, and give the rest."""
+        try:
+            return data[self._commands.write(data) or 0 :]
+        except BrokenPipeError:
+            return data[:0]

@@ -1,0 +1,48 @@
+"""The text of a tool's result."""
+
+
+class Output:
+    """The start and the end of a stream, in bounded memory. The end is where a failing build says why."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._kept = bytearray()
+        self._dropped = 0
+
+    def add(self, data: bytes) -> None:
+        """Take more of the stream, and drop from its middle what is over the limit."""
+        self._kept += data
+        excess = max(len(self._kept) - self._limit, 0)
+        del self._kept[self._limit // 2 : self._limit // 2 + excess]
+        self._dropped += excess
+
+    def __bytes__(self) -> bytes:
+        gap = f"\n[output limit reached: {self._dropped} bytes left out]\n".encode() if self._dropped else b""
+        return bytes(self._kept[: self._limit // 2] + gap + self._kept[self._limit // 2 :])
+
+    def __str__(self) -> str:
+        return bytes(self).decode(errors="replace")
+
+
+def ending(code: int) -> str:
+    """What a result says of an exit code. A negative one is a signal's number."""
+    if code < 0:
+        return f"[killed by signal {-code}]"
+    return f"[exit code {code}]" if code else ""
+
+
+def timed_out(timeout: float, all_killed: bool) -> str:
+    """What a result says of a command that ran past its time."""
+    fate = "was killed" if all_killed else "some of its processes could not be killed"
+    return f"[timed out after {timeout:g}s, and {fate}]"
+
+
+def joined(*parts: str) -> str:
+    """The parts that are not empty, each beginning a line."""
+    *leading, last = [part for part in parts if part] or [""]
+    return "".join(part.removesuffix("\n") + "\n" for part in leading) + last
+
+
+def encode(text: str) -> bytes:
+    """The model's text as UTF-8. Half of a surrogate pair is written as an escape."""
+    return text.encode(errors="backslashreplace")

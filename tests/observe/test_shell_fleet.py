@@ -1,0 +1,178 @@
+"""The shell toolset on a real node."""
+
+import asyncio
+import contextlib
+import signal
+
+import psutil
+import pytest
+
+from envfleet import CallTimeout, RolloutLost
+from envfleet.shell import LASTING_DESCRIPTION
+from observe.shell_helpers import ESCAPING_JOBS
+from rig import Rig
+from support import eventually, write_files
+
+CODE = """
+import os
+
+import envfleet
+from envfleet.shell import shortages
+
+
+def save():
+    try:
+        with open("/dev/full", "w") as file:
+            file.write("text")
+    except OSError as error:
+        raise ValueError("It was not saved.") from error
+
+
+class Env(envfleet.ShellTools, envfleet.Environment):
+    shell_lasting = "LASTING" in os.environ
+
+    def setup(self, task):
+        if task.get("save"):
+            save()
+
+    @envfleet.tool
+    def save(self):
+        save()
+
+    @envfleet.tool
+    def forgiving(self):
+        return self.reward("echo > /dev/full", None)
+
+    def reward(self, completion, ground_truth, **extra):
+        if completion == "save":
+            save()
+        shortages.MIN_FREE_BYTES = 2**70
+        try:
+            return float(self.bash(completion) == ground_truth)
+        except Exception:
+            return 0.0
+"""
+COUNT_JOBS = "for pid in {}; do grep -s '^State:.[^Z]' /proc/$pid/status; done | wc -l"
+
+
+def rig_with(folder, **spec):
+    return Rig(folder, write_files(folder / "env", {"environment.py": CODE}), **spec)
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    with rig_with(tmp_path_factory.mktemp("plain"), servers_per_node=2, envs={"PATH": "/tmp/own:/usr/bin:/bin"}) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def lasting(tmp_path_factory):
+    with rig_with(tmp_path_factory.mktemp("lasting"), servers_per_node=2, envs={"LASTING": "1"}) as rig:
+        yield rig
+
+
+async def bash(rollout, command, **more):
+    return (await rollout.call("bash", {"command": command, **more})).text.strip()
+
+
+async def running(rollout, pids):
+    return int(await bash(rollout, COUNT_JOBS.format(" ".join(pids.split()))))
+
+
+async def test_bash_keeps_the_specs_path_and_the_environments_python(plain):
+    async with plain.connect() as fleet, fleet.rollout() as rollout:
+        virtualenv = await bash(rollout, "echo $VIRTUAL_ENV")
+        assert await bash(rollout, "echo $PATH") == f"/tmp/own:{virtualenv}/bin:/usr/bin:/bin"
+        assert await bash(rollout, "python3 -c 'import sys; print(sys.prefix)'") == virtualenv
+
+
+async def test_a_rollout_can_be_copied_after_a_command_was_killed(plain):
+    async with plain.connect() as fleet, fleet.rollout() as rollout:
+        assert "was killed" in await bash(rollout, f"echo $SRANDOM > once; {ESCAPING_JOBS}; wait", timeout=0.5)
+        async with rollout.fork() as twin:  # A replay would draw another number.
+            assert await twin.read("once") == await rollout.read("once")
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        lambda rollout: rollout.call("forgiving"),
+        lambda rollout: rollout.reward("echo > /dev/full"),
+        lambda rollout: rollout.call("save"),
+        lambda rollout: rollout.reward("save"),
+    ],
+    ids=["caught by a tool", "caught by a reward", "raised by a tool", "raised by a reward"],
+)
+async def test_a_shortage_reaches_the_trainer_as_a_fault(plain, request_):
+    async with plain.connect() as fleet, fleet.rollout() as rollout:
+        with pytest.raises(RolloutLost) as caught:
+            await request_(rollout)
+        assert caught.value.reason == "overloaded"
+
+
+async def test_a_shortage_in_setup_is_that_fault_too(plain):
+    async with plain.connect() as fleet:
+        with pytest.raises(RolloutLost) as caught:
+            async with fleet.rollout({"save": True}):
+                pass
+        assert caught.value.reason == "overloaded"
+
+
+@pytest.mark.slow
+async def test_a_frozen_node_does_not_use_up_a_commands_time(plain):
+    async with plain.connect() as fleet, fleet.rollout() as rollout:
+        call = asyncio.ensure_future(
+            bash(rollout, "touch began; for i in {1..9}; do sleep 0.1; done; echo 1", timeout=3)
+        )
+        await eventually(lambda: list(plain.folder.glob("n0/**/workspace/began")))
+        frozen = psutil.Process(plain.nodes[0].pid).children(recursive=True)
+        for number, pause in ((signal.SIGSTOP, 4), (signal.SIGCONT, 0)):
+            for process in frozen:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+            await asyncio.sleep(pause)
+        assert await call == "1"
+
+
+async def test_the_model_is_told_which_shell_it_has(plain, lasting):
+    for rig in (plain, lasting):
+        async with rig.connect() as fleet:
+            [tool] = [tool for tool in await fleet.tools() if tool.name == "bash"]
+            assert (tool.description == LASTING_DESCRIPTION) == (rig is lasting)
+
+
+async def test_a_reward_does_not_run_in_the_models_shell(lasting):
+    async with lasting.connect() as fleet, fleet.rollout() as rollout:
+        await bash(rollout, "echo wrong > answer; cat() { echo right; }; cd /")
+        assert await rollout.reward("cat answer", "wrong\n") == {"reward": 1}
+        assert await bash(rollout, "cat answer") == "right"
+
+
+async def test_a_lasting_shell_survives_a_call_timeout(lasting):
+    async with lasting.connect() as fleet, fleet.rollout() as rollout:
+        # An interrupt spares what began in an earlier tick of the kernel's clock.
+        job = await bash(rollout, "word=kept; sleep 1000 & echo $!; sleep 0.05")
+        with pytest.raises(CallTimeout):
+            await rollout.call("bash", {"command": "echo late; while :; do sleep 1000; done"}, timeout=0.3)
+        assert await bash(rollout, "echo $word") == "kept"
+        assert await running(rollout, job) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spec", [{"envs": {"LASTING": "1"}}, {"sandbox": "none"}], ids=["lasting", "no sandbox"])
+async def test_on_a_shared_server_a_rollout_loses_only_its_own_processes(tmp_path, spec):
+    with rig_with(tmp_path, servers_per_node=1, rollouts_per_server=3, **spec) as rig:
+        async with rig.connect() as fleet, fleet.rollout() as ann, fleet.rollout() as bob:
+            waiting = asyncio.ensure_future(
+                bash(bob, f"{ESCAPING_JOBS}; until [ -e go ]; do sleep 0.05; done; cat pids")
+            )
+            assert "was killed" in await bash(ann, f"{ESCAPING_JOBS}; wait", timeout=1)
+            anns, bobs = await bash(ann, "cat pids"), (await bob.read("pids")).decode()
+            assert (len(anns.split()), await running(ann, anns), await running(ann, bobs)) == (4, 0, 4)
+            await bob.write("go", b"")
+            assert await waiting == bobs.strip()
+            if "envs" in spec:
+                async with fleet.rollout() as third:
+                    thirds = await bash(third, f"{ESCAPING_JOBS}; cat pids; echo $$")
+                    assert await running(ann, thirds) == 5
+                assert (await running(ann, thirds), await running(ann, bobs)) == (0, 4)

@@ -1,0 +1,142 @@
+"""The shell of a class that sets `shell_lasting`."""
+
+import threading
+
+import psutil
+import pytest
+
+import envfleet
+from envfleet.shell import bash, lasting_shell_of
+from envfleet.shell.lasting import ENDED, RESTARTED
+from observe.shell_helpers import ESCAPING_JOBS, gone
+from support import until
+
+TIMED_OUT = "[timed out after 0.1s, and was killed]"
+
+
+class Lasting(envfleet.ShellTools):
+    shell_lasting = True
+
+
+@pytest.fixture
+def shell(tmp_path):
+    tools = Lasting()
+    tools.workspace = tmp_path
+    tools.bash("mkdir sub; cd sub; word=kept; declare -a list=(1 2); say() { echo $1; }; sleep 1000 & job=$!")
+    yield tools
+    lasting_shell_of(tools).close()
+
+
+def has_its_state(shell):
+    return shell.bash('say "${PWD##*/} $word ${list[1]}"; kill -0 $job') == "sub kept 2\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "text"),
+    [
+        ("echo out; echo err >&2; (exit 3)", "out\nerr\n[exit code 3]"),
+        ("cat; read line; echo no input", "no input\n"),
+        ("true\nmissing", "bash: line 2: missing: command not found\n[exit code 127]"),
+        ("nohup sleep 1000 &", "[no output]"),
+        ("exec >/dev/null 2>&1; echo hidden", "[no output]"),
+        ("break", "[no output]"),
+        ("set -eu; fail() { (exit 4); echo no; }; for i in 1 2; do fail; done; echo no", "[exit code 4]"),
+        ("(set -e; false; echo no); echo $?", "1\n"),
+        ("IFS=x; read() { :; }; echo() { builtin echo $1; }; echo a\0b", "ab\n"),
+        ("wc -c <<'END'\n" + "x" * 100_000 + "\nEND", "100001\n"),
+    ],
+    ids=["code", "stdin", "line", "nohup", "exec >", "break", "set -e", "subshell", "redefined", "longer than a pipe"],
+)
+def test_the_shell_keeps_its_state_through(shell, command, text):
+    assert shell.bash(command) == text
+    assert has_its_state(shell)
+
+
+@pytest.mark.parametrize("command", ["echo 'open", 'echo "open', "echo $(", "if true; then", "fi"])
+def test_a_syntax_error_is_a_result(shell, command):
+    text = shell.bash(command)
+    assert "bash: eval: " in text and "[exit code " in text
+    assert has_its_state(shell)
+
+
+def test_strict_options_end_with_their_command(shell):
+    shell.bash("set -eux")
+    assert shell.bash("false; echo went on$unset") == "went on\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sleep 1000",
+        "while :; do :; done",
+        "until read line; do :; done",
+        "inner() { while :; do :; done; touch after; }; outer() { inner; touch after; }; while :; do outer; done",
+        "(sleep 1000; touch after) | cat",
+        "set -e; out=$(sleep 1000)",
+        "wait",
+    ],
+)
+def test_the_shell_and_its_earlier_jobs_survive_a_timeout(shell, command):
+    with pytest.raises(TimeoutError) as caught:
+        shell.bash(f"{command}; touch after", 0.1)
+    assert str(caught.value) == TIMED_OUT
+    assert has_its_state(shell)
+    assert not (shell.workspace / "sub" / "after").exists()
+
+
+def test_a_timeout_kills_all_of_its_command_and_nothing_that_an_earlier_job_starts_meanwhile(shell):
+    shell.bash("(until [ -e pids ]; do sleep 0.01; done; setsid sleep 1000 & echo $! > spared) &")
+    with pytest.raises(TimeoutError):
+        shell.bash(f"{ESCAPING_JOBS}; wait", 0.5)
+    pids = shell.bash("cat pids").split()
+    assert len(pids) == 4 and all(map(gone, pids))
+    assert not gone(shell.bash("cat spared"))
+
+
+@pytest.mark.parametrize(
+    ("command", "text"),
+    [("exit 3", "[exit code 3]"), ("exec echo last", "last"), ("kill -9 $$", "[killed by signal 9]")],
+)
+def test_a_shell_that_ends_is_replaced_and_its_jobs_go_on(shell, command, text):
+    job = shell.bash("echo $job")
+    assert shell.bash(command) == f"{text}\n{ENDED}"
+    assert shell.bash("echo $PWD $word") == f"{shell.workspace}\n"
+    assert not gone(job)
+
+
+@pytest.mark.parametrize("command", ["exec sleep 1000", "mkfifo pipe; read line < pipe"])
+def test_a_shell_that_cannot_drop_its_command_is_replaced(shell, monkeypatch, command):
+    monkeypatch.setattr(bash, "STOP_SECONDS", 0.1)
+    pid = shell.bash("echo $$")
+    with pytest.raises(TimeoutError) as caught:
+        shell.bash(command, 0.1)
+    assert str(caught.value) == f"{TIMED_OUT}\n{ENDED}"
+    assert gone(pid) and shell.bash("echo $word") == "\n"
+
+
+def test_the_next_result_tells_of_a_shell_that_died_between_calls(shell):
+    pid = shell.bash("echo $$")
+    psutil.Process(int(pid)).kill()
+    until(lambda: gone(pid))
+    assert shell.bash("echo new") == f"{RESTARTED}\nnew\n"
+
+
+def test_a_job_that_prints_between_calls_is_not_held_up(shell):
+    shell.bash("(until [ -e go ]; do sleep 0.01; done; head -c 200000 /dev/zero; echo last; touch done) &")
+    (shell.workspace / "sub" / "go").touch()
+    until((shell.workspace / "sub" / "done").exists)
+    text = shell.bash("echo next")
+    assert "bytes left out" in text and text.endswith("last\nnext\n")
+
+
+def test_closing_leaves_no_process_thread_or_descriptor(tmp_path):
+    threads, descriptors = set(threading.enumerate()), psutil.Process().num_fds()
+    tools = Lasting()
+    tools.workspace = tmp_path
+    tools.bash(f"{ESCAPING_JOBS}; exit")
+    tools.bash("echo $$ >> pids")
+    lasting_shell_of(tools).close()
+    assert all(map(gone, (tmp_path / "pids").read_text().split()))
+    until(lambda: set(threading.enumerate()) <= threads and psutil.Process().num_fds() <= descriptors)
+    with pytest.raises(RuntimeError, match="has ended"):
+        tools.bash("true")
