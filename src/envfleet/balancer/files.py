@@ -14,14 +14,17 @@ from envfleet.balancer.router import ROUTER
 from envfleet.errors import RolloutLost
 from envfleet.wire.access import GRANT
 from envfleet.wire.protocol import DIGEST_HEADER
+from envfleet.wire.streams import CACHE_HEADER, STREAM_HEADER
 
-_PASSED = ("Content-Length", "Content-Type", DIGEST_HEADER)
+_PASSED = ("Content-Length", "Content-Type", DIGEST_HEADER, STREAM_HEADER, CACHE_HEADER)
 
 
 async def relay(request: web.Request) -> web.StreamResponse:
-    """Pass a file's upload or download between a client and its rollout's node."""
+    """Pass an upload or a download between a client and its rollout's node."""
     rollout = request.match_info["rollout"]
     request[GRANT].require("rollout", rollout)
+    if STREAM_HEADER in request.headers or CACHE_HEADER in request.headers:
+        request[GRANT].require("trainer")  # The cache is shared by all of a node's rollouts.
     nodes = request.app[ROUTER].nodes
     rollout, node = await nodes.locate(rollout)
     query = {"path": request.match_info["path"], "executable": request.query.get("executable", "")}

@@ -55,7 +55,7 @@ class Journal:
             self._grow(len(request) + min(len(reply), _KEPT_WHOLE))
 
     def add_upload(self, upload: Upload) -> None:
-        """Note a file that arrived."""
+        """Note a file or a folder that arrived."""
         if not self.why_incomplete:
             self.steps.append(upload)
             self._grow(len(upload.content) if isinstance(upload.content, bytes) else 0)

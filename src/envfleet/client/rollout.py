@@ -1,6 +1,5 @@
 """One episode on a fleet, as a trainer sees it."""
 
-import asyncio
 import contextlib
 import io
 import os
@@ -16,8 +15,6 @@ from envfleet.errors import FleetError, RewardError, SpecError
 from envfleet.wire import messages
 from envfleet.wire.endpoint import ROLLOUT_TOKEN_LIFETIME
 from envfleet.wire.values import check_value
-
-_FILES_AT_ONCE = 16
 
 
 class Rollout:
@@ -111,14 +108,7 @@ class Rollout:
     async def upload(self, local_path: str | os.PathLike[str], path: str | os.PathLike[str] | None = None) -> None:
         """Copy a file or a folder into the workspace. By default it keeps its name."""
         local = Path(local_path).absolute()
-        uploads = transfer.uploads_of(local, local.name if path is None else os.fspath(path))
-        if len(uploads) == 1:
-            return await self._attempts.upload(uploads[0])
-        for start in range(0, len(uploads), _FILES_AT_ONCE):
-            batch = map(self._attempts.upload, uploads[start : start + _FILES_AT_ONCE])
-            for outcome in await asyncio.gather(*batch, return_exceptions=True):
-                if outcome is not None:
-                    raise outcome
+        await self._attempts.upload(transfer.upload_of(local, local.name if path is None else os.fspath(path)))
 
     async def read(self, path: str | os.PathLike[str]) -> bytes:
         """The content of a file in the workspace."""

@@ -1,13 +1,14 @@
-"""Files to and from a workspace. Small ones ride the link; others stream beside it, with a checksum."""
+"""Files and folders to and from a workspace. Small files ride the link; the rest stream beside it, with a checksum."""
 
 import asyncio
 import contextlib
-import io
 import os
-from collections.abc import Awaitable, Callable, Iterator
+import tempfile
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypeVar
 from urllib.parse import quote
 
 import aiohttp
@@ -15,119 +16,128 @@ from blake3 import blake3
 from yarl import URL
 
 from envfleet import faults
+from envfleet.client.bodies import Body
 from envfleet.client.connection import Connection
+from envfleet.client.sources import FolderSource, Source, local_errors, not_copyable, survey
 from envfleet.errors import FleetError, WorkspaceError
-from envfleet.wire import ids, messages
+from envfleet.system import merging, tree
+from envfleet.system.threads import finish_in_thread, share_in_thread
+from envfleet.wire import ids, messages, packing, streams
 from envfleet.wire.endpoint import error_in
-from envfleet.wire.protocol import DIGEST_HEADER, MAX_ENTRIES, MAX_STALL
+from envfleet.wire.protocol import DIGEST_HEADER, MAX_STALL
+from envfleet.wire.unpacking import Unpacker
 
 INLINE = 16 * 2**10
 ATTEMPTS = 6
-_CHUNK = 2**20
+
+_T = TypeVar("_T")
+Progress = Callable[[], None]
 
 
 @dataclass(slots=True)
 class Upload:
-    """One file or empty folder (`content` None) to put at `path`. A file's digest is set when it is first sent."""
+    """Bytes, or a local file or folder, to put at `path`. Its digest is set once it has arrived."""
 
     path: str
-    content: Path | bytes | None
+    content: Path | bytes
     digest: str = ""
     executable: bool = False
 
 
-def uploads_of(local: Path, path: str) -> list[Upload]:
-    """Each file and empty folder under a local path. Links are followed, except those that lead back above them."""
-    found: list[Upload] = []
-
-    def visit(local: Path, path: str, above: tuple[Path, ...]) -> None:
-        if len(found) >= MAX_ENTRIES:
-            raise WorkspaceError(f"An upload holds at most {MAX_ENTRIES:,} files.", hint="Send an archive.")
+def upload_of(local: Path, path: str) -> Upload:
+    """The upload of a local file or folder."""
+    with local_errors(local):
         if local.is_file():
-            found.append(Upload(path, local, executable=bool(local.stat().st_mode & 0o100)))
-        elif not local.is_dir():
-            raise WorkspaceError(f"{local} is not a file or a folder.", hint="Check the path.", reason="missing")
-        elif (real := local.resolve()) not in above:
-            children = sorted(local.iterdir())
-            if not children:
-                found.append(Upload(path, None))
-            for child in children:
-                visit(child, f"{path or '.'}/{child.name}", (*above, real))
-
-    with _local(local):
-        visit(local, path, ())
-    return found
+            return Upload(path, local, executable=bool(local.stat().st_mode & 0o100))
+        if local.is_dir():
+            return Upload(path, local)
+    raise not_copyable(local)
 
 
 async def send(connection: Connection, rollout: str, upload: Upload) -> None:
-    """Put one file or empty folder in a workspace. A file that was sent before must not have changed."""
-    content, path = upload.content, upload.path
-    if content is None:
-        await connection.request(messages.MakeFolder(path), rollout)
+    """Put a file or a folder in a workspace. One that was sent before must not have changed."""
+    if (data := _read_if_small(upload.content)) is not None:
+        digest = _unchanged(upload, blake3(data).hexdigest())
+        await connection.request(messages.Write(upload.path, data, digest, upload.executable), rollout)
+        upload.digest = digest
         return
-    with _local(content):
-        size = len(content) if isinstance(content, bytes) else content.stat().st_size
-        if size <= INLINE:
-            data = content if isinstance(content, bytes) else content.read_bytes()
-            digest = blake3(data).hexdigest()
-        else:
-            digest = await asyncio.to_thread(_digest, content)
-    if upload.digest not in ("", digest):
-        raise WorkspaceError(f"{upload.content!s} has changed since it was uploaded.", reason="changed")
-    upload.digest = digest
-    if size <= INLINE:
-        await connection.request(messages.Write(path, data, digest, upload.executable), rollout)
-    elif not await connection.request(messages.Place(path, digest, size, upload.executable), rollout):
-        await _retrying(connection, rollout, upload.path, lambda limit: _put(connection, rollout, upload, size, limit))
+    source = await share_in_thread(upload.content, partial(survey, upload.content))
+    is_folder, digest = isinstance(source, FolderSource), ""
+
+    async def place() -> bool:
+        key = streams.cache_key(source.outline, digest)
+        request = messages.Place(upload.path, key, source.size, upload.executable, is_folder)
+        return await connection.request(request, rollout)
+
+    # Content is read an extra time only to check a replay, or if the node has something with the same outline.
+    if upload.digest or await place():
+        digest = _unchanged(upload, await share_in_thread((upload.content, source.outline), source.digest))
+        if await place():
+            upload.digest = digest
+            return
+    put = partial(_put, connection, rollout, upload, source, digest)
+    upload.digest = await _retrying(connection, rollout, upload.path, put)
 
 
-async def fetch(connection: Connection, rollout: str, path: str, target: IO[bytes]) -> bool:
-    """Write a workspace's file to `target`, and say whether it is executable."""
+async def fetch(connection: Connection, rollout: str, path: str, target: IO[bytes]) -> None:
+    """Write a workspace's file to `target`."""
     reply = await connection.request(messages.Read(path), rollout)
-    if reply.data is not None and blake3(reply.data).hexdigest() == reply.digest:
-        target.write(reply.data)
-    else:
-        await _retrying(connection, rollout, path, lambda limit: _get(connection, rollout, path, target, limit))
-    return reply.executable
+    if reply.folder:
+        raise WorkspaceError(f"{path!r} is not a file.", hint="`download` copies a folder.")
+    await _fill(connection, rollout, path, reply, target)
 
 
 async def download(connection: Connection, rollout: str, path: str, local: Path) -> None:
     """Copy a workspace's file or folder to a local path."""
-    listing = await connection.request(messages.ListFiles(path), rollout)
-    with _local(local):
-        if not listing.folder:
-            await _save(connection, rollout, path, local / Path(path).name if local.is_dir() else local)
-            return
-        local.mkdir(parents=True, exist_ok=True)
-        for entry in listing.entries:
-            name = entry.path
-            if name.startswith("/") or ".." in name.split("/"):
-                raise WorkspaceError(f"The node listed {name!r}, which is outside the folder.")
-            if entry.folder:
-                (local / name).mkdir(parents=True, exist_ok=True)
-            else:
-                await _save(connection, rollout, f"{path or '.'}/{name}", local / name)
-
-
-async def _save(connection: Connection, rollout: str, path: str, local: Path) -> None:
-    local.parent.mkdir(parents=True, exist_ok=True)
-    draft = local.with_name(f".envfleet-{ids.new_name()}")
-    try:
-        with open(draft, "wb") as file:
-            if await fetch(connection, rollout, path, file):
+    reply = await connection.request(messages.Read(path), rollout)
+    with local_errors(local):
+        if reply.folder:
+            get = partial(_get_folder, connection, rollout, path, Path(os.path.realpath(local)))
+            return await _retrying(connection, rollout, path, get)
+        local = local / Path(path).name if local.is_dir() else local
+        local.parent.mkdir(parents=True, exist_ok=True)
+        draft = local.with_name(f".envfleet-{ids.new_name()}")
+        try:
+            with open(draft, "wb") as file:
+                await _fill(connection, rollout, path, reply, file)
+            if reply.executable:
                 draft.chmod(draft.stat().st_mode | 0o100)
-        os.replace(draft, local)
-    finally:
-        draft.unlink(missing_ok=True)
+            os.replace(draft, local)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _read_if_small(content: Path | bytes) -> bytes | None:
+    if isinstance(content, bytes):
+        return content if len(content) <= INLINE else None
+    with local_errors(content):
+        if content.is_file():
+            return content.read_bytes() if content.stat().st_size <= INLINE else None
+        if content.is_dir():
+            return None
+    raise not_copyable(content)
+
+
+def _unchanged(upload: Upload, digest: str) -> str:
+    if upload.digest not in ("", digest):
+        raise WorkspaceError(f"{upload.content!s} has changed since it was uploaded.", reason="changed")
+    return digest
+
+
+async def _fill(connection: Connection, rollout: str, path: str, reply: messages.FileRead, target: IO[bytes]) -> None:
+    if reply.data is not None and blake3(reply.data).hexdigest() == reply.digest:
+        target.write(reply.data)
+    else:
+        await _retrying(connection, rollout, path, partial(_get_file, connection, rollout, path, target))
 
 
 async def _retrying(
-    connection: Connection, rollout: str, path: str, attempt: Callable[[asyncio.Timeout], Awaitable[None]]
-) -> None:
+    connection: Connection, rollout: str, path: str, attempt: Callable[[Progress], Awaitable[_T]]
+) -> _T:
     for count in range(ATTEMPTS):
         try:
             async with asyncio.timeout(MAX_STALL) as limit:
-                return await attempt(limit)
+                return await attempt(partial(_extend, limit))
         except (aiohttp.ClientError, ConnectionError, TimeoutError) as error:
             trouble = str(error) or f"no progress for {MAX_STALL}s"
         except FleetError as error:
@@ -137,89 +147,92 @@ async def _retrying(
         # This waits for a balancer to return, and raises if the rollout is lost.
         await connection.request(messages.Touch(), rollout)
         await asyncio.sleep(0.05 * 2**count)
-    raise WorkspaceError(f"Copying {path!r} failed {ATTEMPTS} times: {trouble}", hint="Is the file still changing?")
+    raise WorkspaceError(f"Copying {path!r} failed {ATTEMPTS} times: {trouble}", hint="Is it still changing?")
 
 
-async def _put(connection: Connection, rollout: str, upload: Upload, size: int, limit: asyncio.Timeout) -> None:
-    assert upload.content is not None
-    options = connection.endpoint.options({DIGEST_HEADER: upload.digest, "Content-Length": str(size)})
+def _extend(limit: asyncio.Timeout) -> None:
+    with contextlib.suppress(RuntimeError):  # A body may still be writing when its attempt is over.
+        limit.reschedule(asyncio.get_running_loop().time() + MAX_STALL)
+
+
+async def _put(
+    connection: Connection, rollout: str, upload: Upload, source: Source, digest: str, progress: Progress
+) -> str:
+    """Send content, and give its digest. If one is given, the node takes no other content."""
+    is_folder = isinstance(source, FolderSource)
+    headers = {
+        streams.STREAM_HEADER: streams.FOLDER if is_folder else streams.FILE,
+        streams.CACHE_HEADER: streams.cache_key(source.outline, digest),
+    }
     url = _url(connection, rollout, upload.path).with_query({"executable": "1"} if upload.executable else {})
-    with _local(upload.content):
-        file = _open(upload.content)
-
-    with file:
-        async with connection.http.put(url, data=_FileBody(file, size, limit), **options) as response:
+    body = Body(source, digest, progress)
+    try:
+        async with connection.http.put(url, data=body, **connection.endpoint.options(headers)) as response:
             if response.status != 200:
                 raise await error_in(response)
+    except aiohttp.ClientError:
+        if body.failure is not None:
+            raise body.failure from None
+        raise
+    return body.digest
 
 
-class _FileBody(aiohttp.Payload):
-    """A file as a request's body. Where there is no TLS, the kernel sends it without a copy."""
-
-    def __init__(self, file: IO[bytes], size: int, limit: asyncio.Timeout) -> None:
-        super().__init__(file, content_type="application/octet-stream", filename="upload")
-        self._total, self._limit = size, limit
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        """The body as text. aiohttp demands this method, and a file's body has no text."""
-        raise TypeError("An upload is not text.")
-
-    async def write(self, writer: Any) -> None:
-        """Stream the file into the request."""
-        loop, file, sent = asyncio.get_running_loop(), self._value, 0
-        direct = isinstance(file, io.FileIO) and isinstance(loop, asyncio.SelectorEventLoop)
-        file.seek(0)
-        while left := self._total - sent:
-            # The first piece goes through aiohttp, which holds the headers back until then.
-            if direct and sent and not writer.transport.get_extra_info("sslcontext"):
-                count = await loop.sendfile(writer.transport, file, sent, min(left, 16 * _CHUNK))
-            else:
-                await writer.write(chunk := await asyncio.to_thread(file.read, min(left, _CHUNK)))
-                count = len(chunk)
-            if not count:
-                raise OSError("the file shrank")
-            sent += count
-            self._limit.reschedule(loop.time() + MAX_STALL)
-
-
-async def _get(connection: Connection, rollout: str, path: str, target: IO[bytes], limit: asyncio.Timeout) -> None:
+async def _get_file(connection: Connection, rollout: str, path: str, target: IO[bytes], progress: Progress) -> None:
     target.seek(0)
     target.truncate()
-    digest = blake3()
-
-    def keep(chunk: bytes) -> None:
-        digest.update(chunk)
-        target.write(chunk)
-
     async with connection.http.get(_url(connection, rollout, path), **connection.endpoint.options()) as response:
         if response.status != 200:
             raise await error_in(response)
-        async for chunk in response.content.iter_any():
-            limit.reschedule(asyncio.get_running_loop().time() + MAX_STALL)
-            await asyncio.to_thread(keep, chunk)
-        if digest.hexdigest() != response.headers.get(DIGEST_HEADER):
+        _, digest = await streams.receive(response.content, [target], lambda _: progress(), ends_in_digest=False)
+        if digest != response.headers.get(DIGEST_HEADER):
             raise WorkspaceError("its checksum did not match.", reason="checksum")
 
 
-def _url(connection: Connection, rollout: str, path: str) -> URL:
-    return URL(f"{connection.endpoint.url}/v1/rollouts/{rollout}/files/{quote(path, safe='')}", encoded=True)
+async def _get_folder(connection: Connection, rollout: str, path: str, local: Path, progress: Progress) -> None:
+    options = connection.endpoint.options({streams.STREAM_HEADER: streams.FOLDER})
+    async with connection.http.get(_url(connection, rollout, path), **options) as response:
+        if response.status != 200:
+            raise await error_in(response)
+        local.parent.mkdir(parents=True, exist_ok=True)
+        # A folder that exists may be another disk's, or the only one here that can be written to.
+        private = tempfile.mkdtemp(prefix=".envfleet-", dir=local if local.is_dir() else local.parent)
+        try:
+            with contextlib.closing(Unpacker(draft := f"{private}/draft")) as unpacker:
+                await streams.receive(response.content, [unpacker], lambda _: progress())
+                await finish_in_thread(_put_in_place, unpacker, draft, local)
+        finally:
+            await finish_in_thread(tree.remove, private)
 
 
-def _open(content: Path | bytes) -> IO[bytes]:
-    return io.BytesIO(content) if isinstance(content, bytes) else open(content, "rb", buffering=0)
-
-
-def _digest(content: Path | bytes) -> str:
-    digest = blake3()
-    with _open(content) as file:
-        while chunk := file.read(_CHUNK // 4):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
-@contextlib.contextmanager
-def _local(name: Any) -> Iterator[None]:
+def _put_in_place(unpacker: Unpacker, draft: str, local: Path) -> None:
+    """Merge a downloaded folder into its target. None of its links is left leading outside."""
+    unpacker.finish()
+    for link in unpacker.links:
+        if not packing.stays_inside(link.path, link.target):
+            raise WorkspaceError(f"The node sent the link {os.fsdecode(link.path)!r}, which leads outside the folder.")
+    paths = [os.fsdecode(link.path) for link in unpacker.links]
+    made = {local / path: os.lstat(f"{draft}/{path}").st_ino for path in paths} if local.is_dir() else {}
+    base, name = (local, ".") if local.is_dir() else (local.parent, local.name)
+    parent = os.open(base, merging.OPEN_FOLDER)
     try:
-        yield
-    except OSError as error:
-        raise WorkspaceError(f"{error.filename or name}: {error.strerror or error}.") from None
+        merging.merge(draft, parent, name, str(local))
+    finally:
+        os.close(parent)
+        # The target may have had links of its own, which lead anywhere, and a new link may go through one.
+        for path in [path for path, inode in made.items() if _leads_outside(path, inode, local)]:
+            path.unlink()
+
+
+def _leads_outside(link: Path, inode: int, top: Path) -> bool:
+    is_new = link.is_symlink() and link.lstat().st_ino == inode
+    return is_new and not Path(os.path.realpath(link)).is_relative_to(top)
+
+
+def _url(connection: Connection, rollout: str, path: str) -> URL:
+    try:
+        quoted = quote("./" if path in ("", ".") else path, safe="")
+    except UnicodeError:
+        raise WorkspaceError(
+            f"{path!r} is not Unicode.", hint="Copy the folder that holds it.", reason="path"
+        ) from None
+    return URL(f"{connection.endpoint.url}/v1/rollouts/{rollout}/files/{quoted}", encoded=True)

@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import shutil
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from pathlib import Path
+from typing import IO
+
+from envfleet.wire.streams import cache_key, split_key
 
 MAX_BYTES = 8 * 2**30
 MAX_BLOBS = 10_000
@@ -14,53 +18,76 @@ TRANSFER_WAIT = 600
 
 
 class Blobs:
-    """A node's cache of uploads. Workspaces get copies, never links, so no rollout's writes reach another's file."""
+    """A node's cache of files and of folders' streams, by `cache_key`.
+
+    Workspaces get copies, never links, so no rollout's writes reach another's file.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         self.limit = min(MAX_BYTES, shutil.disk_usage(folder).free // 4)
-        self._sizes: OrderedDict[str, int] = OrderedDict()
+        self._paths = (folder / str(number) for number in itertools.count())
+        self._kept: OrderedDict[str, tuple[Path, int]] = OrderedDict()  # With each one's size.
+        self._outlines: Counter[str] = Counter()
         self._total = 0
         self._coming: dict[str, tuple[asyncio.Event, asyncio.TimerHandle]] = {}
 
-    async def copy(self, digest: str, size: int, target: str) -> bool:
-        """Copy cached content to `target`. False means that the caller is to send it, and others then wait for that."""
-        while digest not in self._sizes:
-            if size > self.limit:
-                return False
-            if digest not in self._coming:
-                self.expect(digest, SENDER_WAIT)
-                return False
-            await self._coming[digest][0].wait()
-        self._sizes.move_to_end(digest)
-        try:
-            await asyncio.to_thread(shutil.copyfile, self._folder / digest, target)
-        except FileNotFoundError:  # Evicted just now.
-            return False
-        return True
+    def may_have(self, outline: str, size: int) -> bool:
+        """Whether content with this outline is here or on its way. If not, the caller is to send it."""
+        if outline in self._outlines or any(split_key(key)[0] == outline for key in self._coming):
+            return True
+        if size <= self.limit:
+            self.expect(cache_key(outline), SENDER_WAIT)
+        return False
 
-    def expect(self, digest: str, seconds: float = TRANSFER_WAIT) -> None:
+    async def open(self, key: str, size: int) -> IO[bytes] | None:
+        """Open cached content. None means that the caller is to send it, and others then wait for that."""
+        unhashed = cache_key(split_key(key)[0])
+        while key not in self._kept:
+            if size > self.limit:
+                return None
+            if (coming := self._coming.get(key) or self._coming.get(unhashed)) is None:
+                self.expect(key, SENDER_WAIT)
+                return None
+            await coming[0].wait()
+        self._kept.move_to_end(key)
+        try:
+            return open(self._kept[key][0], "rb", buffering=0)
+        except FileNotFoundError:  # Something that cleans the node's disk has removed it.
+            self._drop(key)
+            return None
+
+    def expect(self, key: str, seconds: float = TRANSFER_WAIT) -> None:
         """Make those who ask for this content wait, for at most this long."""
-        event, timer = self._coming.get(digest) or (asyncio.Event(), None)
+        event, timer = self._coming.get(key) or (asyncio.Event(), None)
         if timer is not None:
             timer.cancel()
-        self._coming[digest] = event, asyncio.get_running_loop().call_later(seconds, self.stop_expecting, digest)
+        self._coming[key] = event, asyncio.get_running_loop().call_later(seconds, self.stop_expecting, key)
 
-    def stop_expecting(self, digest: str) -> None:
+    def stop_expecting(self, key: str) -> None:
         """Wake those who wait for this content, whether or not it has come."""
-        if coming := self._coming.pop(digest, None):
+        if coming := self._coming.pop(key, None):
             coming[1].cancel()
             coming[0].set()
 
-    def add(self, digest: str, draft: str, size: int) -> None:
+    def add(self, key: str, draft: str, size: int) -> None:
         """Move a finished file into the cache, and drop the least recently used if that is over its limit."""
-        os.rename(draft, self._folder / digest)
-        self._total += size - self._sizes.pop(digest, 0)
-        self._sizes[digest] = size
-        while self._total > self.limit or len(self._sizes) > MAX_BLOBS:
-            oldest, freed = self._sizes.popitem(last=False)
-            self._total -= freed
-            asyncio.get_running_loop().run_in_executor(None, _unlink, self._folder / oldest)
+        if key in self._kept or size > self.limit:
+            return
+        os.rename(draft, path := next(self._paths))
+        self._kept[key] = path, size
+        self._outlines[split_key(key)[0]] += 1
+        self._total += size
+        while self._total > self.limit or len(self._kept) > MAX_BLOBS:
+            self._drop(next(iter(self._kept)))
+
+    def _drop(self, key: str) -> None:
+        path, size = self._kept.pop(key)
+        self._total -= size
+        outline = split_key(key)[0]
+        self._outlines[outline] -= 1
+        if not self._outlines[outline]:
+            del self._outlines[outline]
+        asyncio.get_running_loop().run_in_executor(None, _unlink, path)
 
 
 def _unlink(path: Path) -> None:

@@ -1,10 +1,12 @@
-"""Files into and out of workspaces. A file gets its name only when it is whole and its checksum is right."""
+"""Files and folders into and out of workspaces. Each gets its name only when it is whole and its checksum is right."""
 
 import asyncio
 import contextlib
+import errno
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -13,14 +15,16 @@ from blake3 import blake3
 
 from envfleet.errors import FleetError, LimitExceeded, WorkspaceError, copy_of
 from envfleet.node.blobs import Blobs
+from envfleet.node.drafts import FileDraft, FolderDraft, Spare
+from envfleet.node.outgoing import OutgoingFolder
 from envfleet.node.rollout import Rollout
 from envfleet.node.rollout_state import closed
 from envfleet.system.tasks import background
-from envfleet.wire import messages
+from envfleet.system.threads import finish_in_thread
+from envfleet.wire import messages, packing, streams
 from envfleet.wire.protocol import DIGEST_HEADER, MAX_STALL, PIECE
 
 CACHED_AT_ONCE = 32 * 2**20  # The sender of a larger file does not wait for the cache's copy.
-_CHUNK = 2**20
 
 
 class Files:
@@ -35,13 +39,13 @@ class Files:
     async def write(self, rollout: Rollout, request: messages.Write) -> messages.Done:
         """Put a small file in a workspace."""
         path, data = request.path, request.data
-        with self._transfer(rollout, path, len(data)), self._draft() as draft:
+        with self._transfer(rollout, path, len(data)), self._draft_for(rollout, folder=False) as draft:
             _verify(path, request.digest, blake3(data).hexdigest())
             if len(data) > PIECE:
-                await asyncio.to_thread(Path(draft).write_bytes, data)
+                await finish_in_thread(draft.write, data)
             else:
-                Path(draft).write_bytes(data)
-            rollout.workspace.put(path, draft, request.executable)
+                draft.write(data)
+            await draft.put(path, request.executable)
         return messages.Done()
 
     async def make_folder(self, rollout: Rollout, request: messages.MakeFolder) -> messages.Done:
@@ -51,21 +55,35 @@ class Files:
         return messages.Done()
 
     async def place(self, rollout: Rollout, request: messages.Place) -> bool:
-        """Put a file in a workspace from the cache, and say whether the cache had it."""
-        with self._transfer(rollout, request.path, request.size), self._draft() as draft:
-            if placed := await self._blobs.copy(request.digest, request.size, draft):
-                rollout.workspace.put(request.path, draft, request.executable)
-        return placed
+        """Put content in a workspace from the cache, and say whether the cache had it.
+
+        A key with no digest puts nothing there, and asks only whether the cache may have it.
+        """
+        outline, digest = streams.split_key(request.digest)
+        with self._transfer(rollout, request.path, request.size):
+            if not digest:
+                return self._blobs.may_have(outline, request.size)
+            if (cached := await self._blobs.open(request.digest, request.size)) is None:
+                return False
+            with cached, self._draft_for(rollout, request.folder) as draft:
+                # Piece by piece, so that many large copies leave threads for the node's other work.
+                while await finish_in_thread(draft.copy_some, cached):
+                    _check_size(rollout, 0)
+                await draft.put(request.path, request.executable)
+        return True
 
     async def read(self, rollout: Rollout, request: messages.Read) -> messages.FileRead:
-        """A workspace's file, with its content if it is small."""
-        with self._transfer(rollout, request.path, 0), rollout.workspace.open(request.path) as file:
-            details = os.fstat(file.fileno())
-            executable = bool(details.st_mode & 0o100)
-            if details.st_size > PIECE:
-                return messages.FileRead(executable)
-            data = file.read(details.st_size)
-            return messages.FileRead(executable, data, blake3(data).hexdigest())
+        """What is at a path in a workspace, with its content if it is a small file."""
+        with self._transfer(rollout, request.path, 0):
+            if rollout.workspace.is_folder(request.path):
+                return messages.FileRead(executable=False, folder=True)
+            with rollout.workspace.open(request.path) as file:
+                details = os.fstat(file.fileno())
+                executable = bool(details.st_mode & 0o100)
+                if details.st_size > PIECE:
+                    return messages.FileRead(executable)
+                data = file.read(details.st_size)
+                return messages.FileRead(executable, data, blake3(data).hexdigest())
 
     async def list(self, rollout: Rollout, request: messages.ListFiles) -> messages.Listing:
         """All that a workspace's folder holds."""
@@ -76,47 +94,51 @@ class Files:
         return listing
 
     async def receive(self, rollout: Rollout, request: web.Request) -> web.Response:
-        """Put a file in a workspace from an HTTP request's body, and in the cache if its digest came with it."""
+        """Put a file or a folder in a workspace from an HTTP request's body, and in the cache if that is asked for."""
         path, claimed = request.query.get("path", ""), request.headers.get(DIGEST_HEADER, "").lower()
-        size = request.content_length or 0
-        with self._transfer(rollout, path, size), self._draft() as draft, self._draft() as spare:
-            cached = bool(claimed) and 0 < size <= self._blobs.limit
-            at_once = cached and size <= CACHED_AT_ONCE
-            with contextlib.ExitStack() as waiters:
-                if cached:
-                    self._blobs.expect(claimed)
-                    waiters.callback(self._blobs.stop_expecting, claimed)
-                size, digest = await _store(request, rollout, [draft, spare] if at_once else [draft])
-                _verify(path, claimed, digest)
-                source = waiters.enter_context(open(draft, "rb", buffering=0))
-                rollout.workspace.put(path, draft, bool(request.query.get("executable")))
-                if at_once:
-                    self._blobs.add(digest, spare, size)
-                elif cached:
-                    background(self._cache_later(source, digest, size, waiters.pop_all()))
+        stream, key = request.headers.get(streams.STREAM_HEADER), request.headers.get(streams.CACHE_HEADER, "")
+        size = (request.content_length or 0) - (streams.DIGEST_SIZE if stream else 0)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._transfer(rollout, path, size))
+            # Whatever keeps others waiting for this content. It passes to the task that copies a large file later.
+            waiters = stack.enter_context(contextlib.ExitStack())
+            if cached := bool(key) and size <= self._blobs.limit:
+                self._blobs.expect(key)
+                waiters.callback(self._blobs.stop_expecting, key)
+            draft = stack.enter_context(self._draft_for(rollout, stream == streams.FOLDER))
+            spare = stack.enter_context(self._spare()) if cached and size <= CACHED_AT_ONCE else None
+            sinks: Sequence[streams.Sink] = [draft] if spare is None else [draft, spare]
+            check = partial(_check_size, rollout)
+            size, digest = await streams.receive(request.content, sinks, check, ends_in_digest=bool(stream))
+            _verify(path, claimed, digest)
+            key = streams.cache_key(streams.split_key(key)[0], digest)
+            later = waiters.enter_context(open(draft.path, "rb", buffering=0)) if cached and spare is None else None
+            await draft.put(path, bool(request.query.get("executable")))
+            if spare is not None:
+                spare.add_to(self._blobs, key)
+            elif later is not None:
+                background(self._cache_later(later, key, size, waiters.pop_all()))
         return web.json_response({"size": size, "blake3": digest}, headers={DIGEST_HEADER: digest})
 
-    async def _cache_later(self, source: IO[bytes], digest: str, size: int, waiters: contextlib.ExitStack) -> None:
+    async def _cache_later(self, source: IO[bytes], key: str, size: int, waiters: contextlib.ExitStack) -> None:
         """The rollout already has the file and may be changing it, so the copy is kept only if its hash is right."""
-        with waiters, self._draft() as spare, contextlib.suppress(OSError, LimitExceeded), open(spare, "wb") as copy:
-            if await asyncio.to_thread(_measure, source, size, copy) == (size, digest):
-                copy.flush()
-                self._blobs.add(digest, spare, size)
+        with waiters, self._spare() as spare, contextlib.suppress(OSError, LimitExceeded):
+            if await finish_in_thread(_measure, source, size, spare) == (size, streams.split_key(key)[1]):
+                spare.add_to(self._blobs, key)
 
     async def send(self, rollout: Rollout, request: web.Request) -> web.StreamResponse:
-        """Stream a workspace's file as an HTTP response."""
-        with self._transfer(rollout, path := request.query.get("path", ""), 0), rollout.workspace.open(path) as file:
-            left, digest = await asyncio.to_thread(_measure, file, rollout.pool.spec.limits.workspace)
-            response = web.StreamResponse(headers={DIGEST_HEADER: digest, "Content-Type": "application/octet-stream"})
-            response.content_length = left
-            with contextlib.suppress(OSError):
-                await response.prepare(request)
-                while left and (chunk := await asyncio.to_thread(file.read, min(left, _CHUNK))):
-                    left -= len(chunk)
-                    await asyncio.wait_for(response.write(chunk), MAX_STALL)
-            if left and request.transport is not None:
-                request.transport.abort()
-        return response
+        """Stream a workspace's file or folder as an HTTP response."""
+        path, limit = request.query.get("path", ""), rollout.pool.spec.limits.workspace
+        response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
+        with self._transfer(rollout, path, 0):
+            if request.headers.get(streams.STREAM_HEADER) == streams.FOLDER:
+                folder = await asyncio.to_thread(OutgoingFolder, rollout.workspace, path, limit)
+                _check_size(rollout, 0)  # If it has ended, its files were being removed meanwhile.
+                return await _respond(request, response, folder.stream())
+            with rollout.workspace.open(path) as file:
+                size, digest = await finish_in_thread(_measure, file, limit)
+                response.content_length, response.headers[DIGEST_HEADER] = size, digest
+                return await _respond(request, response, _file_chunks(file, size))
 
     @contextlib.contextmanager
     def _transfer(self, rollout: Rollout, path: str, size: int) -> Iterator[None]:
@@ -133,44 +155,45 @@ class Files:
                 raise _ended(rollout) from None
             if isinstance(error, WorkspaceError):
                 raise
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             raise WorkspaceError(
-                f"Copying {path[:200]!r} failed on the node: {error.strerror or 'it stalled'}."
+                f"Copying {path[:200]!r} failed on the node: {error.strerror or 'it stalled'}.",
+                hint="Give nodes more disk, or lower `limits.workspace` or `servers_per_node`." if full else "",
             ) from None
         finally:
             rollout.transfers -= 1
 
-    @contextlib.contextmanager
-    def _draft(self) -> Iterator[str]:
+    def _draft_for(self, rollout: Rollout, folder: bool) -> contextlib.closing[FileDraft | FolderDraft]:
+        if folder:
+            limit = rollout.pool.spec.limits.workspace
+            return contextlib.closing(FolderDraft(next(self._drafts), rollout.workspace, limit))
+        return contextlib.closing(FileDraft(next(self._drafts), rollout.workspace))
+
+    def _spare(self) -> contextlib.closing[Spare]:
+        return contextlib.closing(Spare(next(self._drafts), self._blobs.limit))
+
+
+async def _respond(request: web.Request, response: web.StreamResponse, chunks: packing.Chunks) -> web.StreamResponse:
+    with contextlib.closing(chunks):
         try:
-            yield (draft := next(self._drafts))
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
+            await response.prepare(request)
+            while chunk := await finish_in_thread(next, chunks, b""):
+                await asyncio.wait_for(response.write(chunk), MAX_STALL)
+        except (OSError, FleetError):
+            if request.transport is not None:
+                request.transport.abort()  # The only way left to say that the body is not whole.
+    return response
 
 
-async def _store(request: web.Request, rollout: Rollout, drafts: list[str]) -> tuple[int, str]:
-    digest, size = blake3(), 0
-    with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(open(draft, "wb")) for draft in drafts]
-
-        def keep(chunks: list[bytes]) -> None:
-            for chunk in chunks:
-                digest.update(chunk)
-                for file in files:
-                    file.write(chunk)
-
-        while not request.content.at_eof():
-            chunks, goal = [], size + _CHUNK
-            async with asyncio.timeout(MAX_STALL):
-                while size < goal and not request.content.at_eof():
-                    chunks.append((await request.content.readchunk())[0])
-                    size += len(chunks[-1])
-            _check_size(rollout, size)
-            await asyncio.to_thread(keep, chunks)
-    return size, digest.hexdigest()
+def _file_chunks(file: IO[bytes], left: int) -> packing.Chunks:
+    while left:
+        if not (chunk := file.read(min(left, streams.CHUNK))):
+            raise OSError("the file shrank")
+        left -= len(chunk)
+        yield chunk
 
 
-def _measure(file: IO[bytes], limit: int, copy: IO[bytes] | None = None) -> tuple[int, str]:
+def _measure(file: IO[bytes], limit: int, copy: Spare | None = None) -> tuple[int, str]:
     digest, size = blake3(), 0
     while chunk := file.read(PIECE):
         digest.update(chunk)
@@ -191,7 +214,7 @@ def _check_size(rollout: Rollout, size: int) -> None:
     if not rollout.state.live:
         raise _ended(rollout)
     if size > (limit := rollout.pool.spec.limits.workspace):
-        message = f"The file is over the workspace limit of {limit:,} bytes."
+        message = f"The upload is over the workspace limit of {limit:,} bytes."
         raise LimitExceeded(message, hint="Raise `limits.workspace` in the spec.", reason="size")
 
 

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from typing import IO
 
 from envfleet.errors import LimitExceeded, WorkspaceError
+from envfleet.system.merging import OPEN_FOLDER, MergeError, merge
 from envfleet.wire.messages import ListedEntry, Listing
+from envfleet.wire.packing import MAX_DEPTH
 from envfleet.wire.protocol import MAX_ENTRIES
 
-MAX_DEPTH = 128
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_MAX_LINKS = 40
+_MAX_STEPS = 8 * MAX_DEPTH  # Parts of one path and of the links on its way.
 
 
 class Workspace:
@@ -46,13 +48,13 @@ class Workspace:
 
     def make_folder(self, path: str) -> None:
         """Make a folder, and those above it."""
-        with self._folder(path, self._resolve(path), create=True):
+        with self.open_folder(path, self.resolve(path), create=True):
             pass
 
     def put(self, path: str, draft: str, executable: bool) -> None:
         """Move a finished file into place."""
-        parts = self._resolve(path)
-        with self._folder(path, parts[:-1], create=True) as folder:
+        parts = self.resolve(path)
+        with self.open_folder(path, parts[:-1], create=True) as folder:
             if not parts:
                 raise IsADirectoryError(errno.EISDIR, "Is a directory")
             if executable:
@@ -61,10 +63,26 @@ class Workspace:
                 os.chown(draft, self.owner, self.owner)
             os.rename(draft, parts[-1], dst_dir_fd=folder)
 
+    def put_folder(self, path: str, draft: str) -> None:
+        """Move a finished folder into place, or merge it into the one that is there."""
+
+        def open_linked(link: str) -> contextlib.AbstractContextManager[int]:
+            return self.open_folder(link, self.resolve(link), create=True)
+
+        parts = self.resolve(path) or ["."]
+        with self.open_folder(path, parts[:-1], create=True) as parent:
+            merge(draft, parent, parts[-1], "/".join(parts), open_linked)
+
+    def is_folder(self, path: str) -> bool:
+        """Whether what is at a path is a folder."""
+        parts = self.resolve(path) or ["."]
+        with self.open_folder(path, parts[:-1]) as parent:
+            return stat.S_ISDIR(os.lstat(parts[-1], dir_fd=parent).st_mode)
+
     def open(self, path: str) -> IO[bytes]:
         """Open a regular file for reading."""
-        parts = self._resolve(path) or ["."]
-        with self._folder(path, parts[:-1]) as folder:
+        parts = self.resolve(path) or ["."]
+        with self.open_folder(path, parts[:-1]) as folder:
             descriptor = os.open(parts[-1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
@@ -73,14 +91,14 @@ class Workspace:
 
     def listing(self, path: str) -> Listing:
         """Files, links to files in the workspace, and folders, all the way down."""
-        parts = self._resolve(path) or ["."]
+        parts = self.resolve(path) or ["."]
         entries: list[ListedEntry] = []
 
         def visit(folder: int, name: str, prefix: str) -> None:
             if prefix.count("/") > MAX_DEPTH or len(entries) > MAX_ENTRIES:
                 message = f"{path!r} is over {MAX_DEPTH} folders deep, or has over {MAX_ENTRIES:,} entries."
                 raise LimitExceeded(message, hint="Have a tool pack it into an archive.", reason="size")
-            inner = os.open(name, _FOLDER, dir_fd=folder)
+            inner = os.open(name, OPEN_FOLDER, dir_fd=folder)
             try:
                 for entry in sorted(os.scandir(inner), key=lambda entry: entry.name):
                     if entry.is_dir(follow_symlinks=False):
@@ -91,7 +109,7 @@ class Workspace:
             finally:
                 os.close(inner)
 
-        with self._folder(path, parts[:-1]) as parent:
+        with self.open_folder(path, parts[:-1]) as parent:
             if is_folder := stat.S_ISDIR(os.stat(parts[-1], dir_fd=parent, follow_symlinks=False).st_mode):
                 visit(parent, parts[-1], "")
         return Listing(is_folder, entries)
@@ -103,42 +121,51 @@ class Workspace:
             return os.fstat(file.fileno()).st_size
         return None
 
-    def _resolve(self, path: str) -> list[str]:
-        """Follows links that stay inside. The walk afterwards follows none, so a swap in between gains nothing."""
+    def resolve(self, path: str) -> list[str]:
+        """The parts of a path, after its links. `open_folder` follows none, so a swap in between gains nothing."""
         done: list[str] = []
-        left, links = self.check(path)[::-1], 0
+        left, links, steps = self.check(path)[::-1], 0, 0
         while left:
+            if (steps := steps + 1) > _MAX_STEPS:
+                raise WorkspaceError(f"{path[:200]!r} has links of over {_MAX_STEPS:,} parts.", reason="path")
             if (part := left.pop()) == ".." and done:
                 done.pop()
                 continue
-            try:
-                target = "/" if part == ".." else os.readlink("/".join([self.root, *done, part]))
-            except (OSError, ValueError):
+            if (target := "/" if part == ".." else self._link_at(path, done, part)) is None:
                 done.append(part)
                 continue
             if f"{target}/".startswith(f"{self.inside}/"):
                 done, target = [], target[len(self.inside) + 1 :]
-            if target.startswith("/") or (links := links + 1) > 40:
+            if target.startswith("/") or (links := links + 1) > _MAX_LINKS:
                 raise WorkspaceError(f"{path!r} is a link that leads outside the workspace.", reason="path")
             left += [part for part in target.split("/")[::-1] if part not in ("", ".")]
         return done
 
+    def _link_at(self, path: str, parts: list[str], name: str) -> str | None:
+        # The quick look may pass through a link that was swapped in, so it is not what reads the target.
+        if not os.path.islink("/".join([self.root, *parts, name])):
+            return None
+        with self.open_folder(path, parts) as folder:
+            return os.readlink(name, dir_fd=folder)
+
     @contextlib.contextmanager
-    def _folder(self, path: str, parts: list[str], create: bool = False) -> Iterator[int]:
+    def open_folder(self, path: str, parts: list[str], create: bool = False) -> Iterator[int]:
+        """Open the folder with these parts, following no link. An `OSError` in the block is a fault about `path`."""
         folder = -1
         try:
-            folder = os.open(self.root, _FOLDER)
+            folder = os.open(self.root, OPEN_FOLDER)
             for part in parts:
                 if create:
                     with contextlib.suppress(FileExistsError):
                         make_folder(part, self.owner, folder)
-                outer, folder = folder, os.open(part, _FOLDER, dir_fd=folder)
+                outer, folder = folder, os.open(part, OPEN_FOLDER, dir_fd=folder)
                 os.close(outer)
             yield folder
         except (OSError, UnicodeError) as error:
             reason = "missing" if isinstance(error, FileNotFoundError) else ""
             cause = getattr(error, "strerror", error)
-            raise WorkspaceError(f"{path[:200]!r} in the workspace: {cause}.", reason=reason) from None
+            where = error.filename if isinstance(error, MergeError) else path
+            raise WorkspaceError(f"{where[:200]!r} in the workspace: {cause}.", reason=reason) from None
         finally:
             if folder >= 0:
                 os.close(folder)

@@ -1,0 +1,122 @@
+"""Uploads while they arrive. They are written outside every workspace, where no rollout can reach them."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from typing import IO
+
+from envfleet.node.blobs import Blobs
+from envfleet.node.workspace import Workspace
+from envfleet.system import tree
+from envfleet.system.threads import finish_in_thread
+from envfleet.wire.protocol import PIECE
+from envfleet.wire.streams import CHUNK, Chunk
+from envfleet.wire.unpacking import Unpacker
+
+
+class FileDraft:
+    """A file on its way into a workspace."""
+
+    def __init__(self, path: str, workspace: Workspace) -> None:
+        self.path, self._workspace = path, workspace
+        self._file = open(path, "wb", buffering=0)  # noqa: SIM115  `close` does it.
+
+    def write(self, chunk: Chunk) -> None:
+        """Take the next piece."""
+        _write_all(self._file, chunk)
+
+    def copy_some(self, cached: IO[bytes]) -> bool:
+        """Take the next piece from the cache, and say whether there was one."""
+        if sys.platform == "linux":  # The kernel copies it, or shares its blocks where the file system can.
+            with contextlib.suppress(OSError):
+                return bool(os.copy_file_range(cached.fileno(), self._file.fileno(), 16 * CHUNK))
+        self.write(chunk := cached.read(CHUNK))
+        return bool(chunk)
+
+    async def put(self, path: str, executable: bool) -> None:
+        """Move the file to this path in its workspace."""
+        self._file.close()
+        self._workspace.put(path, self.path, executable)
+
+    def close(self) -> None:
+        """Remove the draft, if it was not put in place."""
+        self._file.close()
+        _remove_file(self.path)
+
+
+class FolderDraft:
+    """A folder on its way into a workspace. `limit` is the most bytes that it may take."""
+
+    def __init__(self, path: str, workspace: Workspace, limit: int) -> None:
+        self.path, self._workspace = path, workspace
+        self._unpacker = Unpacker(path, workspace.owner, limit)
+
+    def write(self, chunk: Chunk) -> None:
+        """Take the next piece of its stream."""
+        self._unpacker.write(chunk)
+
+    def copy_some(self, cached: IO[bytes]) -> bool:
+        """Take the next piece from the cache, and say whether there was one."""
+        self.write(chunk := cached.read(CHUNK))
+        return bool(chunk)
+
+    async def put(self, path: str, executable: bool) -> None:
+        """Merge the folder into this path in its workspace. Its stream holds its modes, so `executable` is unused."""
+        await finish_in_thread(self._unpacker.finish)
+        await finish_in_thread(self._workspace.put_folder, path, self.path)
+
+    def close(self) -> None:
+        """Start to remove what was not put in place."""
+        self._unpacker.close()
+        if tree.exists(self.path):
+            asyncio.get_running_loop().run_in_executor(None, tree.remove, self.path)
+
+
+class Spare:
+    """The cache's copy of an upload. If it passes `limit` or cannot be written, the upload goes on without it."""
+
+    def __init__(self, path: str, limit: int) -> None:
+        self._path, self._limit, self._size = path, limit, 0
+        self._file: IO[bytes] | None = None
+        with contextlib.suppress(OSError):
+            self._file = open(path, "wb", buffering=0)  # noqa: SIM115  `close` does it.
+
+    def write(self, chunk: Chunk) -> None:
+        """Take the next piece."""
+        if self._file is None:
+            return
+        self._size += len(chunk)
+        if self._size <= self._limit:
+            with contextlib.suppress(OSError):
+                return _write_all(self._file, chunk)
+        self._file.close()
+        self._file = None
+        os.unlink(self._path)
+
+    def add_to(self, blobs: Blobs, key: str) -> None:
+        """Move the copy into the cache, if it is whole."""
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                blobs.add(key, self._path, self._size)
+
+    def close(self) -> None:
+        """Remove the copy, if the cache did not take it."""
+        if self._file is not None:
+            self._file.close()
+            _remove_file(self._path)
+
+
+def _write_all(file: IO[bytes], chunk: Chunk) -> None:
+    rest = memoryview(chunk)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def _remove_file(path: str) -> None:
+    """Freeing a large file takes long, so that is left to a thread."""
+    with contextlib.suppress(FileNotFoundError):
+        if os.stat(path).st_size <= PIECE:
+            os.unlink(path)
+        else:
+            asyncio.get_running_loop().run_in_executor(None, os.unlink, path)
