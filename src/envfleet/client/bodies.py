@@ -68,7 +68,8 @@ class Body(aiohttp.Payload):
             await self._write_content(source, writer)
             self.digest = await hashing
         finally:
-            hashing.cancel()
+            if not hashing.cancel():
+                hashing.exception()  # So that asyncio does not log it as overlooked.
 
     async def _write_content(self, source: FileSource, writer: Any) -> None:
         """Where there is no TLS, the kernel sends the file without a copy."""

@@ -107,7 +107,8 @@ class _Walk:
         try:
             self._visit(self._top, b"", self._top)
         except LimitExceeded as error:
-            raise WorkspaceError(f"{self._top} cannot be uploaded. {error.message}", hint=error.hint) from None
+            message = f"{self._top} cannot be uploaded. {error.message}"
+            raise WorkspaceError(message, hint=error.hint, reason="path") from None
         return self._contents
 
     def _visit(self, local: str, path: bytes, top: str) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import tempfile
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -18,14 +17,13 @@ from yarl import URL
 from envfleet import faults
 from envfleet.client.bodies import Body
 from envfleet.client.connection import Connection
+from envfleet.client.saving import save_folder
 from envfleet.client.sources import FolderSource, Source, local_errors, not_copyable, survey
 from envfleet.errors import FleetError, WorkspaceError
-from envfleet.system import merging, tree
-from envfleet.system.threads import finish_in_thread, share_in_thread
-from envfleet.wire import ids, messages, packing, streams
+from envfleet.system.threads import share_in_thread
+from envfleet.wire import ids, messages, streams
 from envfleet.wire.endpoint import error_in
 from envfleet.wire.protocol import DIGEST_HEADER, MAX_STALL
-from envfleet.wire.unpacking import Unpacker
 
 INLINE = 16 * 2**10
 ATTEMPTS = 6
@@ -61,7 +59,9 @@ async def send(connection: Connection, rollout: str, upload: Upload) -> None:
         await connection.request(messages.Write(upload.path, data, digest, upload.executable), rollout)
         upload.digest = digest
         return
-    source = await share_in_thread(upload.content, partial(survey, upload.content))
+    # Rollouts that are given the same content at once share the reading of it.
+    same = id(upload.content) if isinstance(upload.content, bytes) else upload.content
+    source = await share_in_thread(same, partial(survey, upload.content))
     is_folder, digest = isinstance(source, FolderSource), ""
 
     async def place() -> bool:
@@ -71,7 +71,7 @@ async def send(connection: Connection, rollout: str, upload: Upload) -> None:
 
     # Content is read an extra time only to check a replay, or if the node has something with the same outline.
     if upload.digest or await place():
-        digest = _unchanged(upload, await share_in_thread((upload.content, source.outline), source.digest))
+        digest = _unchanged(upload, await share_in_thread((same, source.outline), source.digest))
         if await place():
             upload.digest = digest
             return
@@ -193,39 +193,7 @@ async def _get_folder(connection: Connection, rollout: str, path: str, local: Pa
     async with connection.http.get(_url(connection, rollout, path), **options) as response:
         if response.status != 200:
             raise await error_in(response)
-        local.parent.mkdir(parents=True, exist_ok=True)
-        # A folder that exists may be another disk's, or the only one here that can be written to.
-        private = tempfile.mkdtemp(prefix=".envfleet-", dir=local if local.is_dir() else local.parent)
-        try:
-            with contextlib.closing(Unpacker(draft := f"{private}/draft")) as unpacker:
-                await streams.receive(response.content, [unpacker], lambda _: progress())
-                await finish_in_thread(_put_in_place, unpacker, draft, local)
-        finally:
-            await finish_in_thread(tree.remove, private)
-
-
-def _put_in_place(unpacker: Unpacker, draft: str, local: Path) -> None:
-    """Merge a downloaded folder into its target. None of its links is left leading outside."""
-    unpacker.finish()
-    for link in unpacker.links:
-        if not packing.stays_inside(link.path, link.target):
-            raise WorkspaceError(f"The node sent the link {os.fsdecode(link.path)!r}, which leads outside the folder.")
-    paths = [os.fsdecode(link.path) for link in unpacker.links]
-    made = {local / path: os.lstat(f"{draft}/{path}").st_ino for path in paths} if local.is_dir() else {}
-    base, name = (local, ".") if local.is_dir() else (local.parent, local.name)
-    parent = os.open(base, merging.OPEN_FOLDER)
-    try:
-        merging.merge(draft, parent, name, str(local))
-    finally:
-        os.close(parent)
-        # The target may have had links of its own, which lead anywhere, and a new link may go through one.
-        for path in [path for path, inode in made.items() if _leads_outside(path, inode, local)]:
-            path.unlink()
-
-
-def _leads_outside(link: Path, inode: int, top: Path) -> bool:
-    is_new = link.is_symlink() and link.lstat().st_ino == inode
-    return is_new and not Path(os.path.realpath(link)).is_relative_to(top)
+        await save_folder(response.content, local, progress)
 
 
 def _url(connection: Connection, rollout: str, path: str) -> URL:

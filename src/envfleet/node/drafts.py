@@ -36,8 +36,12 @@ class FileDraft:
 
     async def put(self, path: str, executable: bool) -> None:
         """Move the file to this path in its workspace."""
+        size = self._file.tell()
         self._file.close()
-        self._workspace.put(path, self.path, executable)
+        if size > PIECE:  # To replace a file, ext4 first starts to write the new one to the disk.
+            await finish_in_thread(self._workspace.put, path, self.path, executable)
+        else:
+            self._workspace.put(path, self.path, executable)
 
     def close(self) -> None:
         """Remove the draft, if it was not put in place."""

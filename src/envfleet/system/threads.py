@@ -18,9 +18,15 @@ async def finish_in_thread(work: Callable[..., _T], *args: Any) -> _T:
     try:
         return await asyncio.shield(running)
     finally:
-        while not running.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([running])
+        await outlast(running)
+
+
+async def outlast(running: asyncio.Future[Any]) -> None:
+    """In a `finally`, wait for a thread's work to end, however often the caller is cancelled meanwhile."""
+    while not running.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([running])
+    running.exception()  # So that asyncio does not log it as overlooked.
 
 
 async def share_in_thread(key: Hashable, work: Callable[[], _T]) -> _T:

@@ -8,8 +8,8 @@ import aiohttp
 from blake3 import blake3
 
 from envfleet.errors import WorkspaceError
-from envfleet.system.threads import finish_in_thread
-from envfleet.wire.protocol import MAX_STALL
+from envfleet.system.threads import outlast
+from envfleet.wire.protocol import MAX_STALL, PIECE
 
 # Marks such a body, and says whether it is a `FILE` or a `FOLDER`.
 STREAM_HEADER = "X-Envfleet-Stream"
@@ -18,6 +18,9 @@ FILE, FOLDER = "file", "folder"
 CACHE_HEADER = "X-Envfleet-Cache"
 DIGEST_SIZE = 32
 CHUNK = 2**20
+# Large batches keep the writing thread busy. Transfers share this much, so that many at once do not fill the memory.
+_BATCH_BYTES = 4 * CHUNK
+_receiving: set[aiohttp.StreamReader] = set()
 
 Chunk = bytes | memoryview
 
@@ -56,18 +59,36 @@ async def receive(
             for sink in sinks:
                 sink.write(chunk)
 
-    while not body.at_eof():
-        chunks, goal = held, CHUNK
-        async with asyncio.timeout(MAX_STALL):
-            while goal > 0 and not body.at_eof():
-                chunks.append((await body.readchunk())[0])
-                goal -= len(chunks[-1])
-        held = _take_end(chunks, DIGEST_SIZE if ends_in_digest else 0)
-        progress(size := size + sum(map(len, chunks)))
-        await finish_in_thread(keep, chunks)
+    # One batch is written while the next arrives.
+    writing: asyncio.Future[None] | None = None
+    _receiving.add(body)
+    try:
+        while not body.at_eof():
+            chunks = held + await _read_batch(body)
+            held = _take_end(chunks, DIGEST_SIZE if ends_in_digest else 0)
+            progress(size := size + sum(map(len, chunks)))
+            if writing is not None:
+                await asyncio.shield(writing)
+            writing = asyncio.get_running_loop().run_in_executor(None, keep, chunks)
+        if writing is not None:
+            await asyncio.shield(writing)
+    finally:
+        _receiving.discard(body)
+        if writing is not None:
+            await outlast(writing)
     if ends_in_digest and b"".join(held) != digest.digest():
         raise WorkspaceError("It arrived with the wrong checksum.", reason="checksum")
     return size, digest.hexdigest()
+
+
+async def _read_batch(body: aiohttp.StreamReader) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    size, goal = 0, max(_BATCH_BYTES // len(_receiving), PIECE)
+    async with asyncio.timeout(MAX_STALL):
+        while size < goal and not body.at_eof():
+            chunks.append((await body.readchunk())[0])
+            size += len(chunks[-1])
+    return chunks
 
 
 def _take_end(chunks: list[Chunk], count: int) -> list[Chunk]:

@@ -121,4 +121,5 @@ class Unpacker:
 
 
 def _malformed(why: str) -> WorkspaceError:
-    return WorkspaceError(f"A folder's stream is malformed: {why}.", hint="Use the envfleet that runs the fleet.")
+    """Damage on the way shows here before the checksum is reached, so it is the same fault."""
+    return WorkspaceError(f"A folder's stream is malformed: {why}.", reason="checksum")
