@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
@@ -15,6 +16,14 @@ MAX_DEPTH = 64
 _ALWAYS = GitIgnoreSpec.from_lines([".git", ".env", ".env.*", "__pycache__/", ".DS_Store"])
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+class Shipped(NamedTuple):
+    """A file to ship."""
+
+    digest: bytes
+    executable: bool
+    empty: bool
 
 
 def shipped(folder: Path) -> list[Path]:
@@ -33,13 +42,26 @@ def shipped(folder: Path) -> list[Path]:
     return files
 
 
-def fingerprint(folder: Path) -> str:
-    """A short digest of the folder, which changes when a shipped file's name, content or executable bit does."""
-    digest = hashlib.sha256()
+def describe(folder: Path) -> dict[str, Shipped]:
+    """The files to ship, by their relative names."""
+    files = {}
     for name in shipped(folder):
         with open(folder / name, "rb") as file:
-            content = hashlib.file_digest(file, "sha256").digest()
-        digest.update(os.fsencode(name) + bytes([0, _executable(folder / name)]) + content)
+            digest = hashlib.file_digest(file, "sha256").digest()
+            files[str(name)] = Shipped(digest, _executable(folder / name), empty=file.tell() == 0)
+    return files
+
+
+def fingerprint(folder: Path) -> str:
+    """A short digest of the folder, which changes when a shipped file's name, content or executable bit does."""
+    return fingerprint_of(describe(folder))
+
+
+def fingerprint_of(files: dict[str, Shipped]) -> str:
+    """The `fingerprint` of a folder that has been described."""
+    digest = hashlib.sha256()
+    for name, file in files.items():
+        digest.update(os.fsencode(name) + bytes([0, file.executable]) + file.digest)
     return digest.hexdigest()[:20]
 
 
@@ -47,9 +69,14 @@ def copy_shipped(folder: Path, target: Path) -> None:
     """Copy the shipped files. Links are followed, since what they point at does not exist on a node."""
     target.mkdir(parents=True, exist_ok=True)
     for name in shipped(folder):
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(folder / name, target / name)
-        (target / name).chmod(0o755 if _executable(folder / name) else 0o644)
+        copy_file(folder / name, target / name)
+
+
+def copy_file(file: Path, target: Path) -> None:
+    """Copy one shipped file."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(file, target)
+    target.chmod(0o755 if _executable(file) else 0o644)
 
 
 def _executable(path: Path) -> bool:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from envfleet.errors import SpecError
 from envfleet.guest.contract import ExecProgram, PythonProgram
-from envfleet.runtimes import build
+from envfleet.runtimes import build, cache, steps, virtualenvs
 from envfleet.runtimes.fork_server import Program
 from envfleet.runtimes.mcp.config import Entry
+from envfleet.runtimes.progress import Progress
 
 _FORKABLE_FLAGS = frozenset(["-u", "-B", "-O", "-OO", "-s", "-q"])
 # Their launchers load the user's file, and are not themselves the user's code.
@@ -22,11 +23,11 @@ async def program_for(entry: Entry, built: build.Build, base: dict[str, str], sh
     command, venv, env = list(entry.command), built.venv, base | entry.env
     if command[0] == "uvx" or command[:3] == ["uv", "tool", "run"]:
         arguments = command[1:] if command[0] == "uvx" else command[3:]
-        command, venv = await _uvx(arguments, entry.name)
+        command, venv = await _uvx(arguments, entry.name, built.progress)
         env["PATH"] = f"{venv}/bin:{env['PATH']}"
         shown |= build.needed_by(venv)
     elif command[0] == "npx":
-        command = await _npx(command[1:], entry.name, shown)
+        command = await _npx(command[1:], entry.name, shown, built.progress)
     elif command[:2] == ["uv", "run"] and command[2:] and not command[2].startswith("-"):
         command = ["python", *command[2:]] if command[2].endswith(".py") else command[2:]
     # A server starts in its empty workspace, where a path written relative to the folder would find nothing.
@@ -92,27 +93,27 @@ def _options(args: list[str], valued: tuple[str, ...], bare: tuple[str, ...], wh
     return found
 
 
-async def _uvx(args: list[str], server: str) -> tuple[list[str], Path]:
+async def _uvx(args: list[str], server: str, progress: Progress) -> tuple[list[str], Path]:
     valued, bare = ("--from", "--with", "-w", "--python", "-p"), ("-q", "--quiet", "--isolated", "--refresh", "--")
     options = _options(args, valued, bare, f"`uvx` in server {server!r}")
     package = args[0].removesuffix("@latest").replace("@", "==")
     wanted = [dict(options).get("--from", package), *(value for key, value in options if key in ("--with", "-w"))]
     python = next((value for key, value in options if key in ("--python", "-p")), None)
-    venv = await build.virtualenv("\n".join(wanted), build.Needs(python=python))
+    venv = await virtualenvs.holding("\n".join(wanted), build.Needs(python=python), progress)
     return [re.split(r"[\[=<>~!]", package)[0], *args[1:]], venv
 
 
-async def _npx(args: list[str], server: str, shown: set[Path]) -> list[str]:
+async def _npx(args: list[str], server: str, shown: set[Path], progress: Progress) -> list[str]:
     options = _options(args, ("--package", "-p"), ("-y", "--yes", "-q", "--quiet", "--"), f"`npx` in server {server!r}")
     packages = [value for _, value in options] or args[:1]
     if not shutil.which("npm"):
         raise SpecError(f"MCP server {server!r} needs Node.js, which is not here.", hint="Install it in setup.sh.")
 
-    async def make(place: Path) -> None:
+    async def make(place: Path, progress: Progress) -> None:
         command = ["npm", "install", "--no-audit", "--no-fund", "--no-update-notifier", f"--prefix={place}", "--"]
-        await build.run(f"Installing {' '.join(packages)}", command + packages, place, {})
+        await steps.run(f"Installing {' '.join(packages)}", command + packages, place, {}, progress)
 
-    place = await build.cached("npm", [packages], make)
+    place = await cache.cached("npm", [packages], make, progress)
     shown.add(place)
     binary = args[0]
     if not options:

@@ -1,0 +1,141 @@
+"""What setup.sh leaves running is there for every fleet that needs it, and ends with the last."""
+
+import contextlib
+import os
+import socket
+
+import psutil
+import pytest
+
+from core.helpers import sleeper
+from envfleet import LaunchError
+from rig import Rig
+from support import until
+
+SERVICE = """
+import socket
+with socket.create_server(("127.0.0.1", {port})) as server:
+    while True:
+        with server.accept()[0] as client:
+            client.sendall(b"{word}")
+"""
+
+
+class Service:
+    def __init__(self, source):
+        self._source = source
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.write("old")
+        source.script("nohup python service.py >/dev/null 2>&1 &")
+
+    def write(self, word):
+        self._source.edit({"service.py": SERVICE.format(port=self.port, word=word)})
+
+    def answer(self):
+        with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", self.port)) as client:
+            return client.recv(10).decode()
+
+
+def test_services_live_while_any_agent_does_and_start_again_for_the_next(source, builders):
+    (plain, plain_runs), (detached, detached_runs) = sleeper(), sleeper()
+    source.script(f"mkdir made_once\nnohup {plain} >/dev/null 2>&1 &\nsetsid sh -c '({detached} &)'")
+    first, second = builders(), builders("another")
+    first.build(), second.build()
+    assert source.runs == 1 and not psutil.Process(first.process.pid).children()
+    first.kill()
+    second.build()
+    assert source.runs == 1 and plain_runs() and detached_runs()
+    second.kill()
+    until(lambda: not plain_runs() and not detached_runs())
+    builders().build()
+    assert source.runs == 2 and plain_runs() and detached_runs()
+
+
+@pytest.mark.slow
+def test_a_killed_node_leaves_no_service_even_one_that_ignores_sigterm(source, tmp_path):
+    command, runs = sleeper()
+    source.script(f"trap '' TERM\nsetsid {command} &")
+    with Rig(tmp_path / "rig", source.folder) as rig:
+        until(lambda: "Serving" in rig.log("n0"))
+        assert runs()
+        rig.nodes[0].kill()
+        until(lambda: not runs())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["exit 1", "wait"])
+def test_a_script_that_does_not_finish_leaves_nothing(source, builders, ending):
+    command, runs = sleeper()
+    source.script(f"setsid {command} &\n{ending}")
+    builder = builders()
+    if ending == "wait":
+        builder.begin()
+        until(runs)
+        builder.kill()
+    else:
+        with pytest.raises(LaunchError, match="code 1"):
+            builder.build()
+    until(lambda: not runs())
+
+
+@pytest.mark.slow
+def test_a_script_runs_again_once_its_service_has_died(source, builders, tmp_path):
+    command, runs = sleeper()
+    source.script(f"{command} &\necho $! > {tmp_path}/pid")
+    builders().build()
+    service = psutil.Process(int((tmp_path / "pid").read_text()))
+    keeper = service.parent()
+    service.kill()
+    until(lambda: not os.path.exists(f"/proc/{keeper.pid}/fd/0"))
+    builders().build()
+    assert source.runs == 2 and runs()
+
+
+@pytest.mark.slow
+def test_an_update_replaces_a_listening_service_only_when_its_inputs_change(source, builders):
+    service, nodes = Service(source), [builders(), builders()]
+    for _ in range(2):
+        assert not any(any(node.build()["replaced"]) for node in nodes)
+        assert until(service.answer) == "old" and source.runs == 1
+        source.comment()
+
+    service.write("new")
+    assert [node.build()["replaced"] for node in nodes] == [[True, True, False]] * 2
+    assert until(service.answer) == "new" and source.runs == 2
+
+    source.script("exit 7")
+    with pytest.raises(LaunchError, match="code 7"):
+        nodes[0].build()
+    nodes[0].kill()
+    assert until(service.answer) == "new"
+    nodes[1].kill()
+    until(lambda: service.answer() is None)
+
+
+@pytest.mark.slow
+def test_an_update_never_stops_another_fleets_service(source, builders):
+    service, ours, theirs = Service(source), builders("ours"), builders("theirs")
+    ours.build(), theirs.build()
+    until(service.answer)
+    service.write("new")
+    with pytest.raises(LaunchError, match=f"port {service.port}, and another fleet"):
+        ours.build()
+    assert service.answer() == "old"
+
+
+@pytest.mark.slow
+def test_a_script_that_finds_its_service_running_relies_on_it(source, builders, tmp_path):
+    command, runs = sleeper()
+    source.script(f"flock -n {tmp_path}/lock true || exit 0\nflock {tmp_path}/lock {command} &")
+    first, second = builders("first"), builders("second")
+    first.build()
+    source.edit({"more.txt": "x"})
+    second.build()
+    first.kill()
+    second.build()
+    assert source.runs == 2 and runs()
+    second.kill()
+    until(lambda: not runs())
+    builders().build()
+    assert source.runs == 3 and runs()
