@@ -10,12 +10,14 @@ import signal
 import sys
 import threading
 from collections import deque
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from envfleet.errors import FleetError
 from envfleet.guest import contract, twin, values
+from envfleet.guest.import_guard import ImportGuard
 from envfleet.guest.interface import Episode, Kind, make_workspace
 from envfleet.guest.pipe import AgentPipe, ReadingThread
 from envfleet.guest.replies import CallInterrupted, Raised, reply_line
@@ -23,8 +25,11 @@ from envfleet.guest.sandbox import Sandbox
 from envfleet.guest.threads import RolloutThreads
 from envfleet.pending import Pending
 
+_REWARDS = ("reward", "group_reward")
 _NO_REPLY = object()  # What a copy request gives in the copy, which was never asked.
 _dispatcher: "_Dispatcher"
+# The request that the calling code serves. A thread that the environment starts has none.
+_serving: ContextVar[Any] = ContextVar("serving", default=None)
 
 
 def main(program: contract.GuestProgram, folder: str, sandbox: Sandbox | None, side: int | None) -> None:
@@ -70,6 +75,12 @@ class _Dispatcher:
         self._tasks: dict[int, asyncio.Task[Any]] = {}
         self._threads: list[threading.Thread] = []
         self._interruptible = False
+        self._guard = ImportGuard(folder, _serves_model)
+        self._workspace = ""
+        if shared:
+            from envfleet.guest.alarms import Alarms  # Here, so that other servers need not load it.
+
+            self._alarms = Alarms(lambda: self._episodes.get(_serving.get()["rollout"]))
 
     def run(self, kind: Kind) -> None:
         """Serve for ever."""
@@ -97,11 +108,13 @@ class _Dispatcher:
 
     def _schedule(self, message: contract.Numbered) -> None:
         request = message["request"]
+        if self._shared is None or not self._guard.on:
+            self._set_guard(request)
         if request["method"] == "hello" or request["method"] == "describe" or not self._blocks(request):
             self._answer(message, self._attempt(request))
         elif self._shared is not None:
             self.pipe.expect()
-            self._shared.run(request["rollout"], partial(self._run_on_thread, message))
+            self._shared.run(request["rollout"], partial(self._run_on_rollouts_thread, message))
         elif request["method"] == "call" and request["order"] == "concurrent":
             self._threads = [thread for thread in self._threads if thread.is_alive()]
             self._threads.append(threading.Thread(target=self._run_on_thread, args=(message,), daemon=True))
@@ -112,6 +125,17 @@ class _Dispatcher:
                 self.pipe.pause()
         if request["method"] == "close" and self._shared is not None:
             self._shared.leave_after_work(request["rollout"], request["stuck"])
+
+    def _set_guard(self, request: contract.ServerRequest) -> None:
+        """Variables are the whole process's. A reward has a server of one rollout to itself, but never a shared one."""
+        if request["method"] == "setup":
+            self._workspace = request["workspace"]
+            if self._shared is not None:
+                self._guard.turn_on(os.path.dirname(self._workspace))
+        elif request["method"] in _REWARDS:
+            self._guard.turn_on(self._workspace)
+        elif self._guard.on:
+            self._guard.turn_off()
 
     def _blocks(self, request: contract.ServerRequest) -> bool:
         if request["method"] == "call":
@@ -138,6 +162,21 @@ class _Dispatcher:
         value = self._attempt(message["request"])
         self.pipe.deliver(reply_line(message, asyncio.run(_awaited(value)) if values.is_awaitable(value) else value))
 
+    def _run_on_rollouts_thread(self, message: contract.Numbered) -> None:
+        """As `_run_on_thread`, where an alarm may raise at any point until it is cancelled."""
+        try:
+            try:
+                value = self._dispatch(message["request"])
+                if values.is_awaitable(value):
+                    value = asyncio.run(_awaited(value))
+            finally:
+                if self._alarms.pending:
+                    self._alarms.cancel()
+        except BaseException as error:
+            self._alarms.cancel()
+            value = Raised(error)
+        self.pipe.deliver(reply_line(message, value))
+
     def _interrupt(self, *_: object) -> None:
         """The agent sends this signal only while the request that it means is the rollout's only one."""
         if self._interruptible:
@@ -162,6 +201,7 @@ class _Dispatcher:
             return Raised(error)
 
     def _dispatch(self, request: contract.ServerRequest) -> Any:
+        _serving.set(request)
         if request["method"] == "call":
             return self._episodes[request["rollout"]].call(request["tool"], request["args"])
         if request["method"] == "hello":
@@ -219,8 +259,13 @@ class _Dispatcher:
         self.pipe.rewire(*given[:3])
         os.dup2(given[3], self._side, inheritable=False)
         os.close(given[3])
-        self._episodes = {request["twin"]: episode}
+        self._episodes, self._workspace = {request["twin"]: episode}, new
         return _NO_REPLY
+
+
+def _serves_model() -> bool:
+    request = _serving.get()
+    return request is not None and request["method"] not in _REWARDS
 
 
 async def _awaited(value: Any) -> Any:

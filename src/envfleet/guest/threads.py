@@ -10,6 +10,10 @@ MAX_THREADS = 256
 _Inbox = queue.SimpleQueue[Callable[[], None]]  # A thread is known by the queue that it takes its work from.
 
 
+class RolloutThread(threading.Thread):
+    """A thread of the pool."""
+
+
 class RolloutThreads:
     """A pool in which each rollout keeps its thread, as sqlite and others demand. Past the limit, rollouts share."""
 
@@ -53,7 +57,7 @@ class RolloutThreads:
             return min(self._rollouts_on, key=self._rollouts_on.__getitem__)
         thread: _Inbox = queue.SimpleQueue()
         self._rollouts_on[thread] = 0
-        threading.Thread(target=_work_for_ever, args=(thread,), daemon=True).start()
+        RolloutThread(target=_work_for_ever, args=(thread,), daemon=True).start()
         return thread
 
 

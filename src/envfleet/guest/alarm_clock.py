@@ -1,0 +1,166 @@
+"""Counts down the alarms of a shared server's threads, and raises in a thread what its alarm's handler raises.
+
+Threads take turns at the interpreter. An alarm leaves out the time for which its thread waited for a turn, so it
+goes off after as much work as it would on a server of its own.
+"""
+
+import _thread
+import ctypes
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+TICK = 0.02
+# The clock's own thread needs a turn too. If it gets one this soon after it wakes, nobody is waiting for one.
+_PROMPT = 0.002
+_IMPORTING = "<frozen importlib._bootstrap>"  # Where a thread waits for another that imports the same module.
+_sleep = time.sleep
+
+
+@dataclass
+class Alarm:
+    """The alarm of one thread, and the times at which `left` was last brought up to date."""
+
+    thread: int
+    ring: Callable[[FrameType | None], object]
+    left: float
+    interval: float
+    counted_at: float
+    cpu_at: float
+    paused: bool = False  # While its thread counts for itself in `wait`, or its handler runs.
+    spent: bool = False
+
+
+def elapsed(wall: float, cpu: float, crowded: bool, importing: bool) -> float:
+    """How much of `wall` seconds counts against the alarm of a thread that ran for `cpu` of them."""
+    # A thread that waits for a turn wakes every few milliseconds to ask. One that uses no CPU waits for something else.
+    blocked = cpu == 0 and not importing
+    return wall if blocked or not crowded else cpu
+
+
+class AlarmClock:
+    """The alarms that are set, by thread."""
+
+    def __init__(self) -> None:
+        self.alarms: dict[int, Alarm] = {}
+        self._lock = threading.RLock()
+        self._counting, self._crowded = False, True
+
+    def set(
+        self, thread: int, seconds: float, interval: float, ring: Callable[[FrameType | None], object]
+    ) -> tuple[float, float]:
+        """Set a thread's alarm, or cancel it with 0 seconds. Gives what `remaining` did before."""
+        with self._lock:
+            before = self.remaining(thread)
+            if thread != threading.get_ident():  # A handler calls, whose exception is still to be raised.
+                if (alarm := self.alarms.get(thread)) and alarm.paused:
+                    alarm.left, alarm.interval, alarm.spent = seconds, interval, not seconds
+            elif not seconds:
+                self.alarms.pop(thread, None)
+            else:
+                self.alarms[thread] = Alarm(thread, ring, seconds, interval, time.monotonic(), _cpu_time(thread))
+                if not self._counting:
+                    threading.Thread(target=self._count, daemon=True).start()
+                    self._counting = True
+            return before
+
+    def remaining(self, thread: int) -> tuple[float, float]:
+        """The seconds until a thread's alarm, and its interval."""
+        alarm = self.alarms.get(thread)
+        return (0.0, 0.0) if alarm is None or alarm.spent else (max(alarm.left, 1e-6), alarm.interval)
+
+    def sleep(self, seconds: float, /) -> None:
+        """`time.sleep`, which the calling thread's alarm interrupts."""
+        self.wait(_sleep, seconds)
+
+    def wait(self, block: Callable[[Any], Any], seconds: float | None) -> Any:
+        """Call `block`, which waits for up to `seconds` to give something true, and stop for the thread's alarm."""
+        while (alarm := self.alarms.get(threading.get_ident())) and not alarm.spent:
+            if seconds is not None and seconds <= 0:
+                break
+            with self._lock:
+                ringing, alarm.paused = alarm.paused, True
+            if ringing:  # Its handler is about to raise here, or to let it go on.
+                result = block(part := min(seconds or TICK, TICK))
+            else:
+                try:
+                    _count_down(alarm, self._crowded, importing=False)
+                    result = block(part := min(seconds or math.inf, max(alarm.left, 0)))
+                    alarm.left -= min(time.monotonic() - alarm.counted_at, part) if result else part
+                    if alarm.left <= 0:
+                        _wind(alarm)
+                        alarm.ring(sys._getframe(2))
+                finally:
+                    _resume(alarm)
+            if result or part == seconds:
+                return result
+            seconds = seconds and seconds - part
+        return block(seconds)
+
+    def _count(self) -> None:
+        while True:
+            due = time.monotonic() + TICK
+            _sleep(TICK)
+            self._crowded = time.monotonic() - due > _PROMPT
+            with self._lock:
+                if not self.alarms:
+                    self._counting, self._crowded = False, True
+                    return
+                self._tick()
+
+    def _tick(self) -> None:
+        frames = sys._current_frames()
+        running = [alarm for alarm in self.alarms.values() if not alarm.paused and not alarm.spent]
+        for alarm in running:
+            frame = frames.get(alarm.thread)
+            _count_down(alarm, self._crowded, importing=frame is not None and frame.f_code.co_filename == _IMPORTING)
+        for alarm in running:
+            if alarm.left <= 0:
+                alarm.paused = True
+                try:  # On a thread of its own, so that a slow handler holds up no other alarm.
+                    _thread.start_new_thread(self._ring, (alarm, frames.get(alarm.thread)))
+                except RuntimeError:  # No thread can be had now. The next tick tries again.
+                    alarm.paused = False
+
+    def _ring(self, alarm: Alarm, frame: FrameType | None) -> None:
+        _wind(alarm)
+        try:
+            if self.alarms.get(alarm.thread) is alarm:
+                alarm.ring(frame)
+        except BaseException as error:
+            with self._lock:
+                if self.alarms.get(alarm.thread) is alarm:  # Otherwise it was cancelled, and the thread has moved on.
+                    _raise_in(alarm.thread, error)
+        finally:
+            _resume(alarm)
+
+
+def _count_down(alarm: Alarm, crowded: bool, importing: bool) -> None:
+    now, cpu = time.monotonic(), _cpu_time(alarm.thread)
+    alarm.left -= elapsed(now - alarm.counted_at, cpu - alarm.cpu_at, crowded, importing)
+    alarm.counted_at, alarm.cpu_at = now, cpu
+
+
+def _wind(alarm: Alarm) -> None:
+    alarm.left, alarm.spent = alarm.interval, not alarm.interval
+
+
+def _resume(alarm: Alarm) -> None:
+    alarm.counted_at, alarm.cpu_at, alarm.paused = time.monotonic(), _cpu_time(alarm.thread), False
+
+
+def _cpu_time(thread: int) -> float:
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return 0.0  # So all time counts.
+    return time.clock_gettime(time.pthread_getcpuclockid(thread))
+
+
+def _raise_in(thread: int, error: BaseException) -> None:
+    """Python takes only a class for this, and calls it in that thread to get the exception."""
+    maker = type(type(error).__name__, (BaseException,), {"__new__": lambda *_: error})
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(maker))

@@ -1,0 +1,40 @@
+"""A time limit, as libraries write it."""
+
+import signal
+from signal import setitimer
+from time import sleep
+
+__all__ = ["sleep", "spin", "within"]
+
+
+class Late(BaseException):
+    def __init__(self, seconds, mark):
+        self.mark = mark
+
+
+def within(seconds, work):
+    mark = object()
+
+    def handler(number, frame):
+        signal.alarm(0)
+        raise Late(seconds, mark)
+
+    before = signal.signal(signal.SIGALRM, handler)
+    setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        work()
+        return "done"
+    except Late as late:
+        return "late" if late.mark is mark else "struck by a neighbour"
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def spin(seconds=1000):
+    """Work for this much of the thread's own time."""
+    import time
+
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        sum(range(1000))

@@ -1,0 +1,114 @@
+"""Code that sets alarms gives the same results on a shared server as on its own."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from rig import Rig
+from support import write_files
+
+GRADER = Path(__file__).with_name("grader")
+IMPORTS = "import multiprocessing, os, signal, subprocess, time\nfrom within import *\n"
+REPEATING = """
+rings = []
+signal.signal(signal.SIGALRM, lambda number, frame: rings.append(number))
+signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+while len(rings) < 3:
+    {wait}
+result = [signal.setitimer(signal.ITIMER_REAL, 0)[1], rings[0]]
+"""
+IN_A_FORK = """
+child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(len(within(0.05, signal.pause))))
+child.start(), child.join()
+result = child.exitcode
+"""
+CASES = {
+    "result = within(60, lambda: sleep(0.05))": "done",
+    "result = within(0.1, spin)": "late",
+    "result = within(0.1, lambda: sleep(1000))": "late",
+    "result = within(0.1, lambda: [time.sleep(0.001) for _ in range(10**6)])": "late",
+    "result = within(0.1, lambda: subprocess.run(['sleep', '1000']))": "late",
+    "result = within(0.1, lambda: subprocess.run(['sleep', '1000'], capture_output=True))": "late",
+    "result = within(0.1, lambda: self.bash('sleep 1000'))": "late",
+    "result = within(60, lambda: subprocess.run('sleep 0.1; wc', shell=True, input=bytes(10**6), check=True))": "done",
+    "signal.alarm(500); result = [signal.alarm(0), signal.alarm(0), signal.getsignal(signal.SIGALRM)]": [500, 0, 0],
+    REPEATING.format(wait="pass"): [0.01, 14],
+    REPEATING.format(wait="sleep(0.03)"): [0.01, 14],
+    IN_A_FORK: len("late"),
+}
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Rig(tmp_path_factory.mktemp("shared"), GRADER, servers_per_node=1, rollouts_per_server=32) as rig:
+        yield rig
+
+
+async def wrong_results(fleet, cases):
+    async def play(code, wanted):
+        async with fleet.rollout() as rollout:
+            scores = await rollout.reward(IMPORTS + code, wanted)
+            return [] if scores == {"reward": 1.0} else [(code, rollout.logs)]
+
+    return [each for wrong in await asyncio.gather(*(play(*case) for case in cases)) for each in wrong]
+
+
+async def test_alarms_of_many_rollouts_at_once(shared):
+    async with shared.connect() as fleet:
+        assert await wrong_results(fleet, [*CASES.items()] * 2) == []
+
+
+@pytest.mark.slow
+async def test_a_server_of_its_own_gives_those_results(tmp_path):
+    with Rig(tmp_path, GRADER) as rig:
+        async with rig.connect() as fleet:
+            assert await wrong_results(fleet, CASES.items()) == []
+
+
+@pytest.mark.slow
+async def test_waiting_behind_neighbours_does_not_count(shared):
+    right, endless = ("result = within(0.6, lambda: spin(0.2))", "done"), ("result = within(0.6, spin)", "late")
+    async with shared.connect() as fleet:
+        assert await wrong_results(fleet, [right, right, right, endless] * 5) == []
+
+
+async def test_a_handler_lasts_for_its_rollout_and_an_alarm_for_its_call(shared):
+    async with shared.connect() as fleet:
+        async with fleet.rollout() as rollout:
+            code = "signal.signal(signal.SIGALRM, lambda *_: 1 / 0); result = signal.alarm(500)"
+            assert (await rollout.call("python", {"code": IMPORTS + code})).structured == 0
+            code = "result = signal.alarm(0) or signal.setitimer(signal.ITIMER_REAL, 0.01) and spin()"
+            assert (await rollout.call("python", {"code": IMPORTS + code})).text == "division by zero"
+        assert await wrong_results(fleet, [("result = signal.getsignal(signal.SIGALRM)", 0)]) == []
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("rollouts", [1, 24])
+async def test_math_verify(tmp_path, rollouts):
+    environment = """
+        import envfleet
+        from math_verify import parse, verify
+
+        class Sums(envfleet.Environment):
+            def reward(self, completion, ground_truth):
+                return float(verify(parse(ground_truth), parse(completion), timeout_seconds=2))
+    """
+    folder = write_files(tmp_path / "env", {"environment.py": environment, "requirements.txt": "math-verify==0.9.0"})
+    answers = [
+        (r"$\frac{1}{2}$", "$0.5$", 1),
+        (r"So it is $\boxed{(x+1)^2}$.", "$x^2+2x+1$", 1),
+        (r"$\{1,3\} \cup \{2,4\}$", r"$\{1,2,3,4\}$", 1),
+        ("$7$", "$8$", 0),
+        (r"$\sqrt{8}$", r"$2\sqrt{2}$", 1),
+        ("$(a+b+c+d+x+y)^{90}$", "$(a+b+c+d+x+y+1)^{90}$", 0),  # Only the alarm ends this one.
+    ] * 4
+
+    async def score(fleet, completion, truth):
+        async with fleet.rollout() as rollout:
+            return (await rollout.reward(completion, truth))["reward"]
+
+    with Rig(tmp_path, folder, servers_per_node=1, rollouts_per_server=rollouts) as rig:
+        async with rig.connect() as fleet:
+            scores = await asyncio.gather(*(score(fleet, completion, truth) for completion, truth, _ in answers))
+    assert scores == [wanted for _, _, wanted in answers]
