@@ -1,11 +1,12 @@
-"""Pure work that libraries would repeat in every server, done once in the fork server. No result changes."""
+"""Work that libraries would repeat in every server, done once in the fork server. No result changes."""
 
 import contextlib
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
-_MAX_SCHEMAS = 10_000
+from envfleet.guest import mcp_warmup
 
 
 def compiled_patterns() -> list[tuple[str, int]]:
@@ -18,10 +19,34 @@ def warm_up(patterns: list[tuple[str, int]], schemas: list[Any]) -> None:
     """Compile these patterns, and do the start-up work of the libraries that are loaded."""
     for pattern, flags in patterns:
         re.compile(pattern, flags)
-    for package, step in (("pydantic", _pydantic), ("mcp", _own_version), ("jsonschema", lambda: _schemas(schemas))):
-        if package in sys.modules:
+    for module, step in _steps(schemas):
+        if module in sys.modules:
             with contextlib.suppress(Exception):  # Another version of the library merely stays cold.
                 step()
+
+
+def _steps(schemas: list[Any]) -> list[tuple[str, Callable[[], None]]]:
+    """Each step, after the module that it is for."""
+    steps: list[tuple[str, Callable[[], None]]] = [
+        ("pydantic", _pydantic),
+        ("mcp", mcp_warmup.remember_version),
+        ("jsonschema", lambda: mcp_warmup.check_schemas_once(schemas)),
+    ]
+    if "envfleet.guest.serve" in sys.modules:  # Rewards and classes may import the SDK, but never serve on stdio.
+        return steps
+    return [
+        *steps,
+        ("mcp.server.stdio", mcp_warmup.write_replies_directly),
+        ("mcp.server.stdio", _sample_server),
+        ("fastmcp", mcp_warmup.copy_settings_ahead),
+        ("fastmcp", mcp_warmup.log_start_plainly),
+    ]
+
+
+def _sample_server() -> None:
+    from envfleet.guest import mcp_sample  # It imports asyncio, which other programs may not need.
+
+    mcp_sample.run_sessions()
 
 
 def _pydantic() -> None:
@@ -30,30 +55,3 @@ def _pydantic() -> None:
     adapter = sys.modules["pydantic"].TypeAdapter(sample)
     adapter.json_schema()
     adapter.validate_python({"text": ""})
-
-
-def _own_version() -> None:
-    """The MCP SDK parses its own package's metadata at each start."""
-    from importlib import metadata
-
-    lookup, known = metadata.version, metadata.version("mcp")
-    metadata.version = lambda distribution_name: known if distribution_name == "mcp" else lookup(distribution_name)
-
-
-def _schemas(schemas: list[Any]) -> None:
-    """The MCP SDK checks a tool's schemas against the metaschema at each call, which costs more than the call."""
-    validator = sys.modules["jsonschema"].Draft202012Validator
-    check, passed = validator.check_schema.__func__, set[str]()
-
-    def check_once(cls: type, schema: Any, *args: Any, **options: Any) -> None:
-        if args or options or cls is not validator:
-            check(cls, schema, *args, **options)
-        elif (text := repr(schema)) not in passed:
-            check(cls, schema)
-            if len(passed) < _MAX_SCHEMAS:
-                passed.add(text)
-
-    validator.check_schema = classmethod(check_once)
-    for schema in schemas:
-        with contextlib.suppress(Exception):
-            validator.check_schema(schema)
