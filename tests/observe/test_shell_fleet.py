@@ -176,3 +176,15 @@ async def test_on_a_shared_server_a_rollout_loses_only_its_own_processes(tmp_pat
                     thirds = await bash(third, f"{ESCAPING_JOBS}; cat pids; echo $$")
                     assert await running(ann, thirds) == 5
                 assert (await running(ann, thirds), await running(ann, bobs)) == (0, 4)
+
+
+@pytest.mark.slow
+async def test_on_a_shared_server_a_rollout_that_closes_in_mid_command_takes_its_shell_along(tmp_path):
+    with rig_with(tmp_path, servers_per_node=1, rollouts_per_server=2, envs={"LASTING": "1"}) as rig:
+        async with rig.connect() as fleet, fleet.rollout() as ann:
+            async with fleet.rollout() as bob:
+                bobs = await bash(bob, "sleep 1000 & echo $! $$")
+                call = asyncio.ensure_future(bash(bob, "touch began; sleep 1000"))
+                await eventually(lambda: list(rig.folder.glob("n0/**/workspace/*/began")))
+            await asyncio.gather(call, return_exceptions=True)
+            assert await running(ann, bobs) == 0

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from typing import Protocol
+from typing import Any, Protocol
 
 import aiohttp
 from msgspec.structs import replace
@@ -52,7 +52,7 @@ class NodeLink:
             self.handle(health.OpenSent())
         self._dialer.send(request)
 
-    def tell(self, request: Request[messages.Done], target: str = "") -> None:
+    def tell(self, request: Request[Any], target: str = "") -> None:
         """Send a request whose reply nobody waits for."""
         self.send(Outgoing(request.op, target, "", pack(request), ignore))
 

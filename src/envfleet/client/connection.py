@@ -1,6 +1,7 @@
 """A client's connection to a balancer."""
 
 import asyncio
+from typing import Any
 
 from envfleet.errors import FleetError, RolloutLost, Unauthorized, from_wire
 from envfleet.wire import ids, messages
@@ -52,7 +53,7 @@ class Connection:
             self.dialer.send(Outgoing(kind.op, target, next(self._keys) if kind.once else "", body, respond))
         return answer
 
-    def tell(self, request: Request[messages.Done], target: str) -> None:
+    def tell(self, request: Request[Any], target: str) -> None:
         """Send a request whose reply nobody waits for."""
         self.submit(type(request), target, pack(request))
 

@@ -45,6 +45,9 @@ class Episode(ABC):
         """Become another rollout, in a copy of the process. Only a kind that `copies` is asked to."""
         raise NotImplementedError
 
+    def stop_waiting(self) -> None:  # noqa: B027
+        """On a shared server, make a call that is under way come back, since `close` waits behind it."""
+
     def close(self) -> Any:  # noqa: B027
         """Let go of anything outside the workspace."""
 

@@ -40,7 +40,7 @@ def write_replies_directly() -> None:
     stdio: Any = sys.modules["mcp.server.stdio"]
     anyio = stdio.anyio
 
-    class DirectFile(anyio.AsyncFile):  # type: ignore[name-defined, misc]
+    class DirectFile(anyio.AsyncFile):  # type: ignore[name-defined]
         async def write(self, text: str) -> Any:
             return self.wrapped.write(text)
 

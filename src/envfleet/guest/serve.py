@@ -110,6 +110,8 @@ class _Dispatcher:
         request = message["request"]
         if self._shared is None or not self._guard.on:
             self._set_guard(request)
+        if request["method"] == "close" and self._shared is not None and request["rollout"] in self._episodes:
+            self._episodes[request["rollout"]].stop_waiting()
         if request["method"] == "hello" or request["method"] == "describe" or not self._blocks(request):
             self._answer(message, self._attempt(request))
         elif self._shared is not None:

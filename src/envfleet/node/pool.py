@@ -89,7 +89,9 @@ class Pool:
         self._fill()
 
     def room(self) -> int | None:
-        """While dead servers wait to be replaced, how many more rollouts the others can take."""
+        """How many more rollouts it can take, or None if only the slots limit that."""
+        if self.runtime.build.services_replaced():
+            return 0
         if self._backoff is None:
             return None
         return sum(self.spec.rollouts_per_server - len(pooled.rollouts) for pooled in self._available)
@@ -186,6 +188,10 @@ class Pool:
             await asyncio.shield(pooled.remove())
 
     def _strike(self, pooled: PooledServer) -> FleetError | None:
+        if pooled.rollouts and self.runtime.build.services_replaced():
+            return RolloutLost(
+                "An update stopped the services that this rollout's setup.sh began.", reason="server_died"
+            )
         strike = pooled.server.box.strike()
         return None if strike is None else limit_faults.of_strike(strike, self.spec.limits)
 

@@ -31,7 +31,6 @@ _INHERITED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "SHELL", "TERM", "SSL_CERT_FIL
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Room in `limits.processes` for the server itself, its shell's guard and a fork's helpers.
 _OWN_THREADS = 4
-_MAX_SHARED_THREADS = 256  # As the guest has it.
 
 
 class Runtime:
@@ -57,7 +56,7 @@ class Runtime:
     def allowance(self) -> Allowance:
         """What one server may hold, which on a shared one is its rollouts' limits together."""
         limits, rollouts = self.spec.limits, self.spec.rollouts_per_server
-        threads = limits.processes * rollouts + _OWN_THREADS + min(rollouts - 1, _MAX_SHARED_THREADS)
+        threads = limits.processes * rollouts + _OWN_THREADS + min(rollouts - 1, contract.MAX_ROLLOUT_THREADS)
         owner = contract.NOBODY if self.sandbox.namespaces and os.geteuid() == 0 else None
         return Allowance(limits.memory * rollouts, threads, owner)
 
@@ -66,7 +65,7 @@ class Runtime:
         spec, variables = self.spec, _variables(self.spec)
         entries, guest, needs = self._recognise(spec.env)
         await self._try_isolation()
-        built = await build.build(spec.env, needs, variables)
+        built = self.build = await build.build(spec.env, needs, variables, progress, fleet=spec.name)
         self.fingerprint = built.fingerprint
         env = self._environment(built.venv) | variables
         package = await build.guest_package(built.venv)

@@ -53,6 +53,11 @@ class LastingShell:
             raise TimeoutError(result)
         return result
 
+    def kill_if_busy(self) -> None:
+        """Make a command that is running return. Safe from another thread."""
+        if (bash := self._bash) is not None and bash.busy:
+            bash.kill()
+
     def close(self) -> None:
         """Kill the shell and all that its commands started. Safe to repeat, and while a command runs."""
         self._closed = True

@@ -149,6 +149,10 @@ class _LastingShellEpisode(_ClassEpisode):
         lasting_shell_of(self._instance).set_aside = True
         return super().group_reward(rollouts, completions, ground_truths, extra)
 
+    def stop_waiting(self) -> None:
+        if self._instance is not None:
+            lasting_shell_of(self._instance).kill_if_busy()
+
     def close(self) -> Any:
         if self._instance is None:
             return None
