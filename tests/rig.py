@@ -25,12 +25,12 @@ class Rig:
         self.spec = self.folder / "rig.yaml"
         self.spec.write_text(json.dumps({"name": "rig", "env": str(env), **spec}))
         self.nodes, self.node_urls, self._count, self._started = [], [], nodes, []
-        self.prefix = []
+        self.prefix, self.node_flags = [], []
 
     def __enter__(self):
         try:
             for _ in range(self._count):
-                self.start_node(wait=False)
+                self.start_node(*self.node_flags, wait=False)
             self.node_urls = [self._url(f"n{number}", node) for number, node in enumerate(self.nodes)]
             self.balancer, self.url = self.start_balancer()
         except BaseException:

@@ -1,12 +1,28 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import uuid
 
 import psutil
+import pytest
 
 from envfleet import WorkspaceError
 from support import eventually
+
+
+def as_user(*more):
+    """A prefix under which the agent is not root, yet owns the tests' files."""
+    if os.geteuid() or not shutil.which("unshare"):
+        pytest.skip("needs root and util-linux")
+    return ["unshare", "--user", *more]
+
+
+async def require_sandbox(fleet):
+    sandbox = (await fleet.status())["nodes"][0]["sandbox"]
+    if not sandbox["namespaces"] and not os.environ.get("ENVFLEET_TEST_SANDBOX"):
+        pytest.skip(f"this machine allows no sandbox: {sandbox['reason']}")
+    assert sandbox["namespaces"], sandbox
 
 
 async def sh(rollout, command, **options):

@@ -73,10 +73,12 @@ class PlacementHistory(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.placement, self.free, self.queues, self.count = Placement(), {}, {}, 0
+        self.at_ease = {}
 
-    @rule(node=st.sampled_from("xyz"), free=st.integers(-1, 4))
-    def offer(self, node, free):
-        self.placement.offer(node, free)
+    @rule(node=st.sampled_from("xyz"), free=st.integers(-1, 4), under_pressure=st.booleans())
+    def offer(self, node, free, under_pressure):
+        self.placement.offer(node, free, under_pressure=under_pressure)
+        self.at_ease[node] = not under_pressure
         self.free[node] = max(free, 0)
 
     @rule(client=st.sampled_from("pq"), count=st.integers(1, 4))
@@ -97,7 +99,8 @@ class PlacementHistory(RuleBasedStateMachine):
         last = None
         for rollout, node in self.placement.assign():
             client = rollout[0]
-            assert self.free[node] == max(self.free.values()) > 0
+            ranks = {each: (self.at_ease[each], free) for each, free in self.free.items() if free}
+            assert ranks[node] == max(ranks.values())
             assert client != last or not any(queue for other, queue in self.queues.items() if other != client)
             assert self.queues[client].pop(0) == rollout
             self.free[node] -= 1

@@ -1,30 +1,14 @@
-import os
-import shutil
 import socket
 import sys
 
 import pytest
 
-from core.helpers import python, sh
+from core.helpers import as_user, python, require_sandbox, sh
 from envfleet import LimitExceeded
 from rig import PROBE, Rig
 from support import until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="namespaces need Linux")
-
-
-def as_user(*more):
-    """A prefix under which the agent is not root, yet owns the tests' files."""
-    if os.geteuid() or not shutil.which("unshare"):
-        pytest.skip("needs root and util-linux")
-    return ["unshare", "--user", *more]
-
-
-async def require_sandbox(fleet):
-    sandbox = (await fleet.status())["nodes"][0]["sandbox"]
-    if not sandbox["namespaces"] and not os.environ.get("ENVFLEET_TEST_SANDBOX"):
-        pytest.skip(f"this machine allows no sandbox: {sandbox['reason']}")
-    assert sandbox["namespaces"], sandbox
 
 
 @pytest.mark.parametrize("user", ["as started", "not root"])

@@ -189,9 +189,7 @@ class Pool:
 
     def _strike(self, pooled: PooledServer) -> FleetError | None:
         if pooled.rollouts and self.runtime.build.services_replaced():
-            return RolloutLost(
-                "An update stopped the services of this rollout's setup.sh.", reason="server_died"
-            )
+            return RolloutLost("An update stopped the services of this rollout's setup.sh.", reason="server_died")
         strike = pooled.server.box.strike()
         return None if strike is None else limit_faults.of_strike(strike, self.spec.limits)
 
