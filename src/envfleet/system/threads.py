@@ -1,7 +1,6 @@
 """Blocking work, kept off the event loop."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -22,11 +21,16 @@ async def finish_in_thread(work: Callable[..., _T], *args: Any) -> _T:
 
 
 async def outlast(running: asyncio.Future[Any]) -> None:
-    """In a `finally`, wait for a thread's work to end, however often the caller is cancelled meanwhile."""
+    """In a `finally`, wait for a thread's work to end. A cancellation meanwhile is raised only then."""
+    cancelled = None
     while not running.done():
-        with contextlib.suppress(asyncio.CancelledError):
+        try:
             await asyncio.wait([running])
+        except asyncio.CancelledError as error:
+            cancelled = error
     running.exception()  # So that asyncio does not log it as overlooked.
+    if cancelled is not None:
+        raise cancelled
 
 
 async def share_in_thread(key: Hashable, work: Callable[[], _T]) -> _T:
