@@ -9,7 +9,9 @@ import pytest
 
 from envfleet import LimitExceeded, WorkspaceError
 from envfleet.client import saving, sources
-from envfleet.system.threads import finish_in_thread, share_in_thread
+from envfleet.node import workspace
+from envfleet.node.outgoing import OutgoingFolder
+from envfleet.system.threads import finish_in_thread, outlast, share_in_thread
 from envfleet.wire import packing
 from envfleet.wire.packing import Entry, Kind
 from envfleet.wire.unpacking import Unpacker
@@ -87,6 +89,43 @@ def test_entries_and_paths_have_a_limit(path, fit):
         tally.add(entry)
 
 
+def workspace_at(path):
+    return workspace.Workspace(str(path), "/workspace", None)
+
+
+def test_a_folder_with_too_many_names_is_refused_though_some_are_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "MAX_ENTRIES", 10)
+    for number in range(10):
+        (tmp_path / f"file{number}").touch()
+        os.mkfifo(tmp_path / f"pipe{number}")
+    with pytest.raises(LimitExceeded, match="over 10 entries"):
+        OutgoingFolder(workspace_at(tmp_path), ".", 2**20)
+
+
+def test_a_link_that_is_replaced_while_it_is_listed_is_left_out(tmp_path, monkeypatch):
+    def read_and_replace(name, dir_fd):
+        monkeypatch.undo()
+        target = os.readlink(name, dir_fd=dir_fd)
+        (tmp_path / "in/link").unlink()
+        (tmp_path / "in/link").mkdir()
+        return target
+
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/link").symlink_to("/elsewhere")
+    monkeypatch.setattr(os, "readlink", read_and_replace)
+    unpack(tmp_path / "out", *list(OutgoingFolder(workspace_at(tmp_path), "in", 2**20).stream())[:-1])
+    assert os.listdir(tmp_path / "out") == []
+
+
+def test_listing_a_folder_has_a_limit_of_cpu_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(workspace, "MAX_LISTING_SECONDS", 0)
+    (tmp_path / "link").symlink_to("a/../" * 500 + "../outside")
+    with pytest.raises(LimitExceeded, match="to list"):
+        OutgoingFolder(workspace_at(tmp_path), ".", 2**20)
+    with pytest.raises(LimitExceeded, match="to list"):
+        workspace_at(tmp_path).listing(".")
+
+
 async def test_a_shared_run_is_never_one_that_began_before_the_call():
     began, may_end, runs = threading.Event(), threading.Event(), []
 
@@ -115,3 +154,20 @@ async def test_a_cancelled_caller_waits_for_its_thread():
     may_end.set()
     await asyncio.wait([caller])
     assert not was_done and caller.cancelled()
+
+
+async def test_a_cancellation_is_not_lost_while_a_failed_caller_waits_for_its_thread():
+    async def fail():
+        try:
+            raise ConnectionResetError
+        finally:
+            await outlast(running)
+
+    running = asyncio.get_running_loop().create_future()
+    caller = asyncio.create_task(fail())
+    await asyncio.sleep(0)
+    caller.cancel()
+    await asyncio.sleep(0)
+    running.set_result(None)
+    await asyncio.wait([caller])
+    assert caller.cancelled()

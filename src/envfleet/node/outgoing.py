@@ -9,7 +9,7 @@ import stat
 from blake3 import blake3
 
 from envfleet.errors import WorkspaceError
-from envfleet.node.workspace import Workspace
+from envfleet.node.workspace import ListingTimer, Workspace
 from envfleet.system.merging import OPEN_FOLDER
 from envfleet.wire import packing
 
@@ -22,6 +22,7 @@ class OutgoingFolder:
 
     def __init__(self, workspace: Workspace, path: str, limit: int) -> None:
         self._workspace, self._path, self._limit = workspace, path, limit
+        self._timer = ListingTimer(path)
         self._top = workspace.resolve(path)
         self._contents = packing.Contents(limit)
         self._followed: dict[bytes, list[str]] = {}
@@ -53,6 +54,7 @@ class OutgoingFolder:
         self._contents.add_folder(path, os.fstat(folder))
         prefix = path + b"/" if path else b""
         for name in packing.sorted_names(folder):
+            self._timer.check()
             inner = prefix + os.fsencode(name)
             try:
                 self._visit(folder, name, inner)
@@ -82,6 +84,8 @@ class OutgoingFolder:
             return self._contents.add_link(path, target)
         with contextlib.suppress(WorkspaceError):  # It leads out of the workspace, or to no file.
             parts = self._workspace.resolve("/".join(self._parts(path)))
+            if parts == self._parts(path):  # It has just been replaced by something that is no link.
+                return
             if parts[: len(self._top)] == self._top:
                 target = os.fsencode("/" + "/".join(parts[len(self._top) :]))
                 return self._contents.add_link(path, posixpath.relpath(target, b"/" + posixpath.dirname(path)))

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+import time
 from collections.abc import Iterator
 from typing import IO
 
@@ -13,8 +14,22 @@ from envfleet.wire.messages import ListedEntry, Listing
 from envfleet.wire.packing import MAX_DEPTH
 from envfleet.wire.protocol import MAX_ENTRIES
 
+MAX_LISTING_SECONDS = 30
 _MAX_LINKS = 40
 _MAX_STEPS = 8 * MAX_DEPTH  # Parts of one path and of the links on its way.
+
+
+class ListingTimer:
+    """Limits a thread's CPU time for listing a folder, since a model can make links that are slow to resolve."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._deadline = path, time.thread_time() + MAX_LISTING_SECONDS
+
+    def check(self) -> None:
+        """Raise if the time is used up."""
+        if time.thread_time() >= self._deadline:
+            message = f"{self._path[:200]!r} takes over {MAX_LISTING_SECONDS}s of CPU to list."
+            raise LimitExceeded(message, hint="Have a tool pack it into an archive.", reason="size")
 
 
 class Workspace:
@@ -71,7 +86,10 @@ class Workspace:
 
         parts = self.resolve(path) or ["."]
         with self.open_folder(path, parts[:-1], create=True) as parent:
-            merge(draft, parent, parts[-1], "/".join(parts), open_linked)
+            try:
+                merge(draft, parent, parts[-1], "/".join(parts), open_linked)
+            except WorkspaceError as error:  # Its own reason may tell a replay that nothing has changed.
+                raise WorkspaceError(error.message, hint=error.hint) from None
 
     def is_folder(self, path: str) -> bool:
         """Whether what is at a path is a folder."""
@@ -93,6 +111,7 @@ class Workspace:
         """Files, links to files in the workspace, and folders, all the way down."""
         parts = self.resolve(path) or ["."]
         entries: list[ListedEntry] = []
+        timer = ListingTimer(path)
 
         def visit(folder: int, name: str, prefix: str) -> None:
             if prefix.count("/") > MAX_DEPTH or len(entries) > MAX_ENTRIES:
@@ -101,6 +120,7 @@ class Workspace:
             inner = os.open(name, OPEN_FOLDER, dir_fd=folder)
             try:
                 for entry in sorted(os.scandir(inner), key=lambda entry: entry.name):
+                    timer.check()
                     if entry.is_dir(follow_symlinks=False):
                         entries.append(ListedEntry(prefix + entry.name, folder=True, size=0))
                         visit(inner, entry.name, f"{prefix}{entry.name}/")

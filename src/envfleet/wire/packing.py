@@ -98,9 +98,12 @@ class Contents:
 
 
 def sorted_names(folder: str | int) -> list[str]:
-    """The names in a folder. Of one that holds too many, just enough for a `Tally` to refuse it."""
+    """The names in a folder, unless it holds too many."""
     with os.scandir(folder) as found:
-        return sorted(entry.name for entry in islice(found, MAX_ENTRIES + 1))
+        names = sorted(entry.name for entry in islice(found, MAX_ENTRIES + 1))
+    if len(names) > MAX_ENTRIES:
+        raise _too_large(f"has over {MAX_ENTRIES:,} entries")
+    return names
 
 
 def stays_inside(path: bytes, target: bytes) -> bool:
