@@ -199,18 +199,30 @@ async def test_an_edit_that_keeps_size_and_time_is_sent(rollout, tmp_path, name)
     assert await rollout.read("data") == data.read_bytes()
 
 
-async def test_replay_sends_a_folder_again_unless_it_has_changed(rig, tmp_path):
-    async def kill_server():
-        with pytest.raises(RolloutLost):
-            await ask(fleet, messages.Call("die", {}), (await ask(fleet, messages.FindRecord(rollout.id))).id)
+async def kill_server(fleet, rollout):
+    with pytest.raises(RolloutLost):
+        await ask(fleet, messages.Call("die", {}), (await ask(fleet, messages.FindRecord(rollout.id))).id)
 
+
+async def test_a_merge_that_stopped_part_of_the_way_is_not_replayed(rig, tmp_path):
+    async with rig.connect() as fleet, fleet.rollout() as rollout:
+        await sh(rollout, "ln -s /elsewhere exit")
+        with pytest.raises(WorkspaceError, match="leads outside"):
+            await rollout.upload(make(tmp_path / "home", {"first": b"1", "exit/file": b"2", "last": b"3"}), ".")
+        await kill_server(fleet, rollout)
+        with pytest.raises(RolloutLost) as caught:
+            await sh(rollout, "ls")
+        assert caught.value.reason == "not_replayable"
+
+
+async def test_replay_sends_a_folder_again_unless_it_has_changed(rig, tmp_path):
     home = make(tmp_path / "home", {"file": b"before"}, {"link": "file"})
     async with rig.connect() as fleet, fleet.rollout() as rollout:
         await rollout.upload(home)
-        await kill_server()
+        await kill_server(fleet, rollout)
         assert await rollout.read("home/link") == b"before" and rollout.recoveries == 1
         (home / "file").write_bytes(b"behind")
-        await kill_server()
+        await kill_server(fleet, rollout)
         with pytest.raises(RolloutLost, match="home has changed"):
             await rollout.read("home/link")
 
@@ -309,3 +321,22 @@ async def test_a_full_node_disk_is_a_fault_that_leaves_nothing(tmp_path):
                 await eventually(lambda: not list(disk.path.glob("envfleet-work/drafts/*")))
                 await rollout.upload(home / "0")
                 assert await sh(rollout, "ls") == "0"
+
+
+async def test_the_cache_gives_way_when_the_disk_runs_low(tmp_path):
+    def cached():
+        return list(disk.path.glob("envfleet-work/blobs/*"))
+
+    large = make(tmp_path / "large", {str(number): os.urandom(MB) for number in range(53)})
+    with small_disk(tmp_path / "rig/n0", "64m") as disk:
+        rig = Rig(tmp_path / "rig", PROBE, servers_per_node=1)
+        rig.prefix = disk.prefix
+        with rig:
+            async with rig.connect() as fleet, fleet.rollout() as rollout:
+                for _ in range(14):
+                    await rollout.write("small", os.urandom(MB))
+                assert len(cached()) == 14
+                await rollout.upload(large)
+                await rollout.write("small", content := os.urandom(MB))
+                await eventually(lambda: not cached())
+                assert await rollout.read("small") == content

@@ -9,6 +9,8 @@ from collections import Counter, OrderedDict
 from pathlib import Path
 from typing import IO
 
+from envfleet.isolation.machine import Supply
+from envfleet.node.shortage import reserve
 from envfleet.wire.streams import cache_key, split_key
 
 MAX_BYTES = 8 * 2**30
@@ -20,11 +22,14 @@ TRANSFER_WAIT = 600
 class Blobs:
     """A node's cache of files and of folders' streams, by `cache_key`.
 
-    Workspaces get copies, never links, so no rollout's writes reach another's file.
+    Workspaces get copies, never links, so no rollout's writes reach another's file. It takes only the disk that the
+    node can do without, since a node that runs short ends rollouts.
     """
 
     def __init__(self, folder: Path) -> None:
-        self.limit = min(MAX_BYTES, shutil.disk_usage(folder).free // 4)
+        disk = shutil.disk_usage(folder)
+        self.limit = min(MAX_BYTES, disk.free // 4)
+        self._folder, self._kept_free = folder, 2 * int(reserve("disk", Supply(disk.free, disk.total)))
         self._paths = (folder / str(number) for number in itertools.count())
         self._kept: OrderedDict[str, tuple[Path, int]] = OrderedDict()  # With each one's size.
         self._outlines: Counter[str] = Counter()
@@ -79,6 +84,17 @@ class Blobs:
         self._total += size
         while self._total > self.limit or len(self._kept) > MAX_BLOBS:
             self._drop(next(iter(self._kept)))
+
+    def room(self) -> int:
+        """The bytes that the disk can still give to the cache, or less than 0 if the cache should give some back."""
+        return shutil.disk_usage(self._folder).free - self._kept_free
+
+    def give_way(self, size: int = 0) -> None:
+        """Drop the least recently used, as far as the disk is low or will be with `size` more bytes on it."""
+        if self._kept:
+            goal = self._total + self.room() - size
+            while self._kept and self._total > goal:
+                self._drop(next(iter(self._kept)))
 
     def _drop(self, key: str) -> None:
         path, size = self._kept.pop(key)

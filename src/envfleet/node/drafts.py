@@ -78,10 +78,10 @@ class FolderDraft:
 
 
 class Spare:
-    """The cache's copy of an upload. If it passes `limit` or cannot be written, the upload goes on without it."""
+    """The cache's copy of an upload. If there is no room for it, the upload goes on without it."""
 
-    def __init__(self, path: str, limit: int) -> None:
-        self._path, self._limit, self._size = path, limit, 0
+    def __init__(self, path: str, blobs: Blobs) -> None:
+        self._path, self._blobs, self._size = path, blobs, 0
         self._file: IO[bytes] | None = None
         with contextlib.suppress(OSError):
             self._file = open(path, "wb", buffering=0)  # noqa: SIM115  `close` does it.
@@ -91,18 +91,18 @@ class Spare:
         if self._file is None:
             return
         self._size += len(chunk)
-        if self._size <= self._limit:
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            if self._size <= self._blobs.limit and len(chunk) <= self._blobs.room():
                 return _write_all(self._file, chunk)
         self._file.close()
         self._file = None
         os.unlink(self._path)
 
-    def add_to(self, blobs: Blobs, key: str) -> None:
+    def add_as(self, key: str) -> None:
         """Move the copy into the cache, if it is whole."""
         if self._file is not None:
             with contextlib.suppress(OSError):
-                blobs.add(key, self._path, self._size)
+                self._blobs.add(key, self._path, self._size)
 
     def close(self) -> None:
         """Remove the copy, if the cache did not take it."""

@@ -6,7 +6,6 @@ import errno
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -39,7 +38,7 @@ class Files:
     async def write(self, rollout: Rollout, request: messages.Write) -> messages.Done:
         """Put a small file in a workspace."""
         path, data = request.path, request.data
-        with self._transfer(rollout, path, len(data)), self._draft_for(rollout, folder=False) as draft:
+        with self._transfer(rollout, path, len(data)), self._draft_for(rollout, len(data), folder=False) as draft:
             _verify(path, request.digest, blake3(data).hexdigest())
             if len(data) > PIECE:
                 await finish_in_thread(draft.write, data)
@@ -65,7 +64,7 @@ class Files:
                 return self._blobs.may_have(outline, request.size)
             if (cached := await self._blobs.open(request.digest, request.size)) is None:
                 return False
-            with cached, self._draft_for(rollout, request.folder) as draft:
+            with cached, self._draft_for(rollout, request.size, request.folder) as draft:
                 # Piece by piece, so that many large copies leave threads for the node's other work.
                 while await finish_in_thread(draft.copy_some, cached):
                     _check_size(rollout, 0)
@@ -97,7 +96,13 @@ class Files:
         """Put a file or a folder in a workspace from an HTTP request's body, and in the cache if that is asked for."""
         path, claimed = request.query.get("path", ""), request.headers.get(DIGEST_HEADER, "").lower()
         stream, key = request.headers.get(streams.STREAM_HEADER), request.headers.get(streams.CACHE_HEADER, "")
-        size = (request.content_length or 0) - (streams.DIGEST_SIZE if stream else 0)
+        # A folder's size is not known until it has arrived, and counts as 0.
+        size = max((request.content_length or 0) - (streams.DIGEST_SIZE if stream else 0), 0)
+
+        def check(received: int) -> None:
+            _check_size(rollout, received)
+            self._blobs.give_way()
+
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._transfer(rollout, path, size))
             # Whatever keeps others waiting for this content. It passes to the task that copies a large file later.
@@ -105,17 +110,17 @@ class Files:
             if cached := bool(key) and size <= self._blobs.limit:
                 self._blobs.expect(key)
                 waiters.callback(self._blobs.stop_expecting, key)
-            draft = stack.enter_context(self._draft_for(rollout, stream == streams.FOLDER))
+            draft = stack.enter_context(self._draft_for(rollout, size, stream == streams.FOLDER))
             spare = stack.enter_context(self._spare()) if cached and size <= CACHED_AT_ONCE else None
             sinks: Sequence[streams.Sink] = [draft] if spare is None else [draft, spare]
-            check = partial(_check_size, rollout)
             size, digest = await streams.receive(request.content, sinks, check, ends_in_digest=bool(stream))
+            check(size)
             _verify(path, claimed, digest)
             key = streams.cache_key(streams.split_key(key)[0], digest)
             later = waiters.enter_context(open(draft.path, "rb", buffering=0)) if cached and spare is None else None
             await draft.put(path, bool(request.query.get("executable")))
             if spare is not None:
-                spare.add_to(self._blobs, key)
+                spare.add_as(key)
             elif later is not None:
                 background(self._cache_later(later, key, size, waiters.pop_all()))
         return web.json_response({"size": size, "blake3": digest}, headers={DIGEST_HEADER: digest})
@@ -124,7 +129,7 @@ class Files:
         """The rollout already has the file and may be changing it, so the copy is kept only if its hash is right."""
         with waiters, self._spare() as spare, contextlib.suppress(OSError, LimitExceeded):
             if await finish_in_thread(_measure, source, size, spare) == (size, streams.split_key(key)[1]):
-                spare.add_to(self._blobs, key)
+                spare.add_as(key)
 
     async def send(self, rollout: Rollout, request: web.Request) -> web.StreamResponse:
         """Stream a workspace's file or folder as an HTTP response."""
@@ -163,14 +168,15 @@ class Files:
         finally:
             rollout.transfers -= 1
 
-    def _draft_for(self, rollout: Rollout, folder: bool) -> contextlib.closing[FileDraft | FolderDraft]:
+    def _draft_for(self, rollout: Rollout, size: int, folder: bool) -> contextlib.closing[FileDraft | FolderDraft]:
+        self._blobs.give_way(size)
         if folder:
             limit = rollout.pool.spec.limits.workspace
             return contextlib.closing(FolderDraft(next(self._drafts), rollout.workspace, limit))
         return contextlib.closing(FileDraft(next(self._drafts), rollout.workspace))
 
     def _spare(self) -> contextlib.closing[Spare]:
-        return contextlib.closing(Spare(next(self._drafts), self._blobs.limit))
+        return contextlib.closing(Spare(next(self._drafts), self._blobs))
 
 
 async def _respond(request: web.Request, response: web.StreamResponse, chunks: packing.Chunks) -> web.StreamResponse:
