@@ -54,6 +54,16 @@ async def wrong_results(fleet, cases):
     return [each for wrong in await asyncio.gather(*(play(*case) for case in cases)) for each in wrong]
 
 
+async def test_a_sleep_that_was_named_before_the_servers_first_alarm_is_interrupted(tmp_path):
+    first = "from time import sleep as nap; result = within(0.1, lambda: nap(1000))"
+    as_before = "import pickle; class_ = type('C', (), {'nap': sleep}); class_().nap(0)\n"
+    as_before += "result = [pickle.loads(pickle.dumps(time.sleep)) is sleep, sleep.__name__]"
+    with Rig(tmp_path, GRADER, servers_per_node=1, rollouts_per_server=2) as rig:
+        async with rig.connect() as fleet:
+            assert await wrong_results(fleet, [(first, "late")]) == []
+            assert await wrong_results(fleet, [(as_before, [True, "sleep"])]) == []
+
+
 async def test_alarms_of_many_rollouts_at_once(shared):
     async with shared.connect() as fleet:
         assert await wrong_results(fleet, [*CASES.items()] * 2) == []

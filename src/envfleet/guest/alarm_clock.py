@@ -6,6 +6,7 @@ goes off after as much work as it would on a server of its own.
 
 import _thread
 import ctypes
+import functools
 import math
 import sys
 import threading
@@ -74,10 +75,6 @@ class AlarmClock:
         alarm = self.alarms.get(thread)
         return (0.0, 0.0) if alarm is None or alarm.spent else (max(alarm.left, 1e-6), alarm.interval)
 
-    def sleep(self, seconds: float, /) -> None:
-        """`time.sleep`, which the calling thread's alarm interrupts."""
-        self.wait(_sleep, seconds)
-
     def wait(self, block: Callable[[Any], Any], seconds: float | None) -> Any:
         """Call `block`, which waits for up to `seconds` to give something true, and stop for the thread's alarm."""
         while (alarm := self.alarms.get(threading.get_ident())) and not alarm.spent:
@@ -138,6 +135,20 @@ class AlarmClock:
                     _raise_in(alarm.thread, error)
         finally:
             _resume(alarm)
+
+
+class Sleep:
+    """`time.sleep`, which the calling thread's alarm interrupts. Like that, it can be pickled and binds to no class."""
+
+    def __init__(self, clock: AlarmClock) -> None:
+        self._clock = clock
+        functools.update_wrapper(self, _sleep)
+
+    def __call__(self, seconds: float, /) -> None:
+        self._clock.wait(_sleep, seconds)
+
+    def __reduce__(self) -> str:
+        return "sleep"
 
 
 def _count_down(alarm: Alarm, crowded: bool, importing: bool) -> None:

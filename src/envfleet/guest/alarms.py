@@ -1,7 +1,7 @@
 """SIGALRM for the blocking methods of a shared server, which Python offers to the main thread alone.
 
 It takes the place of `signal`'s functions. Each rollout gets a handler and an alarm of its own, and any other thread
-or signal gets the real thing. Nothing else changes until an alarm is first used.
+or signal gets the real thing. It also replaces `time.sleep`. Other waits change only once an alarm is first used.
 """
 
 import _signal
@@ -22,11 +22,12 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from envfleet.errors import RolloutLost
-from envfleet.guest.alarm_clock import AlarmClock
+from envfleet.guest.alarm_clock import AlarmClock, Sleep
 from envfleet.guest.threads import RolloutThread
 
 _REAL: dict[str, Any] = {name: getattr(_signal, name) for name in ("signal", "getsignal")}
 _REAL |= {name: getattr(signal, name) for name in ("alarm", "setitimer", "getitimer")}
+_REAL["sleep"] = time.sleep
 
 
 class Alarms:
@@ -43,6 +44,8 @@ class Alarms:
         self._preparing = threading.RLock()
         vars(_signal).update(signal=self._signal, getsignal=self._getsignal)  # `signal` looks these up at each call.
         vars(signal).update(alarm=self._alarm, setitimer=self._setitimer, getitimer=self._getitimer)
+        # Not at the first alarm, by when a method may hold the real one in a variable that `_prepare` cannot reach.
+        vars(time)["sleep"] = self._sleep = Sleep(self._clock)
         os.register_at_fork(after_in_child=self._after_fork)
         if callable(_REAL["getsignal"](signal.SIGALRM)):  # A preloaded library has set one.
             self._prepare()
@@ -109,12 +112,12 @@ class Alarms:
             raise RolloutLost("An alarm went off with no handler.", hint="Set one with signal.signal(SIGALRM, ...).")
 
     def _prepare(self) -> None:
-        """Let alarms interrupt sleeps and waits for a command, also in modules that imported these by name."""
+        """Let alarms interrupt waits for a command, and reach preloaded modules that imported our functions by name."""
         ours = {id(_REAL[name]): getattr(signal, name) for name in ("alarm", "setitimer", "getitimer")}
         with self._preparing:
             if self._used:
                 return
-            ours[id(time.sleep)] = self._clock.sleep
+            ours[id(_REAL["sleep"])] = self._sleep
             for module in list(sys.modules.values()):
                 if type(module) is ModuleType and module.__name__ != AlarmClock.__module__:
                     names = vars(module)
