@@ -67,7 +67,7 @@ async def test_the_models_own_python_is_ordinary_before_and_after_a_reward(rig):
         await write_solution(rollout)
         for _ in range(2):
             assert (await rollout.call("bash", look)).text == "[exit code 42]"
-            await assert_results(rollout, {"result = 1": 1})
+            await assert_results(rollout, {"result = 1": 1, "result = 2": 2})
 
 
 async def test_the_user_site_and_tmp_are_the_models_too(rig):

@@ -21,14 +21,16 @@ class ImportGuard:
 
     def turn_on(self, workspace: str) -> None:
         """From now on, guard what this process starts against the files in this folder and in /tmp."""
+        if self.on:
+            return
         self._added = {
             "ENVFLEET_STARTUP": _STARTUP,
-            "ENVFLEET_MODEL_FOLDERS": os.pathsep.join(map(os.path.realpath, (workspace, "/tmp"))),
+            "ENVFLEET_MODEL_FOLDERS": os.pathsep.join((workspace, "/tmp")),
             "ENVFLEET_AUTHOR_FOLDER": self._folder,
         }
         if os.environ.get("HOME") == "/tmp" and "PYTHONNOUSERSITE" not in os.environ:
             self._added["PYTHONNOUSERSITE"] = "1"
-        _set_variables(self._guarded(os.environ))
+        os.environ.update(self._added, PYTHONPATH=os.pathsep.join([_STARTUP, *_python_path(os.environ)]))
         self.on = True
         if not self._wrapped:
             self._wrapped = True

@@ -17,7 +17,8 @@ class LibrariesFirst:
     """An import finder that searches the model's folders last, and never for the standard library's names."""
 
     def __init__(self) -> None:
-        self._models = os.environ.get("ENVFLEET_MODEL_FOLDERS", "").split(os.pathsep)
+        models = os.environ.get("ENVFLEET_MODEL_FOLDERS", "").split(os.pathsep)
+        self._models = [os.path.realpath(folder) for folder in models if folder]
         self._authors = os.environ.get("ENVFLEET_AUTHOR_FOLDER", "")
         self._at_start = list(sys.path)  # With what PYTHONPATH names, which is the author's choice.
         self._moved = bool(getattr(sys.flags, "safe_path", sys.flags.isolated))
