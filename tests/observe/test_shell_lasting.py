@@ -59,6 +59,14 @@ def test_a_syntax_error_is_a_result(shell, command):
     assert has_its_state(shell)
 
 
+def test_a_command_sees_the_exit_code_of_the_one_before(shell):
+    assert shell.bash("(exit 3)") == "[exit code 3]"
+    assert shell.bash("echo $?") == "3\n"
+    assert shell.bash("trap 'echo failed' ERR; (exit 4)") == "failed\n[exit code 4]"
+    assert shell.bash("# nothing") == "[no output]"
+    assert shell.bash("echo $?") == "0\n"
+
+
 def test_strict_options_end_with_their_command(shell):
     shell.bash("set -eux")
     assert shell.bash("false; echo went on$unset") == "went on\n"

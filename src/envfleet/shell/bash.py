@@ -38,8 +38,10 @@ _ON_ERROR = f"""
 }} 2>/dev/null
 """
 # The `for` is there for a stray `break`. Bash undoes the redirections of `eval`, so `exec >file` cannot cut us off.
+# `__envfleet_recall` sets `$?` to the last command's code, and its `&&` keeps that from counting as a failure.
 _LOOP = f"""
 __envfleet_skip='{_SKIP}';
+__envfleet_recall() {{ builtin return "$__envfleet_code"; }};
 trap '{_ON_SIGNAL}' URG;
 trap '{_ON_ERROR}' ERR;
 exec 56>&1 57>&2 >/dev/null 2>&1;
@@ -51,7 +53,10 @@ while
 do
     builtin ulimit -Sx "$__envfleet_mark";
     __envfleet_running=1;
-    for _ in 1; do builtin eval -- "$__envfleet_command" </dev/null >&57 2>&1 56>&- 57>&-; done;
+    for _ in 1; do
+        __envfleet_recall && builtin :;
+        builtin eval -- "$__envfleet_command" </dev/null >&57 2>&1 56>&- 57>&-;
+    done;
 done;
 builtin kill -9 0
 """
