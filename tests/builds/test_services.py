@@ -1,5 +1,6 @@
 """What setup.sh leaves running is there for every fleet that needs it, and ends with the last."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -8,9 +9,10 @@ import psutil
 import pytest
 
 from core.helpers import sleeper
-from envfleet import LaunchError
-from rig import Rig
-from support import until
+from envfleet import LaunchError, RolloutLost
+from envfleet.wire import messages
+from rig import Rig, ask
+from support import eventually, until
 
 SERVICE = """
 import socket
@@ -139,3 +141,49 @@ def test_a_script_that_finds_its_service_running_relies_on_it(source, builders, 
     until(lambda: not runs())
     builders().build()
     assert source.runs == 3 and runs()
+
+
+@pytest.mark.slow
+def test_going_back_to_a_version_starts_its_service_again_though_an_older_one_runs(source, builders):
+    service, node = Service(source), builders()
+    source.edit({"service.py": "import signal; signal.pause()"})
+    node.build()
+    for word in ("old", "new", "old"):
+        service.write(word)
+        assert not node.build()["replaced"][-1]
+        assert until(service.answer) == word
+
+
+@pytest.mark.slow
+async def test_rollouts_of_a_stopped_service_get_a_fault_and_every_node_serves_again(source, tmp_path):
+    service = Service(source)
+    question = {"command": f"cat </dev/tcp/127.0.0.1/{service.port}"}
+
+    async def fill(fleet, word):
+        await eventually(service.answer)
+        rollouts = [await fleet.rollout(wait=60) for _ in range(2)]
+        assert [(await each.call("bash", question)).text for each in rollouts] == [word] * 2
+        return rollouts
+
+    async def update_under(fleet, rollouts, ending):
+        (gate := tmp_path / "gate").unlink(missing_ok=True)
+        source.script(f"touch {gate}; while [ -e {gate} ]; do sleep 0.05; done\n{ending}")
+        update = asyncio.ensure_future(ask(fleet, messages.Reload(), "n0"))
+        await eventually(gate.exists)
+        assert service.answer() is None
+        for rollout in rollouts:
+            with pytest.raises(RolloutLost, match="An update stopped the services"):
+                await rollout.call("bash", question)
+            await rollout.close()
+        gate.unlink()
+        await update
+
+    with Rig(tmp_path / "rig", source.folder, nodes=2, servers_per_node=1) as rig:
+        async with rig.connect() as fleet:
+            with pytest.raises(LaunchError, match="code 7"):
+                await update_under(fleet, await fill(fleet, "old"), "exit 7")
+            rollouts = await fill(fleet, "old")
+            service.write("new")
+            await update_under(fleet, rollouts, "python service.py &")
+            await ask(fleet, messages.Reload(), "n1")
+            await fill(fleet, "new")

@@ -19,6 +19,7 @@ from envfleet.wire.messages import Description
 
 START_TIMEOUT = 300
 MAX_BACKOFF = 30.0
+_SERVICES_RECHECK = 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -91,6 +92,8 @@ class Pool:
     def room(self) -> int | None:
         """How many more rollouts it can take, or None if only the slots limit that."""
         if self.runtime.build.services_replaced():
+            # If another node's update fails, it starts them again and tells nobody.
+            self._backoff = self._backoff or asyncio.get_running_loop().call_later(_SERVICES_RECHECK, self._resume)
             return 0
         if self._backoff is None:
             return None
@@ -189,9 +192,7 @@ class Pool:
 
     def _strike(self, pooled: PooledServer) -> FleetError | None:
         if pooled.rollouts and self.runtime.build.services_replaced():
-            return RolloutLost(
-                "An update stopped the services of this rollout's setup.sh.", reason="server_died"
-            )
+            return RolloutLost("An update stopped the services of this rollout's setup.sh.", reason="server_died")
         strike = pooled.server.box.strike()
         return None if strike is None else limit_faults.of_strike(strike, self.spec.limits)
 

@@ -63,6 +63,12 @@ class Installation:
         """The services that it relies on."""
         return [Services(home.cache() / name) for name in self.service_places]
 
+    def has_lost_services(self) -> bool:
+        """Whether all of its services have ended, or an update has stopped some."""
+        if any(each.replaced() for each in self.services):
+            return True
+        return bool(self.services) and not any(each.running() for each in self.services)
+
     def changed(self, digests: dict[str, str]) -> set[str]:
         """The files that differ in a version with the same listing."""
         return {name for name, digest in digests.items() if digest != self.digests[name]}
@@ -92,13 +98,13 @@ async def install(recipe: Recipe, fleet: str, progress: Progress) -> Installatio
 
 
 def _earlier(name: str) -> list[Installation]:
-    """The installations whose names start so. Those that are half made, or whose services have ended, are dropped."""
+    """The installations whose names start so. Those that are half made, or have lost services, are dropped."""
     found = []
     for place in filter(Path.is_dir, sorted(home.cache().glob(f"{name}-*"))):
         record = None
         with contextlib.suppress(OSError, ValueError, TypeError):
             record = Installation(**json.loads((place / _RECORD).read_bytes())) if cache.is_whole(place) else None
-        if record is None or (record.services and not any(each.running() for each in record.services)):
+        if record is None or record.has_lost_services():
             cache.drop(place)
         else:
             found.append(record)
