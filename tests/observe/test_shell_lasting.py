@@ -65,6 +65,9 @@ def test_a_command_sees_the_exit_code_of_the_one_before(shell):
     assert shell.bash("trap 'echo failed' ERR; (exit 4)") == "failed\n[exit code 4]"
     assert shell.bash("# nothing") == "[no output]"
     assert shell.bash("echo $?") == "0\n"
+    with pytest.raises(TimeoutError):
+        shell.bash("sleep 1000", timeout=0.1)
+    assert shell.bash("echo $?") == "1\n"
 
 
 def test_strict_options_end_with_their_command(shell):

@@ -112,7 +112,8 @@ class Bash:
                 self._exchange(b"", ask_again, printed)
             if not self.busy and not self.ended:
                 processes.kill(self._started_by_command)
-                self.run(b"builtin jobs", self._mark, countdown, printed)  # Or it would report the kills later.
+                # Or it would report the kills later. The `!` leaves a failure in `$?`.
+                self.run(b"! builtin jobs", self._mark, countdown, printed)
         finally:
             if self.busy:
                 self._process.send_signal(signal.SIGSTOP)
