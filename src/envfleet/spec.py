@@ -189,7 +189,7 @@ class Limits(_Section):
     """What one rollout may use. A shared server may use this much for each of its rollouts."""
 
     memory: Size = 4 * 2**30
-    processes: Count = Field(default=512, ge=1, description="Threads count too.")
+    processes: Count = Field(default=512, ge=1)
     workspace: Size = 10 * 2**30
 
 

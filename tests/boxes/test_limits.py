@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from core.helpers import appears, python, sh, sleeper
+from core.helpers import appears, python, sh, sleeper, status_is
 from envfleet import LimitExceeded, RolloutLost
 from envfleet.client.admin import Admin, resources_of
 from rig import PROBE, Rig
@@ -24,7 +24,7 @@ LIMITS = {"memory": "500MB", "processes": 150, "workspace": "70MB"}
 
 @pytest.fixture(scope="module")
 def machine():
-    with small_machine(memory=900 * MB, threads=300) as machine:
+    with small_machine(memory=900 * MB, threads=400) as machine:
         yield machine
 
 
@@ -41,6 +41,13 @@ def rig(machine, disk):
     with rig:
         yield rig
     until(lambda: not machine.groups())
+
+
+@pytest.fixture(autouse=True)
+async def at_rest(rig):
+    """A rollout that a fault has ended may still be letting go of what it held."""
+    async with rig.connect() as fleet:
+        await status_is(fleet, busy=0)
 
 
 async def ended(rollout, request=None):
@@ -73,6 +80,24 @@ async def test_a_child_that_meets_a_limit_is_its_rollouts_fault_and_no_result(ri
         assert await sh(modest, "echo fine") == "fine"
 
 
+async def test_threads_are_not_processes_but_cannot_be_without_number(rig):
+    start = "import threading, time; [threading.Thread(target=time.sleep, args=[250]).start() for _ in range({})]"
+    async with rig.connect() as fleet, fleet.rollout() as rollout:
+        await python(rollout, start.format(160))
+        fault = await ended(rollout, rollout.call("python", {"code": start.format(5000)}))
+        assert (type(fault), fault.reason) == (LimitExceeded, "processes")
+
+
+async def test_what_forks_keep_of_their_origins_memory_does_not_count_against_it(rig):
+    async with rig.connect() as fleet, fleet.rollout() as origin, contextlib.AsyncExitStack() as twins:
+        await python(origin, HOLD.format(140))
+        for _ in range(3):
+            await twins.enter_async_context(origin.fork())
+            await python(origin, "kept[::4096] = bytes(len(kept) // 4096)")
+        await twins.aclose()
+        assert (await ended(origin, python(origin, "more = bytearray(b'x') * 400 * 2**20"))).reason == "memory"
+
+
 @pytest.mark.parametrize("file", ["tempfile.TemporaryFile()", "open(os.memfd_create('x'), 'wb')"])
 async def test_files_with_no_name_count_as_disk(rig, file):
     async with rig.connect() as fleet, fleet.rollout() as rollout:
@@ -88,7 +113,7 @@ async def test_files_with_no_name_count_as_disk(rig, file):
         (
             "processes",
             "import os, time; [time.sleep(0.02) or os.system('sleep 250 &') for _ in range({})]",
-            (135, 100),
+            (145, 130),
         ),
         (
             "workspace",

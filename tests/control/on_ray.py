@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import shutil
+import socket
 import ssl
 import subprocess
 import sys
@@ -95,6 +96,25 @@ async def a_started_actor_stays_and_failure_raises_only_if_the_head_is_silent_to
     until(lambda: free_cpus() == 4)
 
 
+def no_port_of_the_cluster_is_reached():
+    @ray.remote(num_cpus=0)
+    class Judge:
+        def listen(self):
+            self.listener = socket.create_server(("127.0.0.1", 8000))
+
+    judge = Judge.remote()
+    ray.get(judge.listen.remote())
+    listeners = [each for each in psutil.net_connections("tcp") if each.status == "LISTEN" and each.pid != os.getpid()]
+    owners = {each.laddr.port: psutil.Process(each.pid).cmdline()[:3] for each in listeners}
+    assert 6379 in owners and len(owners) > 8
+    addresses = [(host, port) for host in ("127.0.0.1", HEAD, WORKER) for port in owners]
+    code = f"import socket; result = [list(each) for each in {addresses} if not socket.socket().connect_ex(each)]"
+    with envfleet.sync.connect("onray") as fleet, fleet.rollout() as rollout:
+        reached = json.loads(rollout.call("python", {"code": code}).text)
+    assert reached == [["127.0.0.1", 8000]], [(host, port, owners[port]) for host, port in reached]
+    ray.kill(judge)
+
+
 def main():
     assert os.getpid() == 1, "Ray must not be started outside the test's namespaces."
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
@@ -118,6 +138,7 @@ def main():
     Path("fleet.yaml").write_text(json.dumps(spec | {"listen": HEAD}))
     cli("up", "fleet.yaml")
     until(lambda: free_cpus() == 0)
+    no_port_of_the_cluster_is_reached()
     client_tests = [sys.argv[1], "-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp", Path.cwd() / "inner"]
     variables = os.environ | {"ENVFLEET_TEST_FLEET": "onray"}
     subprocess.run([*client_tests, "tests/core/test_client.py"], cwd=ROOT, env=variables, check=True)

@@ -57,6 +57,7 @@ def check_rollouts(training, count, nodes):
     for seen in (each["look"] for each in rollouts):
         assert (seen["uid"], seen["sees_skypilot"]) == (65534, False)
         assert "ENVFLEET_SECRET" not in seen["variables"]
+        assert (seen["ports"], seen["oom_score"]) == ([], 1000)
     return report
 
 

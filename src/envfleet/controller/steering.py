@@ -228,6 +228,8 @@ class Steering:
             self._lose(node, LaunchError(f"Node {node.id} was still building after {START_LIMIT / 60:g} minutes."), now)
         elif node.phase == "starting":
             node.stage = status.progress or "building the environment"
+        elif status.progress and self._not_before[node.id].get(events.Reload) == math.inf:
+            node.stage = status.progress
 
     def _lose(self, node: NodeRecord, error: FleetError, now: float) -> None:
         """The node failed to start, or is gone."""

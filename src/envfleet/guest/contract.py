@@ -10,7 +10,6 @@ from envfleet.errors import WireError
 FORK_SERVER_MODULE = "envfleet.guest.fork_server"
 KINDS_PACKAGE = "envfleet.guest.kinds"
 NOBODY = 65534  # The user that a box runs as when the agent is root.
-MAX_ROLLOUT_THREADS = 256  # On a shared server. Past this, rollouts share threads too.
 INITS_CGROUP = "inits"  # Holds the processes that keep a twin's PID namespace open for its own twins.
 WORKSPACE = "/workspace"  # Where a sandboxed server finds its workspace.
 

@@ -61,10 +61,11 @@ class _Client:
                 await self._replies.get()
 
     async def write(self, line: str) -> None:
+        """Take a reply."""
         self._replies.put_nowait(line)
 
     async def flush(self) -> None:
-        return None
+        """Nothing is held back."""
 
 
 async def _session(server: Any) -> None:

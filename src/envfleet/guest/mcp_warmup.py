@@ -41,10 +41,14 @@ def write_replies_directly() -> None:
     anyio = stdio.anyio
 
     class DirectFile(anyio.AsyncFile):  # type: ignore[name-defined]
+        """A file that is written on the event loop's own thread."""
+
         async def write(self, text: str) -> Any:
+            """Write at once."""
             return self.wrapped.write(text)
 
         async def flush(self) -> None:
+            """Flush at once."""
             self.wrapped.flush()
 
     class AnyioForStdio:

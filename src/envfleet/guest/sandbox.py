@@ -34,6 +34,7 @@ class Sandbox:
         """
         self.own_network = config["own_network"]
         self.nesting = 0  # How many copies lie between a server that was started and this process.
+        self.sees_other_rollouts = False  # Whether it has come to, since `protect_other_rollouts`.
         self._privileged = os.geteuid() == 0
         self._in_tmp = [path for path in config["readable"] if path.startswith("/tmp/") and os.path.exists(path)]
         version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
@@ -155,6 +156,15 @@ class Sandbox:
         linux.prctl(linux.NO_NEW_PRIVS, 1)
         # Ground truth passes through this process, and the model's own processes run as the same user.
         linux.prctl(linux.DUMPABLE, 0)
+
+    def protect_other_rollouts(self) -> None:
+        """Keep this rollout from signalling or inspecting the twins that it can see.
+
+        It needs Linux 6.12, and works 16 times in a line of forks, so it waits until the rollout plays on.
+        """
+        self.sees_other_rollouts = False
+        with contextlib.suppress(OSError):
+            linux.keep_to_own_processes()
 
     def is_from_host(self, path: str) -> bool:
         """Whether this path in /tmp is a read-only view of the host."""

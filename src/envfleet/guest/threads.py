@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from envfleet.guest.contract import MAX_ROLLOUT_THREADS
+MAX_THREADS = 256
 
 _Inbox = queue.SimpleQueue[Callable[[], None]]  # A thread is known by the queue that it takes its work from.
 
@@ -53,7 +53,7 @@ class RolloutThreads:
         while self._unused:
             if self._rollouts_on.get(unused := self._unused.pop()) == 0:  # Past the limit it may have been taken since.
                 return unused
-        if len(self._rollouts_on) >= MAX_ROLLOUT_THREADS:
+        if len(self._rollouts_on) >= MAX_THREADS:
             return min(self._rollouts_on, key=self._rollouts_on.__getitem__)
         thread: _Inbox = queue.SimpleQueue()
         self._rollouts_on[thread] = 0

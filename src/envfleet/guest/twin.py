@@ -12,16 +12,28 @@ import sys
 import types
 from collections.abc import Callable
 from pathlib import PurePath
+from typing import NamedTuple
 
 from envfleet.guest import linux
 from envfleet.guest.contract import WORKSPACE
-from envfleet.guest.sandbox import BOXES, Sandbox
+from envfleet.guest.sandbox import BOXES, MAX_NESTING, Sandbox
 
 _MAX_OBJECTS = 2_000_000
 
 
 class NotCopyable(Exception):
     """The process holds something that a copy could not have one of its own of. The message says what."""
+
+
+class _Given(NamedTuple):
+    """The descriptors that the fork server hands over for a twin. `mount` has its folders, if there is a sandbox."""
+
+    input: int
+    output: int
+    errors: int
+    side: int
+    agent: int
+    mount: int = -1
 
 
 def copy(side: int, sandbox: Sandbox | None, ours: set[int], old: str, new: str, roots: list[object]) -> list[int]:
@@ -36,7 +48,10 @@ def copy(side: int, sandbox: Sandbox | None, ours: set[int], old: str, new: str,
         _check_alone(sandbox)
         if sandbox is None:
             _check_paths(old, roots)
-        if _split(sandbox, given, files, old, new):
+        is_twin = _split(sandbox, _Given(*given), files, old, new)
+        if sandbox is not None:
+            sandbox.sees_other_rollouts = not is_twin or sandbox.nesting > MAX_NESTING
+        if is_twin:
             kept, given = given[:4], given[4:]  # What is left in `given` is closed below.
             return kept
         return []
@@ -45,7 +60,7 @@ def copy(side: int, sandbox: Sandbox | None, ours: set[int], old: str, new: str,
             os.close(descriptor)
 
 
-def _split(sandbox: Sandbox | None, given: list[int], files: dict[int, str], old: str, new: str) -> bool:
+def _split(sandbox: Sandbox | None, given: _Given, files: dict[int, str], old: str, new: str) -> bool:
     """Fork the twin, and say whether this is it."""
     state = random.getstate()
     sys.stdout.flush()
@@ -74,26 +89,26 @@ def _split(sandbox: Sandbox | None, given: list[int], files: dict[int, str], old
     return True
 
 
-def _move_out(sandbox: Sandbox | None, given: list[int], files: dict[int, str], old: str, new: str) -> None:
+def _move_out(sandbox: Sandbox | None, given: _Given, files: dict[int, str], old: str, new: str) -> None:
     """Copy the files and enter the twin's box. The helper that calls this ends here, and only its child returns."""
     cwd, init = os.getcwd(), []
     if sandbox is None:
         _copy_folder(old, new, lambda path: False)
     else:
         nested = sandbox.nests
-        sandbox.enter_twin(given[-1])
+        sandbox.enter_twin(given.mount)
         for folder in (WORKSPACE, "/tmp"):
             _copy_folder(folder, BOXES + folder, sandbox.is_from_host)
         for descriptor in given:
             os.set_inheritable(descriptor, False)
         if sandbox.own_network:
-            with open("/proc/self/ns/net") as network, socket.socket(fileno=os.dup(given[4])) as agent:
+            with open("/proc/self/ns/net") as network, socket.socket(fileno=os.dup(given.agent)) as agent:
                 socket.send_fds(agent, [b"."], [network.fileno()])
         init = [sandbox.start_init()] if nested else []
     if pid := os.fork():
-        socket.send_fds(socket.socket(fileno=given[3]), [b"."], [os.pidfd_open(each) for each in (pid, *init)])
+        socket.send_fds(socket.socket(fileno=given.side), [b"."], [os.pidfd_open(each) for each in (pid, *init)])
         os._exit(0)
-    if not os.read(given[3], 1):
+    if not os.read(given.side, 1):
         raise OSError("it could not be put in its cgroup")
     os.setsid()
     if _keeps_orphans(sandbox):

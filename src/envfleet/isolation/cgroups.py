@@ -32,6 +32,14 @@ for try in $(seq 100); do
 done"""
 
 
+class Caps(NamedTuple):
+    """The most that a box may hold: bytes of memory, processes, and threads of all of those together."""
+
+    memory: int
+    processes: int
+    threads: int
+
+
 class Strike(NamedTuple):
     """What a box was refused, and whether its own limit was the cause. If not, its node had run out."""
 
@@ -42,8 +50,9 @@ class Strike(NamedTuple):
 class Cgroup:
     """One box's cgroup. In version 1 it is a folder of this `name` for each controller."""
 
-    def __init__(self, owner: "Cgroups", name: str, memory: int, threads: int) -> None:
-        self.name, self.limits = name, (memory, threads)
+    def __init__(self, owner: "Cgroups", name: str, caps: Caps) -> None:
+        self.name, self.caps = name, caps
+        self._memory_limit = caps.memory
         self.reusable = owner.version == "v1"  # In version 2 the peak cannot be reset on most kernels in use.
         self._version = owner.version
         self._folders = {controller: f"{top}/{name}" for controller, top in owner.tops.items()}
@@ -51,22 +60,35 @@ class Cgroup:
         self._counters: list[int] = []
         self._left_over = 0  # Cached files of earlier boxes.
         try:
-            self._make(memory, threads)
+            self._make()
         except OSError:
             self.remove()
             raise
 
     def strike(self) -> Strike | None:
-        """Whether any process was ever killed for memory, or refused a new process or thread. This is quick."""
+        """Whether it was ever refused memory or a process id, or has too many processes now. This is quick."""
         memory_events, pids_events = os.pread(self._counters[0], 256, 0), os.pread(self._counters[1], 64, 0)
         if b"oom_kill 0\n" not in memory_events:
             if self._version == "v2":
                 return Strike("memory", field(memory_events.decode(), "oom") > 0)
-            return Strike("memory", self.peak_memory() + self._left_over >= self.limits[0] * 0.95)
+            return Strike("memory", self.peak_memory() + self._left_over >= self._memory_limit * 0.95)
         if not pids_events.startswith(b"max 0\n"):
             peak = number(f"{self._pids}/pids.peak")
-            return Strike("threads", peak is None or peak >= self.limits[1])
+            return Strike("threads", peak is None or peak > self.caps.processes)
+        may_have_too_many = int(os.pread(self._counters[2], 64, 0)) > self.caps.processes
+        if may_have_too_many and len(read(f"{self._pids}/cgroup.procs").split()) > self.caps.processes:
+            return Strike("threads", own_limit=True)
         return None
+
+    def add_to_memory_limit(self, size: int) -> None:
+        """Raise its limit by this many bytes, or lower it. It is never used for another box after that."""
+        self.reusable = False
+        self._memory_limit += size
+        # In version 1 the limit with swap must never be the lower of the two.
+        names = ["limit_in_bytes", "memsw.limit_in_bytes"] if self._version == "v1" else ["max"]
+        for name in reversed(names) if size > 0 else names:
+            with contextlib.suppress(OSError):
+                _write(f"{self._memory}/memory.{name}", self._memory_limit)
 
     def memory(self) -> int:
         """The bytes that it holds now, without cached files."""
@@ -120,19 +142,22 @@ class Cgroup:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 
-    def _make(self, memory: int, threads: int) -> None:
+    def _make(self) -> None:
+        memory = self.caps.memory
         for folder in set(self._folders.values()):
             os.mkdir(folder)
-        _write(f"{self._pids}/pids.max", min(threads, 2**22))
+        _write(f"{self._pids}/pids.max", min(self.caps.threads, 2**22))
         if self._version == "v1":
-            limit, events, optional = "limit_in_bytes", "oom_control", {"memsw.limit_in_bytes": memory, "swappiness": 0}
+            limit, events = "limit_in_bytes", "oom_control"
+            # Inherited from a container, `oom_control` can make a process wait at its limit for ever.
+            optional = {"memsw.limit_in_bytes": memory, "swappiness": 0, "oom_control": 0}
         else:
             limit, events, optional = "max", "events", {"swap.max": 0, "oom.group": 1}
         _write(f"{self._memory}/memory.{limit}", memory)
         for name, value in optional.items():
             with contextlib.suppress(FileNotFoundError):
                 _write(f"{self._memory}/memory.{name}", value)
-        for file in (f"{self._memory}/memory.{events}", f"{self._pids}/pids.events"):
+        for file in (f"{self._memory}/memory.{events}", f"{self._pids}/pids.events", f"{self._pids}/pids.current"):
             self._counters.append(os.open(file, os.O_RDONLY))
 
 
@@ -168,13 +193,13 @@ class Cgroups:
         """The file of a cgroup to which a process writes 0 to join it. Version 1's `tasks` takes no global lock."""
         return "tasks" if self.version == "v1" else "cgroup.procs"
 
-    def take(self, memory: int, threads: int) -> Cgroup:
+    def take(self, caps: Caps) -> Cgroup:
         """An empty cgroup with these limits."""
         while self._spare:
-            if (spare := self._spare.pop()).limits == (memory, threads):
+            if (spare := self._spare.pop()).caps == caps:
                 return spare
             spare.remove()
-        return Cgroup(self, next(self._names), memory, threads)
+        return Cgroup(self, next(self._names), caps)
 
     def give_back(self, cgroup: Cgroup) -> None:
         """Take back a cgroup that has been emptied."""

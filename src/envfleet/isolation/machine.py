@@ -106,7 +106,10 @@ class Machine:
         if counters:
             self._unattributed["threads"] = [(file, "max") for file in counters]
         if self.cgroups is None and sys.platform == "linux":
-            self._unattributed["memory"] = [(Path("/proc/vmstat"), "oom_kill")]
+            # The whole machine's count also has the kills in other containers.
+            events = "memory.oom_control" if self._version == "v1" else "memory.events"
+            own = [folder / events for folder in memory_folders[:1]]
+            self._unattributed["memory"] = [(next(filter(Path.exists, own), Path("/proc/vmstat")), "oom_kill")]
 
     def _count(self, resource: Resource) -> int:
         return sum(field(read(file), name) for file, name in self._unattributed[resource])

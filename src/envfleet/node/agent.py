@@ -238,7 +238,7 @@ class Agent:
 
     async def _watch_rollouts(self) -> None:
         """Keep timeouts, leases and limits. It runs only while there are rollouts, so an idle node does nothing."""
-        before = time.monotonic()
+        before, notes = time.monotonic(), 0
         while pools := self._pools_in_use():
             self._limits.check(pools)
             self.reporter.load_changed()  # Its pressure may have.
@@ -246,6 +246,9 @@ class Agent:
             timeout = max(pool.spec.lease_timeout for pool in pools)
             await asyncio.sleep(min(PERIOD, timeout / 8))
             now = time.monotonic()
+            if self.pool is not None and len(self.pool.runtime.notes) != notes:
+                notes = len(self.pool.runtime.notes)
+                self.reporter.facts_changed()
             for rollout in self._rollouts.values():
                 rollout.set_timers()
             if not self.reporter.lost_last_link_within(BALANCER_GRACE):

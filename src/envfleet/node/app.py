@@ -85,11 +85,9 @@ class NodeServer:
 
     def __init__(self, options: Options, secret: str) -> None:
         self._options, self._secret = options, secret
-        self._agent, self._files, log = (
-            Agent(options.id, options.machine),
-            Files(options.machine.directory),
-            LogBuffer(),
-        )
+        self._agent, self._files = Agent(options.id, options.machine), Files(options.machine.directory)
+        self._agent.shortages.free_disk = self._files.give_way
+        log = LogBuffer()
         logging.getLogger().addHandler(log)
         self.lifetime = Lifetime(self._agent, options.read_spec, options.deadline)
         self._dispatcher = Dispatcher(self._agent, self.lifetime, self._files, log)

@@ -92,8 +92,6 @@ class Dispatcher:
                 answer(request, rollout.history.logs, respond)
             case messages.Write():
                 answer_later(request, self._files.write(rollout, request), respond)
-            case messages.MakeFolder():
-                answer_later(request, self._files.make_folder(rollout, request), respond)
             case messages.Place():
                 answer_later(request, self._files.place(rollout, request), respond)
             case messages.Read():

@@ -47,11 +47,9 @@ class Files:
             await draft.put(path, request.executable)
         return messages.Done()
 
-    async def make_folder(self, rollout: Rollout, request: messages.MakeFolder) -> messages.Done:
-        """Put an empty folder in a workspace."""
-        with self._transfer(rollout, request.path, 0):
-            rollout.workspace.make_folder(request.path)
-        return messages.Done()
+    def give_way(self) -> None:
+        """Drop cached content, as far as the disk is low."""
+        self._blobs.give_way()
 
     async def place(self, rollout: Rollout, request: messages.Place) -> bool:
         """Put content in a workspace from the cache, and say whether the cache had it.

@@ -27,7 +27,12 @@ def of_strike(strike: Strike, limits: Limits) -> FleetError:
 def over_limit(resource: Resource, limits: Limits) -> LimitExceeded:
     """The fault of a rollout that passed its own limit."""
     key = _KEYS[resource]
-    message = f"The rollout passed its limit of {_amount(resource, getattr(limits, key))}, and was ended."
+    limit = (
+        f"{limits.processes:,} processes, or on their threads"
+        if key == "processes"
+        else _amount(resource, getattr(limits, key))
+    )
+    message = f"The rollout passed its limit of {limit}, and was ended."
     return LimitExceeded(message, hint=f"Raise `limits.{key}` in the spec if it needs more.", reason=key)
 
 

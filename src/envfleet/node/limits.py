@@ -56,11 +56,11 @@ class LimitChecker:
         for (pool, pooled), usage in zip(servers, usages, strict=True):
             if pooled.removal is not None or pool.discard_if_struck(pooled):
                 continue
-            self._unnamed[pooled], allowance = usage.unnamed, pool.runtime.allowance
+            self._unnamed[pooled], caps = usage.unnamed, pool.runtime.allowance.caps
             waiting.append(self._part_spent_waiting(pooled))
-            if usage.memory > allowance.memory:
+            if usage.memory > caps.memory:
                 pool.discard(pooled, limit_faults.over_limit("memory", pool.spec.limits))
-            elif usage.threads > allowance.threads:
+            elif usage.processes > caps.processes or usage.threads > caps.threads:
                 pool.discard(pooled, limit_faults.over_limit("threads", pool.spec.limits))
             elif usage.unnamed > _disk_limit(pool):
                 pool.discard(pooled, limit_faults.over_limit("disk", pool.spec.limits))

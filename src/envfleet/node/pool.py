@@ -92,8 +92,7 @@ class Pool:
     def room(self) -> int | None:
         """How many more rollouts it can take, or None if only the slots limit that."""
         if self.runtime.build.services_replaced():
-            # If another node's update fails, it starts them again and tells nobody.
-            self._backoff = self._backoff or asyncio.get_running_loop().call_later(_SERVICES_RECHECK, self._resume)
+            self._wait_for_services()
             return 0
         if self._backoff is None:
             return None
@@ -207,6 +206,13 @@ class Pool:
             background(self.runtime.close())
         self._fill()
 
+    def _wait_for_services(self) -> None:
+        """A failed update on another node starts them again, unannounced. Servers may hold connections to them."""
+        self._backoff = self._backoff or asyncio.get_running_loop().call_later(_SERVICES_RECHECK, self._resume)
+        for pooled in [pooled for pooled in self._available if not pooled.rollouts]:
+            self._available.remove(pooled)
+            self._remove(pooled)
+
     def _resume(self) -> None:
         if self._backoff is not None:
             self._backoff.cancel()
@@ -215,6 +221,8 @@ class Pool:
         self._changed()
 
     def _fill(self) -> None:
+        if not self._retired and self.runtime.build.services_replaced():
+            self._wait_for_services()
         while self._backoff is None and not self._retired:
             if len(self._available if self.shared else self.servers) >= self.spec.servers_per_node:
                 return

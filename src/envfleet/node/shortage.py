@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from envfleet.isolation.machine import Machine, Resource, Supply
 from envfleet.node import limit_faults
 from envfleet.node.limits import PERIOD, InUse, disk_use, in_use
-from envfleet.node.pool import Pool
+from envfleet.node.pool import Pool, PooledServer
 from envfleet.runtimes.box import Usage
 from envfleet.system.tasks import background
 
@@ -44,12 +44,17 @@ def safe_pause(supplies: Mapping[Resource, Supply]) -> float:
 
 
 class Shortages:
-    """Watches the node's supplies while it has rollouts. `changed` is called when `low` has."""
+    """Watches the node's supplies while it has rollouts. `changed` is called when `low` has.
+
+    `free_disk` is called while the disk is low, to remove what the node can do without.
+    """
 
     def __init__(self, machine: Machine, pools: Callable[[], Iterable[Pool]], changed: Callable[[], None]) -> None:
         self.low = False  # Whether any resource is within twice its reserve.
         self._machine, self._pools, self._changed = machine, pools, changed
+        self.free_disk: Callable[[], None] = lambda: None
         self._ran_out: Resource | None = None
+        self._suspects: dict[PooledServer, tuple[Pool, Resource]] = {}
         self._wake = asyncio.Event()
         self._watch: asyncio.Task[None] | None = None
 
@@ -62,8 +67,10 @@ class Shortages:
         """If anything has run out, mark the servers that are at work as suspect. They are ended soon after."""
         if (resource := self._machine.exhausted()) is not None:
             self._ran_out = resource
-            for _, pooled in in_use(self._pools()):
-                pooled.suspect |= pooled.server.busy
+            for pool, pooled in in_use(self._pools()):
+                if pooled.server.busy:
+                    pooled.suspect = True
+                    self._suspects[pooled] = pool, resource
             self._wake.set()
             self.watch()
 
@@ -72,18 +79,32 @@ class Shortages:
             self.check()
             self._wake.clear()
             supplies, ran_out, self._ran_out = self._machine.supplies(), self._ran_out, None
-            if (low := any(each.free < 2 * reserve(name, each) for name, each in supplies.items())) != self.low:
-                self.low = low
+            low = [name for name, each in supplies.items() if each.free < 2 * reserve(name, each)]
+            if "disk" in low:
+                self.free_disk()
+            if bool(low) != self.low:
+                self.low = bool(low)
                 self._changed()
             short = [name for name, each in supplies.items() if each.free < reserve(name, each)]
-            relieved = await self._relieve(short, ran_out) if short or ran_out else False
+            suspects, self._suspects = self._suspects, {}
+            try:
+                relieved = await self._relieve(short, ran_out) if short or ran_out else []
+            finally:
+                for pooled, (pool, resource) in suspects.items():
+                    if pooled.removal is None and not pool.discard_if_struck(pooled):
+                        pool.discard(pooled, limit_faults.node_ran_out(resource))
+            if relieved:
+                await asyncio.wait(relieved, timeout=REMOVAL_WAIT)
             # Where the shortage is other programs' doing, measuring every rollout again at once would only add to it.
             pause = safe_pause(supplies) if relieved or not short else PERIOD
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), pause)
 
-    async def _relieve(self, short: list[Resource], ran_out: Resource | None) -> bool:
-        """End the largest holder of each resource that is short, and then the suspects. Says whether any was ended."""
+    async def _relieve(self, short: list[Resource], ran_out: Resource | None) -> list[asyncio.Task[None]]:
+        """End the largest holder of each resource that is short, and give the tasks that remove those.
+
+        If something `ran_out`, idle rollouts with background jobs are ended too, since a job may have met that.
+        """
         servers = in_use(self._pools())
         usages = await asyncio.gather(*(pooled.server.box.usage() for _, pooled in servers))
         removals = []
@@ -96,11 +117,9 @@ class Shortages:
                 removals.append(pooled.remove())
         for (pool, pooled), usage in zip(servers, usages, strict=True):
             has_jobs = usage.processes > len(pooled.server.processes)
-            if ran_out and pooled.removal is None and (pooled.suspect or has_jobs):
+            if ran_out and pooled.removal is None and has_jobs and not pool.discard_if_struck(pooled):
                 pool.discard(pooled, limit_faults.node_ran_out(ran_out))
-        if removals:
-            await asyncio.wait(removals, timeout=REMOVAL_WAIT)
-        return bool(removals)
+        return removals
 
 
 async def _holdings(resource: Resource, servers: InUse, usages: list[Usage]) -> list[int]:

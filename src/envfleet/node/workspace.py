@@ -61,11 +61,6 @@ class Workspace:
             )
         return parts
 
-    def make_folder(self, path: str) -> None:
-        """Make a folder, and those above it."""
-        with self.open_folder(path, self.resolve(path), create=True):
-            pass
-
     def put(self, path: str, draft: str, executable: bool) -> None:
         """Move a finished file into place."""
         parts = self.resolve(path)

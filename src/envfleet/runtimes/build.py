@@ -52,14 +52,20 @@ class Build:
 
 
 async def build(
-    source: Path, needs: Needs, variables: dict[str, str], progress: Callable[[str], None] = silent, *, fleet: str = ""
+    source: Path,
+    needs: Needs,
+    variables: dict[str, str],
+    progress: Callable[[str], None] = silent,
+    *,
+    fleet: str = "",
+    secrets: Sequence[str] = (),
 ) -> Build:
     """Copy an environment's folder, install its packages and run its setup.sh, unless the cache has all that.
 
-    `variables` are the spec's envs and secrets. `fleet` is its name, so that no update stops another fleet's services.
+    `variables` are the spec's envs and secrets, and `secrets` names the latter. `fleet` is its name, so that no update
+    stops another fleet's services.
     """
-    # A secret is a variable that is passed on from our own.
-    shown = Progress(progress, [value for name, value in variables.items() if os.environ.get(name) == value])
+    shown = Progress(progress, [variables[name] for name in secrets])
     files = await asyncio.to_thread(folders.describe, source)
     fingerprint = folders.fingerprint_of(files)
     script, listed = _script(source), source / "requirements.txt"

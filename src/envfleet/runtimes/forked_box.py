@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from envfleet.errors import RolloutLost
 from envfleet.guest import contract
-from envfleet.isolation.cgroups import Cgroup, Strike
+from envfleet.isolation.cgroups import Caps, Cgroup, Strike
 from envfleet.isolation.network.networks import Network
 from envfleet.runtimes.box import Box, Program, Usage
 from envfleet.runtimes.fork_server import ForkedProcess, ForkServer, Site
@@ -24,10 +24,9 @@ _folder_numbers = itertools.count(1)
 
 @dataclass(frozen=True)
 class Allowance:
-    """The bytes of memory and the threads that one box may hold, and the user that owns its files if not the agent."""
+    """What one box may hold, and the user that owns its files if that is not the agent's."""
 
-    memory: int
-    threads: int
+    caps: Caps
     owner: int | None
 
 
@@ -47,6 +46,7 @@ class ForkedBox(Box):
         self._final: ResourceUse | None = None
         self._origin: ForkedBox | None = None  # A twin's folders are mounted over its origin's, which must outlast it.
         self._folder_users = 1
+        self._shared_memory = 0  # Of a twin: what its origin held when it was copied.
         os.mkdir(self.folder)
         for inner in ("workspace", "tmp"):
             os.mkdir(f"{self.folder}/{inner}")
@@ -73,7 +73,9 @@ class ForkedBox(Box):
         self._origin = origin
         origin._folder_users += 1
         if origin._cgroup is not None:
-            origin._cgroup.reusable = False  # The pages that the two share stay charged to it.
+            # The pages that the two share stay charged to the origin, even once it has written its own over them.
+            self._shared_memory = min(origin._cgroup.memory(), self._allowance.caps.memory)
+            origin._cgroup.add_to_memory_limit(self._shared_memory)
         source = origin._processes[0]
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -93,10 +95,12 @@ class ForkedBox(Box):
     async def usage(self) -> Usage:
         if sys.platform != "linux":
             return Usage(memory=0, processes=0, threads=0, unnamed=0)
-        exact_above = None if self._cgroup else self._allowance.memory // len(self._fork_servers)
+        exact_above = None if self._cgroup else self._allowance.caps.memory // len(self._fork_servers)
         trees = [each for process in list(self._processes) if (each := await process.measure(exact_above))]
         return Usage(
-            memory=self._cgroup.memory() if self._cgroup else sum(each["memory"] for each in trees),
+            memory=min(self._cgroup.memory(), self._allowance.caps.memory)
+            if self._cgroup
+            else sum(each["memory"] for each in trees),
             processes=sum(each["processes"] for each in trees),
             threads=self._cgroup.threads() if self._cgroup else sum(each["threads"] for each in trees),
             unnamed=sum(each["unnamed"] for each in trees),
@@ -145,7 +149,7 @@ class ForkedBox(Box):
     def _take_cgroup(self) -> None:
         self._check_alive()
         if self._site.cgroups is not None:
-            self._cgroup = self._site.cgroups.take(self._allowance.memory, self._allowance.threads)
+            self._cgroup = self._site.cgroups.take(self._allowance.caps)
 
     def _keep(self, network: Network) -> None:
         assert self._site.networks is not None
@@ -164,4 +168,6 @@ class ForkedBox(Box):
                 break
             if not tree.remove_if_empty(f"{box.folder}/tmp", f"{box.folder}/workspace", box.folder):
                 await asyncio.to_thread(tree.remove, box.folder)
+            if box._origin is not None and box._origin._cgroup is not None:
+                box._origin._cgroup.add_to_memory_limit(-box._shared_memory)
             box = box._origin

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -9,8 +10,9 @@ from pathlib import Path
 
 from envfleet.errors import LaunchError, SpecError
 from envfleet.guest import contract
+from envfleet.isolation.cgroups import Caps
 from envfleet.isolation.machine import Machine
-from envfleet.isolation.network.access import rules_here
+from envfleet.isolation.network.access import Access, rules_here
 from envfleet.isolation.network.networks import Networks
 from envfleet.runtimes import build, detect, trial
 from envfleet.runtimes.box import Box, Program
@@ -29,8 +31,9 @@ from envfleet.wire.values import printable_all
 BENCHMAX_PACKAGES = ("fastmcp~=2.12.0", "pydantic<2.14", "pyyaml", "psutil", "expt-logger")
 _INHERITED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "SHELL", "TERM", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# Room in `limits.processes` for the server itself, its shell's guard and a fork's helpers.
-_OWN_THREADS = 4
+_THREADS_PER_PROCESS, _SPARE_THREADS = 8, 1000
+_MAX_NOTES = 16
+_log = logging.getLogger(__name__)
 
 
 class Runtime:
@@ -56,16 +59,18 @@ class Runtime:
     def allowance(self) -> Allowance:
         """What one server may hold, which on a shared one is its rollouts' limits together."""
         limits, rollouts = self.spec.limits, self.spec.rollouts_per_server
-        threads = limits.processes * rollouts + _OWN_THREADS + min(rollouts - 1, contract.MAX_ROLLOUT_THREADS)
+        processes = limits.processes * rollouts
+        caps = Caps(limits.memory * rollouts, processes, min(_THREADS_PER_PROCESS * processes + _SPARE_THREADS, 2**22))
         owner = contract.NOBODY if self.sandbox.namespaces and os.geteuid() == 0 else None
-        return Allowance(limits.memory * rollouts, threads, owner)
+        return Allowance(caps, owner)
 
     async def prepare(self, progress: Callable[[str], None]) -> None:
         """Recognise and build the environment, and start its fork servers. Raises with the cause if that fails."""
         spec, variables = self.spec, _variables(self.spec)
         entries, guest, needs = self._recognise(spec.env)
         await self._try_isolation()
-        built = self.build = await build.build(spec.env, needs, variables, progress, fleet=spec.name)
+        built = await build.build(spec.env, needs, variables, progress, fleet=spec.name, secrets=spec.secrets)
+        self.build = built
         self.fingerprint = built.fingerprint
         env = self._environment(built.venv) | variables
         package = await build.guest_package(built.venv)
@@ -153,8 +158,7 @@ class Runtime:
             "stage": str(self._directory / "stage"),
             "boxes": str(self._directory / "boxes"),
             "own_network": self._networks is not None,
-            # A namespace's ids are its twins' too, and are polled below this cap, hence the room.
-            "max_threads": 0 if self._machine.cgroups else min(8 * self.allowance.threads + 1000, 2**22),
+            "max_threads": 0 if self._machine.cgroups else self.allowance.caps.threads,
         }
 
     async def _try_isolation(self) -> None:
@@ -182,17 +186,25 @@ class Runtime:
         spec = self.spec
         try:
             rules = await asyncio.to_thread(rules_here, spec.node_ports, self._machine.services_since)
-            self._networks = Networks(rules if spec.network else None)
+            self._networks = Networks(Access(rules, self._note_refusal) if spec.network else None)
             await self._networks.try_out()
         except OSError as error:
             if self._networks is not None:
                 await self._networks.close()
             self._networks = None
+            if not spec.network:
+                self.notes.append("`network: false` is not in force.")
             effect = "Rollouts share the node's ports, and can reach all that it can"
             hint = "Let this user open /dev/net/tun and set up a network namespace, or set `network: host`."
             self._do_without("a network for each rollout", str(error), effect, hint)
         else:
             self.sandbox.own_network, self.sandbox.network = True, bool(spec.network)
+
+    def _note_refusal(self, port: int) -> None:
+        note = f"A rollout was kept from port {port} of its node. If it should reach that, add it to `node_ports`."
+        if note not in self.notes and len(self.notes) < _MAX_NOTES:
+            _log.warning("%s", note)
+            self.notes.append(note)
 
     def _do_without(self, what: str, why: str, effect: str, hint: str) -> None:
         if self.spec.sandbox == "required":

@@ -4,6 +4,7 @@ import asyncio
 
 from envfleet.errors import LaunchError, RolloutLost
 from envfleet.guest import contract
+from envfleet.isolation.cgroups import Caps
 from envfleet.runtimes import build
 from envfleet.runtimes.box import Program
 from envfleet.runtimes.fork_server import ForkServer, Site
@@ -20,7 +21,7 @@ async def sandbox_trouble(site: Site) -> str:
     )
     for _ in range(_TRIALS):
         fork_server = ForkServer(program, site)
-        box = ForkedBox(site, {program: fork_server}, Allowance(memory=0, threads=0, owner=None))
+        box = ForkedBox(site, {program: fork_server}, Allowance(Caps(0, 0, 0), owner=None))
         try:
             process = await box.run(program, Tail())
             await asyncio.wait([process.gone])

@@ -248,13 +248,6 @@ class Write(RolloutRequest[Done]):
     executable: bool
 
 
-@_request("make_folder", scope="rollout", once=True)
-class MakeFolder(RolloutRequest[Done]):
-    """Put an empty folder in the workspace."""
-
-    path: str
-
-
 @_request("place", scope="trainer", once=True)
 class Place(RolloutRequest[bool]):
     """Put a file or a folder in the workspace from the node's cache. The reply is False if it must be sent."""

@@ -1,6 +1,8 @@
 import hashlib
 import os
+import socket
 import time
+from pathlib import Path
 
 import envfleet
 
@@ -31,6 +33,9 @@ class Scribe(envfleet.Environment):
             "uid": os.getuid(),
             "files": sorted(os.listdir(os.path.dirname(__file__))),
             "sees_skypilot": os.path.exists("/home/ubuntu/.sky"),
+            # SkyPilot's job service, Ray's store and dashboard, and SSH.
+            "ports": [port for port in (46590, 6380, 8266, 22) if not socket.socket().connect_ex(("127.0.0.1", port))],
+            "oom_score": int(Path("/proc/self/oom_score_adj").read_text()),
             "variables": sorted(os.environ),
             "key": hashlib.sha256(os.environ.get("API_KEY", "").encode()).hexdigest(),
         }

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-import functools
 import ipaddress
 import os
 import re
 import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import psutil
@@ -18,10 +19,13 @@ DNS_PORT = 53
 _JOB_PORTS = frozenset([46580, 46590, 8265, 8266])
 # More of Ray's, which other programs use too: SkyPilot's choice for its GCS, the client server and the job agent.
 _RAY_PORTS = frozenset([6380, 10001, 52365])
+# Where a Ray worker takes tasks: in the range of `ray start`, or at a port that the kernel picks.
+_WORKER_PORTS = (range(10002, 20000), range(32768, 61000))
+_MAX_KNOWN_LISTENERS = 4096
 # Azure's and Alibaba's metadata services, which are not link-local.
 _METADATA = frozenset(["168.63.129.16", "100.100.100.200"])
 _INFRASTRUCTURE = re.compile(
-    r"^(?:ray::|ray-dashboard|SkyPilot:)|/ray/(?:core|dashboard|_private|autoscaler)/|/sky/(?:skylet|server)/"
+    r"^(?:ray::(?:Dashboard|RuntimeEnv)Agent|ray-dashboard|SkyPilot:)|/ray/(?:core|dashboard|_private|autoscaler)/|/sky/(?:skylet|server)/"
     r"| -m (?:ray|sky|envfleet)(?:[. ]|$)|/envfleet (?:node|balancer|dashboard)\b"
 )
 
@@ -40,6 +44,7 @@ class Rules:
 
     On a machine that is not the user's own, only the loopback services begun after `services_since` are the
     environment's. `cluster_ports` and `cluster_hosts` are those of the Ray or SkyPilot cluster that the node is in.
+    A Ray worker's port that is not among `worker_ports` is a service of the user's, in an actor.
     """
 
     node_ports: frozenset[int] = frozenset()
@@ -47,6 +52,7 @@ class Rules:
     services_since: float | None = None
     cluster_ports: frozenset[int] = frozenset()
     cluster_hosts: frozenset[str] = frozenset()
+    worker_ports: tuple[range, ...] = _WORKER_PORTS
 
     def is_dns(self, host: str, port: int) -> bool:
         """Whether this is one of the node's resolvers, which may be on its loopback or link-local."""
@@ -58,9 +64,12 @@ class Rules:
             return True
         if port in _JOB_PORTS or any(_INFRASTRUCTURE.search(owner.command) for owner in owners):
             return False
+        may_take_tasks = any(port in ports for ports in self.worker_ports)
+        if may_take_tasks and any(owner.command.startswith("ray::") for owner in owners):
+            return False
         if self.services_since is not None:
             return any(owner.started >= self.services_since for owner in owners)
-        return bool(owners) or port not in self.cluster_ports
+        return bool(owners) or not self.cluster_ports or not (port in self.cluster_ports or may_take_tasks)
 
     def allows_address(self, host: str, port: int, is_the_node: bool) -> bool:
         """Whether a box may reach this port of an address that is not loopback."""
@@ -74,49 +83,79 @@ class Rules:
 
 
 class Access:
-    """Applies `Rules` to what this machine has at the moment of each connection."""
+    """Applies `Rules` to what this machine has at the moment of each connection.
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+    `on_refusal` is given each port of the node on which something listens, and from which a box is kept.
+    """
+
+    def __init__(self, rules: Rules, on_refusal: Callable[[int], None]) -> None:
+        self.rules, self._on_refusal = rules, on_refusal
         self._sockets = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, netlink.SOCK_DIAG)
-        self._looking = asyncio.Lock()
+        self._owners: dict[int, asyncio.Future[list[Owner]]] = {}  # By a listener's inode.
+        self._searcher = ThreadPoolExecutor(1)  # Its own, so that no connection waits behind work on files.
 
-    async def destination(self, protocol: int, host: str, port: int) -> str | None:
-        """The address at which the node reaches what a box asked for, or None if the box may not."""
+    async def destinations(self, protocol: int, host: str, port: int) -> list[str]:
+        """The addresses to try in turn for what a box asked for. There are none if the box may not reach it."""
         if self.rules.is_dns(host, port):
-            return host
+            return [host]
         if not host.startswith("127."):
             is_the_node = any(each.address == host for device in psutil.net_if_addrs().values() for each in device)
-            return host if self.rules.allows_address(host, port, is_the_node) else None
-        listeners = self.listeners(protocol, port)
-        owners: list[Owner] = []
-        for listener in listeners:
-            async with self._looking:  # So that many connections to a new service share one search.
-                owners += await asyncio.to_thread(_owners, listener.inode)
+            if self.rules.allows_address(host, port, is_the_node):
+                return [host]
+            if is_the_node and self.listeners(protocol, port):
+                self._on_refusal(port)
+            return []
+        if not (listeners := self.listeners(protocol, port)):
+            return []
+        owners = [owner for listener in listeners for owner in await self._owners_of(listener.inode)]
         if not self.rules.allows_loopback(port, owners):
-            return None
+            self._on_refusal(port)
+            return []
         # A box's `localhost` comes here as IPv4, and a service may have taken that name as IPv6.
-        addresses = {listener.address for listener in listeners}
-        return "::1" if addresses & {"::", "::1"} and not addresses & {host, "0.0.0.0"} else host
+        return [host, "::1"] if any(listener.address in ("::", "::1") for listener in listeners) else [host]
 
     def listeners(self, protocol: int, port: int) -> list[netlink.Listener]:
         """The node's sockets that wait on this port."""
         return netlink.listeners(self._sockets, protocol, port)
 
     def close(self) -> None:
-        """Let go of its socket."""
+        """Let go of its socket and its thread."""
+        self._searcher.shutdown(wait=False)
         self._sockets.close()
+
+    async def _owners_of(self, inode: int) -> list[Owner]:
+        if inode not in self._owners:
+            if len(self._owners) >= _MAX_KNOWN_LISTENERS:
+                self._owners.clear()
+            self._owners[inode] = asyncio.get_running_loop().run_in_executor(self._searcher, _owners, inode)
+        try:
+            return await asyncio.shield(self._owners[inode])
+        except OSError:
+            self._owners.pop(inode, None)
+            raise
 
 
 def rules_here(node_ports: list[int], services_since: float | None) -> Rules:
     """The rules for this machine, from its resolvers and from the cluster that it is part of."""
     ports: set[int] = set()
+    worker_ports = list(_WORKER_PORTS)
     for process in psutil.process_iter(["cmdline"]):
-        for word in process.info["cmdline"] or []:
-            if found := re.fullmatch(r"--gcs-address=.*:(\d+)", word):
-                ports |= {int(found[1]), *_JOB_PORTS, *_RAY_PORTS}
+        flags = dict(word.split("=", 1) for word in process.info["cmdline"] or [] if "=" in word)
+        if (gcs := flags.get("--gcs-address", "").rpartition(":")[2]).isdecimal():
+            ports |= {int(gcs), *_JOB_PORTS, *_RAY_PORTS}
+            worker_ports += _worker_ports(flags)
     hosts = os.environ.get("SKYPILOT_NODE_IPS", "").split() if services_since is not None else []
-    return Rules(frozenset(node_ports), frozenset(resolvers()), services_since, frozenset(ports), frozenset(hosts))
+    cluster = frozenset(ports), frozenset(hosts), tuple(worker_ports)
+    return Rules(frozenset(node_ports), frozenset(resolvers()), services_since, *cluster)
+
+
+def _worker_ports(flags: dict[str, str]) -> list[range]:
+    """The ports that a raylet with these flags gives its workers. It has 0 for a bound that was not set."""
+    low, high = (flags.get(f"--{bound}_worker_port", "") for bound in ("min", "max"))
+    listed = [range(int(port), int(port) + 1) for port in re.findall(r"\d+", flags.get("--worker_port_list", ""))]
+    if low.isdecimal() and high.isdecimal() and int(low):
+        listed.append(range(int(low), (int(high) or 65535) + 1))
+    return listed
 
 
 def resolvers() -> list[str]:
@@ -127,7 +166,6 @@ def resolvers() -> list[str]:
     return ["127.0.0.1"]
 
 
-@functools.lru_cache(maxsize=4096)
 def _owners(inode: int) -> list[Owner]:
     owners = []
     for pid in psutil.pids():

@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from envfleet.isolation.network import netlink, packets
-from envfleet.isolation.network.access import Access
-from envfleet.isolation.network.maker import MTU, RELAY_PORT
+from envfleet.isolation.network.access import DNS_PORT, Access
+from envfleet.isolation.network.maker import MTU, RELAY_PORT, WayOut
 from envfleet.isolation.network.packets import TCP, UDP, Ends
 
 MAX_CONNECTIONS = 2048
@@ -27,10 +27,11 @@ MAX_PORTS_INSIDE = 1024  # More still work, but their packets pass through here.
 MAX_QUEUED_DATAGRAMS = 64
 CONNECT_TIMEOUT = 130  # The kernel of the box has given up by then.
 MAX_UDP_FLOWS = 256  # Each name lookup is one. Past this, the flow that was used longest ago is ended.
+DNS_IDLE_SECONDS, UDP_IDLE_SECONDS = 10, 120  # A flow holds one of the node's ports until it is this idle.
 _ALIASES = range(1024, 17408)
 _PACKETS_AT_ONCE = 32
 _CHUNK = 2**18
-_NODE_IS_SHORT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+_NODE_IS_SHORT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL, errno.EAGAIN)
 
 
 @dataclass
@@ -55,13 +56,14 @@ class _Flow:
 class Gateway:
     """Carries one box's traffic. `trouble` is set once the node itself has failed a connection."""
 
-    def __init__(self, address: str, descriptors: list[int], access: Access) -> None:
-        """`descriptors` are those that the maker gave for a way out. They are the gateway's from now on."""
+    def __init__(self, address: str, way_out: WayOut, access: Access) -> None:
+        """The descriptors of `way_out` are the gateway's from now on."""
         self.used = False
         self.trouble: OSError | None = None
         self._address, self._access = address, access
-        self._device, self._reserved_ports = descriptors[0], descriptors[4]
-        self._relay, self._routes, self._sockets = (socket.socket(fileno=each) for each in descriptors[1:4])
+        self._device, self._reserved_ports = way_out.device, way_out.reserved_ports
+        self._relay = socket.socket(fileno=way_out.relay)
+        self._routes, self._sockets = socket.socket(fileno=way_out.routes), socket.socket(fileno=way_out.sockets)
         self._inside: set[tuple[int, int]] = set()
         self._by_ends: dict[Ends, _Connection] = {}
         self._by_alias: dict[int, _Connection] = {}
@@ -109,28 +111,28 @@ class Gateway:
             os.write(self._device, packet)
 
     def _take_tcp(self, ends: Ends, packet: bytes) -> None:
-        if ends.source_port <= netlink.CLOSED_PORT:
+        if ends.source_port <= netlink.CLOSED_PORT:  # From the relay, to a program of the box.
             if answered := self._by_alias.get(ends.target_port):
                 self._write(packets.turned_back(packet, answered.ends.target_port, answered.ends.source_port))
             return
         connection, number = self._by_ends.get(ends), packets.opening_number(packet)
-        if number is not None and (connection is None or connection.opening_number != number):
+        if number is not None and (connection is None or connection.opening_number != number):  # A new connection.
             self._by_ends.pop(ends, None)
             if self._stays_inside(ends):
                 self._write(packet)
             else:
                 self._open(ends, number, packet)
-        elif connection is None:
+        elif connection is None:  # Between two programs of the box, on a port with no rule of its own.
             if self._is_own(ends.target):
                 self._write(packet)
-        elif connection.turned_to:
+        elif connection.turned_to:  # From a program of the box, to the relay.
             self._write(packets.turned_back(packet, connection.alias, connection.turned_to))
 
     def _take_udp(self, ends: Ends, packet: bytes) -> None:
+        if self._stays_inside(ends):
+            self._write(packet)
+            return
         if ends not in self._flows:
-            if self._stays_inside(ends):
-                self._write(packet)
-                return
             if len(self._flows) >= MAX_UDP_FLOWS:
                 self._flows.popitem(last=False)[1].task.cancel()
             queue: asyncio.Queue[bytes] = asyncio.Queue(MAX_QUEUED_DATAGRAMS)
@@ -195,20 +197,25 @@ class Gateway:
 
     async def _connect(self, ends: Ends, sockets: contextlib.ExitStack) -> socket.socket | None:
         """A socket of the node's, connected to what the box asked for. None if that is forbidden or fails."""
+        host = ""
         try:
-            if (host := await self._access.destination(ends.protocol, ends.target, ends.target_port)) is None:
-                return None
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            kind = socket.SOCK_DGRAM if ends.protocol == UDP else socket.SOCK_STREAM
-            outer = sockets.enter_context(socket.socket(family, kind))
-            outer.setblocking(False)
-            async with asyncio.timeout(CONNECT_TIMEOUT):
-                await self._loop.sock_connect(outer, (host, ends.target_port))
-            return outer
+            for host in await self._access.destinations(ends.protocol, ends.target, ends.target_port):
+                family = socket.AF_INET6 if ":" in host else socket.AF_INET
+                kind = socket.SOCK_DGRAM if ends.protocol == UDP else socket.SOCK_STREAM
+                outer = sockets.enter_context(socket.socket(family, kind))
+                outer.setblocking(False)
+                if ends.protocol == UDP:  # An event loop would take "no port is free" for "not yet".
+                    outer.connect((host, ends.target_port))
+                    return outer
+                with contextlib.suppress(ConnectionRefusedError):
+                    async with asyncio.timeout(CONNECT_TIMEOUT):
+                        await self._loop.sock_connect(outer, (host, ends.target_port))
+                    return outer
         except OSError as error:
-            if error.errno in _NODE_IS_SHORT:
+            lacks_ipv6 = ":" in host and error.errno == errno.EADDRNOTAVAIL
+            if error.errno in _NODE_IS_SHORT and not lacks_ipv6:
                 self.trouble = error
-            return None
+        return None
 
     async def _carry_tcp(self, connection: _Connection, first_packet: bytes) -> None:
         with contextlib.ExitStack() as sockets, contextlib.suppress(TimeoutError):
@@ -221,21 +228,33 @@ class Gateway:
                 await _join(inner, outer)
 
     async def _carry_udp(self, ends: Ends, queue: "asyncio.Queue[bytes]") -> None:
+        patience = DNS_IDLE_SECONDS if ends.target_port == DNS_PORT else UDP_IDLE_SECONDS
+
+        def keep_open() -> None:
+            if not idle.expired():
+                idle.reschedule(self._loop.time() + patience)
+
         def reply(outer: socket.socket) -> None:
+            keep_open()
             with contextlib.suppress(OSError):
                 self._write(packets.udp_reply(ends, outer.recv(MTU - packets.UDP_HEADERS)))
 
-        with contextlib.ExitStack() as sockets:
+        with contextlib.ExitStack() as sockets, contextlib.suppress(TimeoutError):
+            sockets.callback(self._forget_flow, ends, queue)
             if (outer := await self._connect(ends, sockets)) is None:
-                if ends in self._flows and self._flows[ends].packets is queue:
-                    del self._flows[ends]
                 return
-            self._loop.add_reader(outer.fileno(), reply, outer)
-            sockets.callback(self._loop.remove_reader, outer.fileno())
-            while True:
-                data = packets.udp_data(await queue.get())
-                with contextlib.suppress(OSError):
-                    outer.send(data)
+            async with asyncio.timeout(patience) as idle:
+                self._loop.add_reader(outer.fileno(), reply, outer)
+                sockets.callback(self._loop.remove_reader, outer.fileno())
+                while True:
+                    data = packets.udp_data(await queue.get())
+                    keep_open()
+                    with contextlib.suppress(OSError):
+                        outer.send(data)
+
+    def _forget_flow(self, ends: Ends, queue: "asyncio.Queue[bytes]") -> None:
+        if ends in self._flows and self._flows[ends].packets is queue:  # A newer flow may have the same ends.
+            del self._flows[ends]
 
 
 async def _join(inner: socket.socket, outer: socket.socket) -> None:

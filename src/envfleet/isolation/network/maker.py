@@ -13,7 +13,7 @@ import socket
 import struct
 import sys
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 DEVICE = "eth0"
 RELAY_PORT = 1  # No process of a box may bind so low a port.
@@ -32,10 +32,20 @@ class Request(TypedDict):
 
 
 class Reply(TypedDict):
-    """It comes with the user namespace and the network namespace, and then what `_connect` gives."""
+    """It comes with the user namespace and the network namespace, and then a `WayOut` if one was asked for."""
 
     error: str
     reusable: bool
+
+
+class WayOut(NamedTuple):
+    """The descriptors by which the agent carries a network's traffic."""
+
+    device: int
+    relay: int  # A listener.
+    routes: int  # This and the next are netlink sockets.
+    sockets: int
+    reserved_ports: int
 
 
 def _check(result: int) -> None:
@@ -63,7 +73,7 @@ def _set(name: str, value: int) -> None:
 
 
 def _connect(address: str, made: list[int]) -> None:
-    """Add to `made` the tun device, the relay's listener, two netlink sockets and the file of reserved ports."""
+    """Add the descriptors of a `WayOut` to `made`, in its order."""
     made.append(os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK))
     fcntl.ioctl(made[-1], _MAKE_TUN, struct.pack("16sH22x", DEVICE.encode(), _TUN_WITHOUT_HEADER))
     if os.path.exists("/proc/sys/net/ipv6"):

@@ -17,6 +17,8 @@ _MAIN_TABLE, _LOCAL_TABLE = 254, 255
 _LINK_NAME = 3
 _ROUTE_TARGET, _ROUTE_DEVICE, _ROUTE_SOURCE = 1, 4, 7
 _RULE_DEVICE, _RULE_PRIORITY, _RULE_PROTOCOL, _RULE_SOURCE_PORTS, _RULE_TARGET_PORTS = 3, 6, 22, 23, 24
+# The routing rules, in the order in which they are tried.
+_FROM_DEVICE, _FROM_RELAY, _PORTS_INSIDE, _OTHER_PORTS, _OTHER_PROTOCOLS = range(1, 6)
 _WAITING_STATE = {TCP: 10, UDP: 7}  # Listening, and unconnected.
 
 
@@ -34,11 +36,12 @@ def route_through_device(routes: socket.socket, address: str) -> None:
         route = struct.pack("8B4x", socket.AF_INET, bits, 0, 0, _MAIN_TABLE, 4, 253, 1)  # Static, on the link, unicast.
         route += _attribute(_ROUTE_TARGET, socket.inet_aton(target)) + _attribute(_ROUTE_DEVICE, link[4:8])
         _ask(routes, _ADD_ROUTE, _CREATE, route + _attribute(_ROUTE_SOURCE, socket.inet_aton(source)))
-    _add_rule(routes, 1, _LOCAL_TABLE, _attribute(_RULE_DEVICE, DEVICE.encode() + b"\0"))
-    _add_rule(routes, 2, _MAIN_TABLE, _attribute(_RULE_SOURCE_PORTS, struct.pack("HH", RELAY_PORT, CLOSED_PORT)))
+    _add_rule(routes, _FROM_DEVICE, _LOCAL_TABLE, _attribute(_RULE_DEVICE, DEVICE.encode() + b"\0"))
+    relay_ports = struct.pack("HH", RELAY_PORT, CLOSED_PORT)
+    _add_rule(routes, _FROM_RELAY, _MAIN_TABLE, _attribute(_RULE_SOURCE_PORTS, relay_ports))
     for protocol in (TCP, UDP):
-        _add_rule(routes, 4, _MAIN_TABLE, _attribute(_RULE_PROTOCOL, bytes([protocol])))
-    _add_rule(routes, 5, _LOCAL_TABLE, b"")
+        _add_rule(routes, _OTHER_PORTS, _MAIN_TABLE, _attribute(_RULE_PROTOCOL, bytes([protocol])))
+    _add_rule(routes, _OTHER_PROTOCOLS, _LOCAL_TABLE, b"")
     _ask(routes, _DELETE_RULE, 0, _rule(0, _LOCAL_TABLE))
 
 
@@ -46,7 +49,7 @@ def keep_inside(routes: socket.socket, protocol: int, port: int) -> None:
     """From now on, deliver what goes to or comes from this port of the network's own addresses directly."""
     for end in (_RULE_SOURCE_PORTS, _RULE_TARGET_PORTS):
         selector = _attribute(_RULE_PROTOCOL, bytes([protocol])) + _attribute(end, struct.pack("HH", port, port))
-        _add_rule(routes, 3, _LOCAL_TABLE, selector)
+        _add_rule(routes, _PORTS_INSIDE, _LOCAL_TABLE, selector)
 
 
 def listeners(sockets: socket.socket, protocol: int, port: int) -> list[Listener]:

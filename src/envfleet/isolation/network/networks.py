@@ -11,7 +11,7 @@ import threading
 from dataclasses import dataclass
 
 from envfleet.isolation.network import maker, packets
-from envfleet.isolation.network.access import Access, Rules
+from envfleet.isolation.network.access import Access
 from envfleet.isolation.network.gateway import Gateway
 from envfleet.system.tasks import background
 
@@ -40,14 +40,14 @@ class Network:
 
 
 class Networks:
-    """Makes networks, and keeps those that a box left untouched for the next. With no `rules` they have no way out.
+    """Makes networks, and keeps those that a box left untouched for the next. With no `access` they have no way out.
 
     For an agent that is not root they belong to `user_namespace`, which whoever enters one must join first.
     """
 
-    def __init__(self, rules: Rules | None) -> None:
+    def __init__(self, access: Access | None) -> None:
         self.user_namespace: int | None = None
-        self._access = None if rules is None else Access(rules)
+        self._access = access
         self._spare: list[Network] = []
         self._maker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._asking = threading.Lock()
@@ -102,7 +102,7 @@ class Networks:
         finally:
             if given is not None:
                 os.close(given)
-        gateway = None if self._access is None else Gateway(address, rest, self._access)
+        gateway = None if self._access is None else Gateway(address, maker.WayOut(*rest), self._access)
         network = Network(namespace, gateway, reply["reusable"])
         try:
             if gateway is not None:
