@@ -125,13 +125,12 @@ async def test_all_files_count_when_events_are_lost(tmp_path):
     assert opened.used == set("abc")
 
 
-async def test_progress_reaches_the_builder_and_whoever_waits_without_secrets(source, tmp_path, monkeypatch):
-    monkeypatch.setenv("KEY", "hunter2")
+async def test_progress_reaches_the_builder_and_whoever_waits_without_secrets(source, tmp_path):
     source.script(f'echo "fetching with $KEY"; until [ -e {tmp_path}/go ]; do sleep 0.05; done; exit 3')
     building, waiting = [], []
-    first = asyncio.create_task(source.build({"KEY": "hunter2"}, progress=building.append))
+    first = asyncio.create_task(source.build({"KEY": "hunter2"}, secrets=["KEY"], progress=building.append))
     await eventually(lambda: "setup.sh: fetching with [secret]" in building)
-    second = asyncio.create_task(source.build({"KEY": "hunter2"}, progress=waiting.append))
+    second = asyncio.create_task(source.build({"KEY": "hunter2"}, secrets=["KEY"], progress=waiting.append))
     await eventually(lambda: waiting)
     second.cancel()
     (tmp_path / "go").touch()
