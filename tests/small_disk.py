@@ -38,12 +38,12 @@ class SmallDisk:
 
 
 @contextlib.contextmanager
-def small_disk(folder, size):
+def small_disk(folder, size, inodes=INODES):
     """Skips the test where no such namespace can be made."""
     if not (shutil.which("unshare") and shutil.which("nsenter")):
         pytest.skip("needs unshare and nsenter")
     folder.mkdir(parents=True, exist_ok=True)
-    script = f'mount -t tmpfs -o size={size},nr_inodes={INODES},mode=700 tmpfs "$0" && echo mounted && read _'
+    script = f'mount -t tmpfs -o size={size},nr_inodes={inodes},mode=700 tmpfs "$0" && echo mounted && read _'
     command = ["unshare", "-Urm" if os.geteuid() else "-m", "sh", "-c", script, folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():

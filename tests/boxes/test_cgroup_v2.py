@@ -1,0 +1,24 @@
+"""The limits and the neighbours again, on cgroup v2, which is what clouds run."""
+
+import json
+import sys
+
+import pytest
+
+import virtual_machine
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+
+
+def test_limits_hold():
+    options = ["-q", "-p", "no:cacheprovider", "-m", "", "-k", "not without_cgroups"]
+    command = [sys.executable, "-m", "pytest", *options, "tests/boxes/test_limits.py"]
+    done = virtual_machine.run(command, 1200, EXPECTED_CGROUPS="v2", ENVFLEET_TEST_SANDBOX=1)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
+
+
+def test_no_neighbour_changes_a_score():
+    done = virtual_machine.run([sys.executable, "tests/bench/neighbours.py", 12, 120], 1200)
+    assert done.returncode == 0, done.stdout + done.stderr
+    figures = json.loads(done.stdout)
+    assert (figures["cgroups"], figures["same"]) == ("v2", 12)
