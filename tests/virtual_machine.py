@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sysconfig
 import tempfile
 
 import pytest
@@ -13,8 +14,16 @@ import pytest
 from support import CACHE, ROOT, peer_python
 
 KERNEL = "linux-image-amd64"
-# What systemd does on a real machine.
-PREPARE = "echo +memory +pids +cpu > /sys/fs/cgroup/cgroup.subtree_control && modprobe tun"
+# virtme caches no file, which makes an import take a minute. So the busy folders are mounted again, with a cache.
+SECOND_EXPORT = "-virtfs local,path=/,mount_tag=cached,security_model=none,readonly=on,multidevs=remap"
+BUSY_FOLDERS = (ROOT, sysconfig.get_path("stdlib"), "/usr/bin", "/usr/lib/x86_64-linux-gnu")
+PREPARE = [
+    "mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 cached /mnt",
+    *(shlex.join(["mount", "--bind", f"/mnt{folder}", str(folder)]) for folder in BUSY_FOLDERS),
+    "modprobe tun",
+    "echo +memory +pids +cpu > /sys/fs/cgroup/cgroup.subtree_control",  # As systemd does.
+    shlex.join(["cd", str(ROOT)]),
+]
 
 
 def run(command, timeout, **variables):
@@ -22,23 +31,18 @@ def run(command, timeout, **variables):
     missing = [name for name in ("qemu-system-x86_64", "busybox", "udevadm", "apt-get") if not shutil.which(name)]
     if (missing or platform.machine() != "x86_64") and not os.environ.get("ENVFLEET_TEST_SANDBOX"):
         pytest.skip("needs Debian on x86-64, with qemu-system-x86, busybox-static, kmod and udev")
-    variables |= {"PATH": "/usr/sbin:/usr/bin", "PYTHONPATH": "tests", "ENVFLEET_CACHE": "/var/tmp/cache"}
-    inside = ["env", *(f"{name}={value}" for name, value in variables.items()), *map(str, command)]
-    virtme = peer_python("virtme", "virtme-ng==1.42").with_name("virtme-run")
-    options = {
-        "--kimg": next(_kernel().glob("boot/vmlinuz-*")),
-        "--mods": "use",
-        "--memory": "3G",
-        "--cpus": 2,
-        "--cwd": ROOT,
-        "--overlay-rwdir": "/tmp",
-        "--kopt": "mitigations=off",
-        "--script-sh": f"{PREPARE} && {shlex.join(inside)}",
-    }
-    flags = ["--disable-kvm", "--force-9p", *(f"{name}={value}" for name, value in options.items())]
-    flags.append("--overlay-rwdir=/usr/lib")  # So that /lib/modules can be made.
+    variables |= {"PATH": "/usr/sbin:/usr/bin", "PYTHONPATH": "tests", "HOME": "/var/tmp/home"}
+    inside = shlex.join(["env", *(f"{name}={value}" for name, value in variables.items()), *map(str, command)])
+    virtme = [
+        peer_python("virtme", "virtme-ng==1.42").with_name("virtme-run"),
+        *("--kimg", next(_kernel().glob("boot/vmlinuz-*")), "--mods=use", "--kopt=mitigations=off"),
+        *("--memory=3G", "--cpus=2", "--disable-kvm", "--force-9p"),
+        *("--overlay-rwdir=/tmp", "--overlay-rwdir=/usr/lib"),  # The second is for /lib/modules.
+        *("--script-sh", " && ".join([*PREPARE, inside])),
+        *("--qemu-opts", *SECOND_EXPORT.split()),
+    ]
     # `timeout` also ends QEMU, which is in its process group.
-    return subprocess.run(["timeout", str(timeout), virtme, *flags], input="", capture_output=True, text=True)
+    return subprocess.run(["timeout", str(timeout), *virtme], input="", capture_output=True, text=True)
 
 
 def _kernel():

@@ -17,13 +17,16 @@ from support import peer_python
 
 HERE = Path(__file__).parent
 COMPARED = ["workdir", "shared", "fresh", "memory"]
-ALONE = ["start", "stalls", "crowd", "endurance", "nodes"]
+ALONE = ["start", "stalls", "crowd", "endurance", "nodes", "folder", "neighbours"]
+SCRIPTS = {"folder": ["transfers.py"], "neighbours": ["neighbours.py"]}
 UNITS = {"cpu": "CPU ms", "call": "ms", "memory": "MB", "speed": "MB/s", "grew": "MB more"}
 
 
 def figures(python, script, *args, source=HERE.parent):
     env = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{HERE.parent}"}
-    done = subprocess.run([python, HERE / script, *map(str, args)], env=env, stdout=subprocess.PIPE, check=True)
+    done = subprocess.run([python, HERE / script, *map(str, args)], env=env, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit(f"{script} failed: {done.stdout}")
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -66,7 +69,7 @@ def main():
             if options.release:
                 against_release(name, args)
                 continue
-            ours = figures(sys.executable, "ours.py", name, *args)
+            ours = figures(sys.executable, *SCRIPTS.get(name, ["ours.py", name]), *args)
             if name in ALONE:
                 print(name, json.dumps(ours), flush=True)
                 continue

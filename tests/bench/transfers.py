@@ -1,4 +1,4 @@
-"""Uploads, on a launched fleet with default settings. `folder` or `big_file` prints its figures as JSON."""
+"""A folder's transfers, on a launched fleet with default settings. It prints its figures as JSON."""
 
 import asyncio
 import json
@@ -11,10 +11,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-import psutil
-
 from bench import meter
-from bench.ours import launched, processes
+from bench.ours import launched
 
 FILES, FILE_SIZE = 10_000, 4096
 
@@ -54,11 +52,5 @@ async def folder(rounds="5"):
     return {"seconds": medians, "times tar": {name: medians[name] / medians["tar"] for name in list(medians)[1:]}}
 
 
-async def big_file(path):
-    """The upload of `workdir` alone."""
-    async with launched("counter", servers_per_node=1) as fleet, fleet.rollout() as rollout:
-        return await meter.upload(partial(rollout.upload, path), path, [psutil.Process(), *await processes(fleet)])
-
-
 if __name__ == "__main__":
-    print(json.dumps(asyncio.run(globals()[sys.argv[1]](*sys.argv[2:]))))
+    print(json.dumps(asyncio.run(folder(*sys.argv[1:]))))

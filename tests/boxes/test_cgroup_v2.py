@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 
 def test_limits_hold():
-    options = ["-q", "-p", "no:cacheprovider", "-m", "", "-k", "not without_cgroups"]
+    options = ["-q", "--tb=short", "--durations=5", "-p", "no:cacheprovider", "-m", "", "-k", "not without_cgroups"]
     command = [sys.executable, "-m", "pytest", *options, "tests/boxes/test_limits.py"]
     done = virtual_machine.run(command, 1200, EXPECTED_CGROUPS="v2", ENVFLEET_TEST_SANDBOX=1)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr

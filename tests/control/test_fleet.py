@@ -185,6 +185,30 @@ def test_check_names_a_missing_dependency_and_then_passes(site):
 
 
 @pytest.mark.slow
+def test_check_and_up_say_when_the_limits_cannot_fit(site):
+    too_much = "2 slots at `limits.memory` could take 2,048GB, and the machine has"
+    site.spec(limits={"memory": "1024GB", "workspace": "1MB"})
+    for command in ("check", "up"):
+        done = cli(command, site.file)
+        assert too_much in done.stdout + done.stderr and "limits.workspace" not in done.stdout + done.stderr
+    rented = site.rented({"memory": "6+"}, name="rented")
+    assert "the machine has 6GB of memory" in cli("check", rented).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharing", [1, 2])
+def test_results_give_what_a_rollout_used_unless_it_shared_a_server(site, sharing):
+    tasks, results = site.folder / "tasks.jsonl", site.folder / "results.jsonl"
+    tasks.write_text(json.dumps({"calls": [{"tool": "add", "args": {"n": 1}}], "ground_truth": 1}))
+    cli("run", site.spec(rollouts_per_server=sharing), "--tasks", tasks, "--out", results)
+    used = json.loads(results.read_text())["resources"]
+    if sharing > 1:
+        assert used is None
+    else:
+        assert used["cpu_seconds"] > 0 and used["cpu_wait_seconds"] >= 0 and used["peak_memory_bytes"] > 2**16
+
+
+@pytest.mark.slow
 async def test_attached_nodes_are_used_and_left_running(site, monkeypatch):
     with Rig(site.folder / "rig", PROBE, nodes=2, servers_per_node=1) as rig:
         site.spec(provider="attach", addresses=rig.node_urls)

@@ -41,6 +41,7 @@ async def test_hostile_text_stays_text_and_the_token_stays_out_of_urls(tmp_path,
         await page.send("Page.navigate", url=f"{rig.url}/dashboard#token={token}")
         await page.wait_for_text("#rollouts tr:nth-child(2)", f"{HOSTILE} 0.5")
         await page.wait_for_text("#rollouts tr:first-child", failed.id)
+        await page.wait_for_text("#rollouts tr:first-child td:nth-child(8)", " MiB")
         await page.wait_for_text("#failing", "1 failed in the reward")
         await page.evaluate("document.querySelector('#rollouts button').click()")
         for place in ("li:first-child pre:last-child", "li:last-child b", "> pre:first-of-type", "> pre:last-of-type"):
