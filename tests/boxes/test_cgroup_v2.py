@@ -22,3 +22,5 @@ def test_no_neighbour_changes_a_score():
     assert done.returncode == 0, done.stdout + done.stderr
     figures = json.loads(done.stdout)
     assert (figures["cgroups"], figures["same"]) == ("v2", 12)
+    assert "5.0" in figures["scores alone"] and len(figures["greedy"]) == 10, figures
+    assert any(ending.startswith("LimitExceeded") for endings in figures["greedy"].values() for ending in endings)

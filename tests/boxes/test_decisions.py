@@ -98,6 +98,12 @@ def test_a_loopback_port_is_judged_by_its_owner(command, allowed):
     assert Rules(frozenset([6379])).allows_loopback(6379, [Owner(command, 5)])
 
 
+def test_a_service_is_as_old_as_its_oldest_process_besides_init():
+    rules, old, new = Rules(services_since=6), Owner("nginx", 5), Owner("nginx", 7)
+    assert not rules.allows_loopback(80, [old, new]) and not rules.allows_loopback(80, [])
+    assert rules.allows_loopback(80, [Owner("/sbin/init", 0, is_init=True), new])
+
+
 @seeded
 @given(st.sampled_from(["memory", "threads", "disk", "files"]), st.integers(0, 1000), st.lists(st.integers(0, 1000)))
 def test_only_the_largest_holder_is_blamed_and_only_on_a_node_that_is_short(resource, free, holdings):

@@ -49,6 +49,8 @@ async def test_a_forks_processes_are_safe_from_its_origin_and_its_siblings(tmp_p
             job = await sh(ann, "echo private > anns; tail -f /dev/null >/dev/null 2>&1 & echo $!")
             each_tail = "for pid in $(grep -lx tail /proc/[0-9]*/comm | cut -d/ -f3); do {}; done"
             for other in (origin, bob):
-                assert "private" not in await sh(other, each_tail.format("cat /proc/$pid/cwd/anns; kill -9 $pid"))
+                said = await sh(other, each_tail.format("cat /proc/$pid/cwd/anns; kill -9 $pid"))
+                sees_it = other is origin or depth > 0
+                assert "private" not in said and ("not permitted" in said) == sees_it, said
             assert "sleeping" in await sh(ann, f"grep State /proc/{job}/status")
             assert await sh(ann, f"kill {job} && echo killed") == "killed"

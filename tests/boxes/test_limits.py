@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 
 import psutil
@@ -19,6 +20,8 @@ from support import eventually, until
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="cgroups need Linux")]
 MB = 2**20
 HOLD = "kept = bytearray(b'x') * {} * 2**20"
+FILL = "import time; [time.sleep(0.02) or open(f'{{n}}', 'wb').write(bytes(2**20)) for n in range({})]"
+THREADS = "import threading, time; [threading.Thread(target=time.sleep, args=[250]).start() for _ in range({})]"
 LIMITS = {"memory": "500MB", "processes": 150, "workspace": "70MB"}
 
 
@@ -57,6 +60,15 @@ async def ended(rollout, request=None):
     return caught.value
 
 
+@contextlib.contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
 async def test_the_node_says_which_cgroups_it_has(machine, rig):
     async with rig.connect() as fleet:
         node = (await fleet.status())["nodes"][0]
@@ -80,12 +92,19 @@ async def test_a_child_that_meets_a_limit_is_its_rollouts_fault_and_no_result(ri
         assert await sh(modest, "echo fine") == "fine"
 
 
-async def test_threads_are_not_processes_but_cannot_be_without_number(rig):
-    start = "import threading, time; [threading.Thread(target=time.sleep, args=[250]).start() for _ in range({})]"
+async def test_threads_that_the_node_cannot_give_are_not_taken_for_too_many_processes(rig):
     async with rig.connect() as fleet, fleet.rollout() as rollout:
-        await python(rollout, start.format(160))
-        fault = await ended(rollout, rollout.call("python", {"code": start.format(5000)}))
-        assert (type(fault), fault.reason) == (LimitExceeded, "processes")
+        await python(rollout, THREADS.format(160))
+        fault = await ended(rollout, rollout.call("python", {"code": THREADS.format(5000)}))
+        assert fault.reason in ("processes", "overloaded") and "its limit" not in fault.message
+
+
+async def test_threads_have_a_cap_of_their_own(machine, tmp_path):
+    with Rig(tmp_path, PROBE, servers_per_node=1, limits={"processes": 5}) as rig:
+        async with rig.connect() as fleet, fleet.rollout() as rollout:
+            await python(rollout, THREADS.format(1000))
+            fault = await ended(rollout, rollout.call("python", {"code": THREADS.format(100)}))
+    assert (type(fault), fault.reason) == (LimitExceeded, "processes") and "its limit" in fault.message
 
 
 async def test_what_forks_keep_of_their_origins_memory_does_not_count_against_it(rig):
@@ -96,6 +115,14 @@ async def test_what_forks_keep_of_their_origins_memory_does_not_count_against_it
             await python(origin, "kept[::4096] = bytes(len(kept) // 4096)")
         await twins.aclose()
         assert (await ended(origin, python(origin, "more = bytearray(b'x') * 400 * 2**20"))).reason == "memory"
+
+
+async def test_an_origin_that_took_more_while_it_had_twins_is_ended_when_they_go(rig):
+    async with rig.connect() as fleet, fleet.rollout() as origin:
+        await python(origin, HOLD.format(200))
+        async with origin.fork():
+            await python(origin, "more = bytearray(b'x') * 350 * 2**20")
+        assert (await ended(origin)).reason == "memory"
 
 
 @pytest.mark.parametrize("file", ["tempfile.TemporaryFile()", "open(os.memfd_create('x'), 'wb')"])
@@ -115,11 +142,7 @@ async def test_files_with_no_name_count_as_disk(rig, file):
             "import os, time; [time.sleep(0.02) or os.system('sleep 250 &') for _ in range({})]",
             (145, 130),
         ),
-        (
-            "workspace",
-            "import time; [time.sleep(0.02) or open(f'{{n}}', 'wb').write(bytes(2**20)) for n in range({})]",
-            (60, 35),
-        ),
+        ("workspace", FILL, (60, 35)),
     ],
     ids=["memory", "processes", "disk"],
 )
@@ -153,6 +176,37 @@ async def test_a_disk_that_another_program_filled_is_a_fault_for_whoever_meets_i
             assert (type(fault), fault.reason) == (RolloutLost, "overloaded")
         async with fleet.rollout() as rollout:
             assert await sh(rollout, "echo fine > file; cat file") == "fine"
+
+
+async def test_a_job_that_met_a_full_disk_and_ended_is_a_fault_of_its_idle_rollout(rig, disk):
+    job = "(until [ -e go ]; do sleep 0.1; done; head -c 99999 /dev/zero > file; rm go) >/dev/null 2>&1 &"
+    async with rig.connect() as fleet, fleet.rollout() as idle, fleet.rollout() as other:
+        await sh(idle, f"touch mine; {job}")
+        (workspace,) = (mark.parent for mark in disk[0].path.glob("envfleet-work/boxes/*/workspace/mine"))
+        with frozen(rig.nodes[0]):
+            disk[0].fill()
+            (workspace / "go").touch()
+            until(lambda: not (workspace / "go").exists())
+        try:
+            await ended(other, sh(other, "true"))
+        finally:
+            disk[0].free()
+        assert (await ended(idle, sh(idle, "cat file"))).reason == "overloaded"
+
+
+async def test_cached_uploads_go_before_any_rollout_does(rig, disk, tmp_path):
+    def cached():
+        return any(file.stat().st_size == 20 * MB for file in disk[0].path.glob("envfleet-work/*/*") if file.is_file())
+
+    (tmp_path / "big").write_bytes(os.urandom(20 * MB))
+    async with rig.connect() as fleet:
+        async with fleet.rollout() as uploader:
+            await uploader.upload(tmp_path / "big", "big")
+            await eventually(cached)
+        async with fleet.rollout() as most, fleet.rollout() as less:
+            await python(most, FILL.format(50))
+            await python(less, FILL.format(25))
+            assert [await sh(each, "ls | wc -l") for each in (most, less)] == ["50", "25"] and not cached()
 
 
 async def test_the_cpu_is_shared_by_rollout_and_not_by_thread_and_waiting_shows(rig):
@@ -208,7 +262,7 @@ async def test_a_killed_agent_leaves_no_process_and_no_cgroup(machine, tmp_path,
 async def test_without_cgroups_the_node_says_so_and_still_keeps_limits(tmp_path):
     if os.geteuid():
         pytest.skip("needs root")
-    rig = Rig(tmp_path, PROBE, servers_per_node=1, limits={"memory": "100MB"})
+    rig = Rig(tmp_path, PROBE, servers_per_node=1, limits={"memory": "100MB", "processes": 5})
     rig.prefix = ["unshare", "-m", "sh", "-c", 'umount -l /sys/fs/cgroup && exec "$@"', "sh"]
     with rig:
         async with rig.connect() as fleet:
@@ -217,3 +271,6 @@ async def test_without_cgroups_the_node_says_so_and_still_keeps_limits(tmp_path)
             async with fleet.rollout() as rollout:
                 fault = await ended(rollout, python(rollout, f"import time; {HOLD.format(150)}; time.sleep(250)"))
             assert (type(fault), fault.reason) == (LimitExceeded, "memory")
+            async with fleet.rollout() as rollout:
+                fault = await ended(rollout, python(rollout, f"{THREADS.format(1100)}; time.sleep(250)"))
+            assert (type(fault), fault.reason) == (LimitExceeded, "processes")

@@ -113,10 +113,22 @@ async def test_datagrams_stay_in_their_box(rig):
     early = "import socket; out = socket.socket(type=socket.SOCK_DGRAM); out.sendto(b'', ('127.0.0.1', 8000))"
     bind = "own = socket.socket(type=socket.SOCK_DGRAM); own.bind(('127.0.0.1', 8000))"
     send = "out.sendto({!r}, ('127.0.0.1', 8000)); result = (own.recv(9) or own.recv(9)).decode()"
-    async with rig.connect() as fleet, fleet.rollout() as ann, fleet.rollout() as bob:
-        for code in (early, bind):
-            await python(ann, code), await python(bob, code)
-        assert [await python(ann, send.format(b"ann")), await python(bob, send.format(b"bob"))] == ["ann", "bob"]
+    with socket.socket(type=socket.SOCK_DGRAM) as nodes:  # It takes the early ones, and must get no later one.
+        nodes.bind(("127.0.0.1", 8000))
+        async with rig.connect() as fleet, fleet.rollout() as ann, fleet.rollout() as bob:
+            for code in (early, bind):
+                await python(ann, code), await python(bob, code)
+            assert [await python(ann, send.format(b"ann")), await python(bob, send.format(b"bob"))] == ["ann", "bob"]
+
+
+async def test_datagrams_reach_a_service_that_took_localhost_as_ipv6(rig):
+    send = "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'hi', ('127.0.0.1', {}))"
+    with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as service:
+        service.bind(("::1", 0))
+        service.settimeout(60)
+        async with rig.connect() as fleet, fleet.rollout() as rollout:
+            await python(rollout, send.format(service.getsockname()[1]))
+            assert service.recv(9) == b"hi"
 
 
 @pytest.mark.slow

@@ -174,12 +174,12 @@ class Steering:
     def _answer(self, serial: int, error: str = "") -> None:
         self.record.answers = [*self.record.answers, CommandAnswer(serial, error)][-MAX_ANSWERS:]
 
+    def _is_reloading(self, node: NodeRecord) -> bool:
+        return self._not_before[node.id].get(events.Reload) == math.inf
+
     def _finish_update(self) -> None:
         record = self.record
-        stale = (
-            node.revision != record.revision or self._not_before[node.id].get(events.Reload) == math.inf
-            for node in record.within(*STAYING)
-        )
+        stale = (node.revision != record.revision or self._is_reloading(node) for node in record.within(*STAYING))
         if record.updating and not any(stale):
             self._answer(record.updating, record.update_error)
             record.updating, record.previous = 0, None
@@ -228,7 +228,7 @@ class Steering:
             self._lose(node, LaunchError(f"Node {node.id} was still building after {START_LIMIT / 60:g} minutes."), now)
         elif node.phase == "starting":
             node.stage = status.progress or "building the environment"
-        elif status.progress and self._not_before[node.id].get(events.Reload) == math.inf:
+        elif status.progress and self._is_reloading(node):
             node.stage = status.progress
 
     def _lose(self, node: NodeRecord, error: FleetError, now: float) -> None:

@@ -34,7 +34,7 @@ class Sandbox:
         """
         self.own_network = config["own_network"]
         self.nesting = 0  # How many copies lie between a server that was started and this process.
-        self.sees_other_rollouts = False  # Whether it has come to, since `protect_other_rollouts`.
+        self.must_protect_others = False  # A fork has put twins in its view, and it can still signal them.
         self._privileged = os.geteuid() == 0
         self._in_tmp = [path for path in config["readable"] if path.startswith("/tmp/") and os.path.exists(path)]
         version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
@@ -162,7 +162,7 @@ class Sandbox:
 
         It needs Linux 6.12, and works 16 times in a line of forks, so it waits until the rollout plays on.
         """
-        self.sees_other_rollouts = False
+        self.must_protect_others = False
         with contextlib.suppress(OSError):
             linux.keep_to_own_processes()
 

@@ -108,7 +108,7 @@ class _Dispatcher:
 
     def _schedule(self, message: contract.Numbered) -> None:
         request = message["request"]
-        if self._sandbox and self._sandbox.sees_other_rollouts and request["method"] not in ("copy", "hello"):
+        if self._sandbox and self._sandbox.must_protect_others and request["method"] not in ("copy", "hello"):
             self._sandbox.protect_other_rollouts()
         if self._shared is None or not self._guard.on:
             self._set_guard(request)

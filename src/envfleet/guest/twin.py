@@ -50,7 +50,7 @@ def copy(side: int, sandbox: Sandbox | None, ours: set[int], old: str, new: str,
             _check_paths(old, roots)
         is_twin = _split(sandbox, _Given(*given), files, old, new)
         if sandbox is not None:
-            sandbox.sees_other_rollouts = not is_twin or sandbox.nesting > MAX_NESTING
+            sandbox.must_protect_others = not is_twin or sandbox.nesting > MAX_NESTING
         if is_twin:
             kept, given = given[:4], given[4:]  # What is left in `given` is closed below.
             return kept

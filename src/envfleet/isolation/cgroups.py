@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import fcntl
 import itertools
 import os
@@ -20,6 +21,7 @@ EMPTYING_TIMEOUT = 10
 _PREFIX = "envfleet-"
 _DEFAULT_WEIGHT = {"v1": ("cpu.shares", 1024), "v2": ("cpu.weight", 100)}
 _MAX_WEIGHTS = 100
+_NEARLY = 0.95  # A box that was refused something with this much of its limit in use had met that limit.
 # Once its input ends, this empties and removes the groups that it is given. So that is done even for a killed agent.
 _REMOVE = """read _
 for try in $(seq 100); do
@@ -41,7 +43,10 @@ class Caps(NamedTuple):
 
 
 class Strike(NamedTuple):
-    """What a box was refused, and whether its own limit was the cause. If not, its node had run out."""
+    """What a box was refused or has too much of, and whether its own limit is the cause. If not, its node had run out.
+
+    `threads` stands for process ids, which processes and threads both take.
+    """
 
     resource: Literal["memory", "threads", "connections"]
     own_limit: bool
@@ -52,7 +57,7 @@ class Cgroup:
 
     def __init__(self, owner: "Cgroups", name: str, caps: Caps) -> None:
         self.name, self.caps = name, caps
-        self._memory_limit = caps.memory
+        self._memory_limit, self._over_memory_limit = caps.memory, False
         self.reusable = owner.version == "v1"  # In version 2 the peak cannot be reset on most kernels in use.
         self._version = owner.version
         self._folders = {controller: f"{top}/{name}" for controller, top in owner.tops.items()}
@@ -67,18 +72,23 @@ class Cgroup:
 
     def strike(self) -> Strike | None:
         """Whether it was ever refused memory or a process id, or has too many processes now. This is quick."""
+        if self._over_memory_limit:
+            return Strike("memory", own_limit=True)
         memory_events, pids_events = os.pread(self._counters[0], 256, 0), os.pread(self._counters[1], 64, 0)
         if b"oom_kill 0\n" not in memory_events:
             if self._version == "v2":
                 return Strike("memory", field(memory_events.decode(), "oom") > 0)
-            return Strike("memory", self.peak_memory() + self._left_over >= self._memory_limit * 0.95)
+            return Strike("memory", self.peak_memory() + self._left_over >= self._memory_limit * _NEARLY)
         if not pids_events.startswith(b"max 0\n"):
-            peak = number(f"{self._pids}/pids.peak")
-            return Strike("threads", peak is None or peak > self.caps.processes)
-        may_have_too_many = int(os.pread(self._counters[2], 64, 0)) > self.caps.processes
-        if may_have_too_many and len(read(f"{self._pids}/cgroup.procs").split()) > self.caps.processes:
+            most = max(number(f"{self._pids}/pids.peak") or 0, self.threads())
+            return Strike("threads", most >= self.caps.threads * _NEARLY or self.has_more_than(self.caps.processes))
+        if self.has_more_than(self.caps.processes):
             return Strike("threads", own_limit=True)
         return None
+
+    def has_more_than(self, processes: int) -> bool:
+        """Whether it holds more than this many processes now. This is quick."""
+        return self.threads() > processes and len(read(f"{self._pids}/cgroup.procs").split()) > processes
 
     def add_to_memory_limit(self, size: int) -> None:
         """Raise its limit by this many bytes, or lower it. It is never used for another box after that."""
@@ -87,8 +97,10 @@ class Cgroup:
         # In version 1 the limit with swap must never be the lower of the two.
         names = ["limit_in_bytes", "memsw.limit_in_bytes"] if self._version == "v1" else ["max"]
         for name in reversed(names) if size > 0 else names:
-            with contextlib.suppress(OSError):
+            try:
                 _write(f"{self._memory}/memory.{name}", self._memory_limit)
+            except OSError as error:  # Version 1 refuses a limit below what is held, where version 2 kills.
+                self._over_memory_limit |= error.errno == errno.EBUSY
 
     def memory(self) -> int:
         """The bytes that it holds now, without cached files."""
@@ -101,7 +113,7 @@ class Cgroup:
 
     def threads(self) -> int:
         """How many process ids it holds now."""
-        return number(f"{self._pids}/pids.current") or 0
+        return int(os.pread(self._counters[2], 64, 0))
 
     def cpu_seconds(self) -> float:
         """The CPU time of all its processes so far."""

@@ -34,6 +34,7 @@ class Blobs:
         self._kept: OrderedDict[str, tuple[Path, int]] = OrderedDict()  # With each one's size.
         self._outlines: Counter[str] = Counter()
         self._total = 0
+        self.leaving = 0  # The bytes that were dropped, and are still being removed.
         self._coming: dict[str, tuple[asyncio.Event, asyncio.TimerHandle]] = {}
 
     def may_have(self, outline: str, size: int) -> bool:
@@ -92,7 +93,7 @@ class Blobs:
     def give_way(self, size: int = 0) -> None:
         """Drop the least recently used, as far as the disk is low or will be with `size` more bytes on it."""
         if self._kept:
-            goal = self._total + self.room() - size
+            goal = self._total + self.room() + self.leaving - size
             while self._kept and self._total > goal:
                 self._drop(next(iter(self._kept)))
 
@@ -103,7 +104,12 @@ class Blobs:
         self._outlines[outline] -= 1
         if not self._outlines[outline]:
             del self._outlines[outline]
-        asyncio.get_running_loop().run_in_executor(None, _unlink, path)
+
+        def removed(_: object) -> None:
+            self.leaving -= size
+
+        self.leaving += size
+        asyncio.get_running_loop().run_in_executor(None, _unlink, path).add_done_callback(removed)
 
 
 def _unlink(path: Path) -> None:

@@ -47,9 +47,10 @@ class Files:
             await draft.put(path, request.executable)
         return messages.Done()
 
-    def give_way(self) -> None:
-        """Drop cached content, as far as the disk is low."""
+    def give_way(self) -> int:
+        """Drop cached content, as far as the disk is low, and give the bytes that are still being removed."""
         self._blobs.give_way()
+        return self._blobs.leaving
 
     async def place(self, rollout: Rollout, request: messages.Place) -> bool:
         """Put content in a workspace from the cache, and say whether the cache had it.

@@ -58,7 +58,7 @@ class LimitChecker:
                 continue
             self._unnamed[pooled], caps = usage.unnamed, pool.runtime.allowance.caps
             waiting.append(self._part_spent_waiting(pooled))
-            if usage.memory > caps.memory:
+            if usage.memory > caps.memory and pool.runtime.sandbox.cgroups == "none":
                 pool.discard(pooled, limit_faults.over_limit("memory", pool.spec.limits))
             elif usage.processes > caps.processes or usage.threads > caps.threads:
                 pool.discard(pooled, limit_faults.over_limit("threads", pool.spec.limits))

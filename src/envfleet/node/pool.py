@@ -32,6 +32,7 @@ class PooledServer:
         self.starting: asyncio.Task[None] | None = None
         self.removal: asyncio.Task[None] | None = None
         self.suspect = False  # Its node ran out of something while it worked, so nothing more that it says is believed.
+        self.left_jobs = False  # At its last reply. They may be at work while it seems idle.
 
     @property
     def alive(self) -> bool:
@@ -92,7 +93,7 @@ class Pool:
     def room(self) -> int | None:
         """How many more rollouts it can take, or None if only the slots limit that."""
         if self.runtime.build.services_replaced():
-            self._wait_for_services()
+            self._wait_for_services()  # It is only by being asked that a pool learns of this.
             return 0
         if self._backoff is None:
             return None
@@ -116,6 +117,7 @@ class Pool:
         def is_believed() -> bool:
             if pooled.rollouts and pooled.removal is None and not self.discard_if_struck(pooled):
                 self._check_node()
+                pooled.left_jobs = pooled.server.box.has_jobs()
             return pooled.removal is None and not pooled.suspect
 
         pooled.server.on_death = lambda error: self.discard(pooled, self._strike(pooled) or error)
@@ -207,7 +209,10 @@ class Pool:
         self._fill()
 
     def _wait_for_services(self) -> None:
-        """A failed update on another node starts them again, unannounced. Servers may hold connections to them."""
+        """Drop the idle servers, which may hold connections to the old services, and look again soon.
+
+        A failed update on another node starts the services again, unannounced.
+        """
         self._backoff = self._backoff or asyncio.get_running_loop().call_later(_SERVICES_RECHECK, self._resume)
         for pooled in [pooled for pooled in self._available if not pooled.rollouts]:
             self._available.remove(pooled)

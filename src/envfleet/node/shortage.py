@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from envfleet.isolation.machine import Machine, Resource, Supply
 from envfleet.node import limit_faults
@@ -46,13 +47,14 @@ def safe_pause(supplies: Mapping[Resource, Supply]) -> float:
 class Shortages:
     """Watches the node's supplies while it has rollouts. `changed` is called when `low` has.
 
-    `free_disk` is called while the disk is low, to remove what the node can do without.
+    `free_disk` is called while the disk is low, to remove what the node can do without. It gives the bytes that are
+    still being removed.
     """
 
     def __init__(self, machine: Machine, pools: Callable[[], Iterable[Pool]], changed: Callable[[], None]) -> None:
         self.low = False  # Whether any resource is within twice its reserve.
         self._machine, self._pools, self._changed = machine, pools, changed
-        self.free_disk: Callable[[], None] = lambda: None
+        self.free_disk: Callable[[], int] = lambda: 0
         self._ran_out: Resource | None = None
         self._suspects: dict[PooledServer, tuple[Pool, Resource]] = {}
         self._wake = asyncio.Event()
@@ -68,7 +70,7 @@ class Shortages:
         if (resource := self._machine.exhausted()) is not None:
             self._ran_out = resource
             for pool, pooled in in_use(self._pools()):
-                if pooled.server.busy:
+                if pooled.server.busy or pooled.left_jobs:
                     pooled.suspect = True
                     self._suspects[pooled] = pool, resource
             self._wake.set()
@@ -81,7 +83,7 @@ class Shortages:
             supplies, ran_out, self._ran_out = self._machine.supplies(), self._ran_out, None
             low = [name for name, each in supplies.items() if each.free < 2 * reserve(name, each)]
             if "disk" in low:
-                self.free_disk()
+                supplies["disk"] = replace(supplies["disk"], free=supplies["disk"].free + self.free_disk())
             if bool(low) != self.low:
                 self.low = bool(low)
                 self._changed()
@@ -103,7 +105,7 @@ class Shortages:
     async def _relieve(self, short: list[Resource], ran_out: Resource | None) -> list[asyncio.Task[None]]:
         """End the largest holder of each resource that is short, and give the tasks that remove those.
 
-        If something `ran_out`, idle rollouts with background jobs are ended too, since a job may have met that.
+        If something `ran_out`, rollouts with jobs are ended too. Without cgroups, only measuring finds those.
         """
         servers = in_use(self._pools())
         usages = await asyncio.gather(*(pooled.server.box.usage() for _, pooled in servers))
@@ -112,8 +114,13 @@ class Shortages:
             holdings = await _holdings(resource, servers, usages)
             if (index := to_blame(resource, self._machine.supplies()[resource], holdings)) is not None:
                 pool, pooled = servers[index]
-                if pooled.removal is None and not pool.discard_if_struck(pooled):
-                    pool.discard(pooled, limit_faults.held_the_most(resource, holdings[index]))
+                if pooled.removal is None:
+                    self.check()  # Once it is gone, nothing will show that the rest of the reserve went meanwhile.
+                    strike = pooled.server.box.strike()
+                    if strike is not None and strike.own_limit:
+                        pool.discard_if_struck(pooled)
+                    else:
+                        pool.discard(pooled, limit_faults.held_the_most(resource, holdings[index]))
                 removals.append(pooled.remove())
         for (pool, pooled), usage in zip(servers, usages, strict=True):
             has_jobs = usage.processes > len(pooled.server.processes)

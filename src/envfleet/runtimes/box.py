@@ -63,5 +63,9 @@ class Box(ABC):
         """What it has ever been refused, if anything. This is asked before each reply is believed, so it is quick."""
 
     @abstractmethod
+    def has_jobs(self) -> bool:
+        """Whether it is known to hold processes besides its programs. This is as quick as `strike`."""
+
+    @abstractmethod
     async def kill(self) -> None:
         """End all that runs in it, and remove it with its files. It may be at any point of starting."""

@@ -98,9 +98,7 @@ class ForkedBox(Box):
         exact_above = None if self._cgroup else self._allowance.caps.memory // len(self._fork_servers)
         trees = [each for process in list(self._processes) if (each := await process.measure(exact_above))]
         return Usage(
-            memory=min(self._cgroup.memory(), self._allowance.caps.memory)
-            if self._cgroup
-            else sum(each["memory"] for each in trees),
+            memory=self._cgroup.memory() if self._cgroup else sum(each["memory"] for each in trees),
             processes=sum(each["processes"] for each in trees),
             threads=self._cgroup.threads() if self._cgroup else sum(each["threads"] for each in trees),
             unnamed=sum(each["unnamed"] for each in trees),
@@ -120,6 +118,9 @@ class ForkedBox(Box):
         if self._network is not None and self._network.trouble is not None:
             return Strike("connections", own_limit=False)
         return self._cgroup.strike() if self._cgroup else None
+
+    def has_jobs(self) -> bool:
+        return self._cgroup is not None and self._cgroup.has_more_than(len(self._processes))
 
     async def kill(self) -> None:
         self._killed = True

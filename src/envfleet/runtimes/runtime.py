@@ -158,7 +158,8 @@ class Runtime:
             "stage": str(self._directory / "stage"),
             "boxes": str(self._directory / "boxes"),
             "own_network": self._networks is not None,
-            "max_threads": 0 if self._machine.cgroups else self.allowance.caps.threads,
+            # Above the limit, so that polling finds a rollout to be past that before the kernel refuses it anything.
+            "max_threads": 0 if self._machine.cgroups else min(2 * self.allowance.caps.threads, 2**22),
         }
 
     async def _try_isolation(self) -> None:
@@ -201,7 +202,7 @@ class Runtime:
             self.sandbox.own_network, self.sandbox.network = True, bool(spec.network)
 
     def _note_refusal(self, port: int) -> None:
-        note = f"A rollout was kept from port {port} of its node. If it should reach that, add it to `node_ports`."
+        note = f"A rollout was kept from port {port} of its node or cluster. To allow that, add it to `node_ports`."
         if note not in self.notes and len(self.notes) < _MAX_NOTES:
             _log.warning("%s", note)
             self.notes.append(note)

@@ -8,7 +8,8 @@ import re
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import psutil
 
@@ -22,6 +23,7 @@ _RAY_PORTS = frozenset([6380, 10001, 52365])
 # Where a Ray worker takes tasks: in the range of `ray start`, or at a port that the kernel picks.
 _WORKER_PORTS = (range(10002, 20000), range(32768, 61000))
 _MAX_KNOWN_LISTENERS = 4096
+_SEARCH_AGAIN_SECONDS = 2
 # Azure's and Alibaba's metadata services, which are not link-local.
 _METADATA = frozenset(["168.63.129.16", "100.100.100.200"])
 _INFRASTRUCTURE = re.compile(
@@ -36,6 +38,7 @@ class Owner:
 
     command: str
     started: float
+    is_init: bool = False  # systemd holds sockets for services, old and new alike.
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,11 @@ class Rules:
         if may_take_tasks and any(owner.command.startswith("ray::") for owner in owners):
             return False
         if self.services_since is not None:
-            return any(owner.started >= self.services_since for owner in owners)
-        return bool(owners) or not self.cluster_ports or not (port in self.cluster_ports or may_take_tasks)
+            starts = [owner.started for owner in owners if not owner.is_init]
+            return bool(starts) and min(starts) >= self.services_since
+        if self.cluster_ports and not owners:  # Another user's process, which may be Ray's.
+            return port not in self.cluster_ports and not may_take_tasks
+        return True
 
     def allows_address(self, host: str, port: int, is_the_node: bool) -> bool:
         """Whether a box may reach this port of an address that is not loopback."""
@@ -85,7 +91,7 @@ class Rules:
 class Access:
     """Applies `Rules` to what this machine has at the moment of each connection.
 
-    `on_refusal` is given each port of the node on which something listens, and from which a box is kept.
+    `on_refusal` is given each port from which a box is kept, and which `node_ports` would open.
     """
 
     def __init__(self, rules: Rules, on_refusal: Callable[[int], None]) -> None:
@@ -93,6 +99,7 @@ class Access:
         self._sockets = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, netlink.SOCK_DIAG)
         self._owners: dict[int, asyncio.Future[list[Owner]]] = {}  # By a listener's inode.
         self._searcher = ThreadPoolExecutor(1)  # Its own, so that no connection waits behind work on files.
+        self._searcher.submit(int)  # This starts the thread, which a node that is short of process ids could not.
 
     async def destinations(self, protocol: int, host: str, port: int) -> list[str]:
         """The addresses to try in turn for what a box asked for. There are none if the box may not reach it."""
@@ -102,17 +109,21 @@ class Access:
             is_the_node = any(each.address == host for device in psutil.net_if_addrs().values() for each in device)
             if self.rules.allows_address(host, port, is_the_node):
                 return [host]
-            if is_the_node and self.listeners(protocol, port):
+            if_named = replace(self.rules, node_ports=frozenset([port]))
+            if if_named.allows_address(host, port, is_the_node) and (not is_the_node or self.listeners(protocol, port)):
                 self._on_refusal(port)
             return []
         if not (listeners := self.listeners(protocol, port)):
-            return []
+            return [host] if port in self.rules.node_ports else []  # The firewall may forward it, as for Docker.
         owners = [owner for listener in listeners for owner in await self._owners_of(listener.inode)]
         if not self.rules.allows_loopback(port, owners):
             self._on_refusal(port)
             return []
         # A box's `localhost` comes here as IPv4, and a service may have taken that name as IPv6.
-        return [host, "::1"] if any(listener.address in ("::", "::1") for listener in listeners) else [host]
+        addresses = {listener.address for listener in listeners}
+        if addresses == {"::1"}:
+            return ["::1"]
+        return [host, "::1"] if addresses & {"::", "::1"} else [host]
 
     def listeners(self, protocol: int, port: int) -> list[netlink.Listener]:
         """The node's sockets that wait on this port."""
@@ -128,11 +139,15 @@ class Access:
             if len(self._owners) >= _MAX_KNOWN_LISTENERS:
                 self._owners.clear()
             self._owners[inode] = asyncio.get_running_loop().run_in_executor(self._searcher, _owners, inode)
-        try:
-            return await asyncio.shield(self._owners[inode])
-        except OSError:
+            self._owners[inode].add_done_callback(partial(self._forget_if_none, inode))
+        return await asyncio.shield(self._owners[inode])
+
+    def _forget_if_none(self, inode: int, search: "asyncio.Future[list[Owner]]") -> None:
+        """A search can fail, or miss a daemon that forks meanwhile."""
+        if search.cancelled() or search.exception() is not None:
             self._owners.pop(inode, None)
-            raise
+        elif not search.result():
+            search.get_loop().call_later(_SEARCH_AGAIN_SECONDS, self._owners.pop, inode, None)
 
 
 def rules_here(node_ports: list[int], services_since: float | None) -> Rules:
@@ -169,10 +184,10 @@ def resolvers() -> list[str]:
 def _owners(inode: int) -> list[Owner]:
     owners = []
     for pid in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError, psutil.Error):
             if _holds(pid, f"socket:[{inode}]"):
                 process = psutil.Process(pid)
-                owners.append(Owner(" ".join(process.cmdline()[:5]), process.create_time()))
+                owners.append(Owner(" ".join(process.cmdline()[:5]), process.create_time(), is_init=pid == 1))
     return owners
 
 

@@ -197,23 +197,12 @@ class Gateway:
 
     async def _connect(self, ends: Ends, sockets: contextlib.ExitStack) -> socket.socket | None:
         """A socket of the node's, connected to what the box asked for. None if that is forbidden or fails."""
-        host = ""
         try:
             for host in await self._access.destinations(ends.protocol, ends.target, ends.target_port):
-                family = socket.AF_INET6 if ":" in host else socket.AF_INET
-                kind = socket.SOCK_DGRAM if ends.protocol == UDP else socket.SOCK_STREAM
-                outer = sockets.enter_context(socket.socket(family, kind))
-                outer.setblocking(False)
-                if ends.protocol == UDP:  # An event loop would take "no port is free" for "not yet".
-                    outer.connect((host, ends.target_port))
-                    return outer
-                with contextlib.suppress(ConnectionRefusedError):
-                    async with asyncio.timeout(CONNECT_TIMEOUT):
-                        await self._loop.sock_connect(outer, (host, ends.target_port))
+                if (outer := await _dial(ends.protocol, host, ends.target_port, sockets)) is not None:
                     return outer
         except OSError as error:
-            lacks_ipv6 = ":" in host and error.errno == errno.EADDRNOTAVAIL
-            if error.errno in _NODE_IS_SHORT and not lacks_ipv6:
+            if error.errno in _NODE_IS_SHORT:
                 self.trouble = error
         return None
 
@@ -255,6 +244,25 @@ class Gateway:
     def _forget_flow(self, ends: Ends, queue: "asyncio.Queue[bytes]") -> None:
         if ends in self._flows and self._flows[ends].packets is queue:  # A newer flow may have the same ends.
             del self._flows[ends]
+
+
+async def _dial(protocol: int, host: str, port: int, sockets: contextlib.ExitStack) -> socket.socket | None:
+    """A connected socket, or None if nothing listens at this address."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    outer = sockets.enter_context(socket.socket(family, socket.SOCK_DGRAM if protocol == UDP else socket.SOCK_STREAM))
+    outer.setblocking(False)
+    try:
+        if protocol == UDP:  # An event loop would take "no port is free" for "not yet".
+            outer.connect((host, port))
+        else:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                await asyncio.get_running_loop().sock_connect(outer, (host, port))
+    except OSError as error:
+        lacks_ipv6 = family == socket.AF_INET6 and error.errno == errno.EADDRNOTAVAIL
+        if lacks_ipv6 or isinstance(error, ConnectionRefusedError):
+            return None
+        raise
+    return outer
 
 
 async def _join(inner: socket.socket, outer: socket.socket) -> None:
