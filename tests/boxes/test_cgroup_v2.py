@@ -7,7 +7,7 @@ import pytest
 
 import virtual_machine
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.emulated, pytest.mark.timeout(1500)]
 
 
 def test_limits_hold():
@@ -17,10 +17,12 @@ def test_limits_hold():
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.manual
 def test_no_neighbour_changes_a_score():
     done = virtual_machine.run([sys.executable, "tests/bench/neighbours.py", 12, 120], 1200)
     assert done.returncode == 0, done.stdout + done.stderr
     figures = json.loads(done.stdout)
+    print(figures)
     assert (figures["cgroups"], figures["same"]) == ("v2", 12)
     assert "5.0" in figures["scores alone"] and len(figures["greedy"]) == 10, figures
     assert any(ending.startswith("LimitExceeded") for endings in figures["greedy"].values() for ending in endings)
