@@ -90,6 +90,7 @@ async def test_a_child_that_meets_a_limit_is_its_rollouts_fault_and_no_result(ri
             fault = await ended(rollout, sh(rollout, command))
             assert (type(fault), fault.reason) == (LimitExceeded, reason) and "its limit" in fault.message
         assert await sh(modest, "echo fine") == "fine"
+    assert resources_of(greedy).cpu_seconds > 0
 
 
 async def test_threads_that_the_node_cannot_give_are_not_taken_for_too_many_processes(rig):

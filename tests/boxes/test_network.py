@@ -109,6 +109,21 @@ async def test_a_rollouts_own_server_comes_before_the_nodes_and_is_not_left_to_t
                     assert await python(rollout, ASK) == "own"
 
 
+async def test_a_rollout_can_serve_on_port_80_but_not_in_place_of_dns_or_a_named_port(rig):
+    code = f"""
+import socket
+web, posing = socket.create_server(("", 80)), socket.create_server(("", {NAMED_PORT}))
+socket.create_connection(("localhost", 80)), web.accept()
+with socket.create_connection(("127.0.0.1", {NAMED_PORT}), timeout=60) as link:
+    link.sendall(b"echo")
+    result = link.recv(9).decode()
+"""
+    with serving(TcpServer(("127.0.0.1", NAMED_PORT), Echo)):
+        async with rig.connect() as fleet, fleet.rollout() as rollout:
+            assert await python(rollout, code) == "echo"
+            assert "Permission" in (await rollout.call("python", {"code": "socket.create_server(('', 53))"})).text
+
+
 async def test_datagrams_stay_in_their_box(rig):
     early = "import socket; out = socket.socket(type=socket.SOCK_DGRAM); out.sendto(b'', ('127.0.0.1', 8000))"
     bind = "own = socket.socket(type=socket.SOCK_DGRAM); own.bind(('127.0.0.1', 8000))"

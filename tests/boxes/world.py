@@ -36,7 +36,7 @@ class Names(socketserver.BaseRequestHandler):
 
 
 class TcpServer(socketserver.ThreadingTCPServer):
-    daemon_threads, request_queue_size = True, 1024
+    daemon_threads, allow_reuse_address, request_queue_size = True, True, 1024
 
 
 @contextlib.contextmanager

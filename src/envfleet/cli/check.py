@@ -6,6 +6,8 @@ import re
 import textwrap
 from argparse import ArgumentParser, Namespace
 
+from envfleet.cli.launching import progress
+from envfleet.cli.status import in_force
 from envfleet.cli.text import counted, harmless
 from envfleet.client import Fleet
 from envfleet.cost.fit import overcommitted
@@ -18,7 +20,7 @@ from envfleet.play.target import on_this_machine
 from envfleet.play.tasks import Task, read_tasks
 from envfleet.spec import Spec
 from envfleet.specfile import load_spec
-from envfleet.wire.status import Capacity
+from envfleet.wire.status import Capacity, SandboxStatus
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -41,15 +43,14 @@ def main(args: Namespace) -> None:
 
 
 async def _try(spec: Spec, task: Task | None) -> None:
-    async with launching(on_this_machine(spec)) as fleet:
+    async with launching(on_this_machine(spec), report=progress()) as fleet:
         names = [tool.name for tool in await fleet.tools()]
         print(harmless(f"ok  environment: {counted(len(names), 'tool')} ({', '.join(names)})"))
         node = (await fleet.status())["nodes"][0]
+        sandbox = SandboxStatus(**node["sandbox"])
         print(
-            "ok  sandbox" if node["sandbox"]["namespaces"] else f"--  sandbox: none here ({node['sandbox']['reason']})"
+            f"ok  sandbox: {in_force(sandbox)}" if sandbox.namespaces else f"--  sandbox: none here ({sandbox.reason})"
         )
-        for note in node["notes"]:
-            print(harmless(f"--  {note}"))
         for sentence in overcommitted(spec, _capacity(spec, Capacity(**node["capacity"]))):
             print(f"--  limits: {sentence}")
         await (_play(fleet, task) if task else _open(fleet))

@@ -77,7 +77,7 @@ def _describe(status: FleetStatus, rate: float | None) -> list[str]:
     usage = f"{status.busy} of {counted(status.slots, 'slot')} busy, {status.waiting} waiting"
     pace = "" if rate is None else f", {rate:,.1f} rollouts a second"
     rows: list[tuple[object, ...]] = [
-        (node.id, node.state, _bar(node), node.opened, _sandbox(node.sandbox), node.url) for node in status.nodes
+        (node.id, node.state, _bar(node), node.opened, in_force(node.sandbox), node.url) for node in status.nodes
     ]
     rows += [(node.id, node.stage, "", "", "", "") for node in status.launching or []]
     titles = ("NODE", "STATE", "BUSY", "ROLLOUTS", "SANDBOX", "ADDRESS")
@@ -109,7 +109,8 @@ def _bar(node: NodeStatus) -> str:
     return f"{'#' * filled}{'.' * (width - filled)} {node.busy}/{node.slots}".lstrip()
 
 
-def _sandbox(sandbox: SandboxStatus) -> str:
+def in_force(sandbox: SandboxStatus) -> str:
+    """What a node's boxes have, in a few words."""
     if sandbox.namespaces is None:
         return ""
     parts = ["namespaces" if sandbox.namespaces else "none"]

@@ -14,7 +14,7 @@ from envfleet import faults
 from envfleet.client import journal, transfer
 from envfleet.client.connection import Connection
 from envfleet.client.renewer import LeaseRenewer
-from envfleet.errors import FleetError, RolloutLost, WorkspaceError, copy_of, to_wire
+from envfleet.errors import FleetError, LimitExceeded, RolloutLost, WorkspaceError, copy_of, to_wire
 from envfleet.wire import ids, messages
 from envfleet.wire.messages import Reply
 from envfleet.wire.protocol import DONE, pack, read_reply, unpack
@@ -56,6 +56,7 @@ class Attempts:
         self._rebuilds = self._self_inflicted = 0
         self._recovery: asyncio.Task[None] | None = None
         self._ended_by: FleetError | None = None
+        self._closing: asyncio.Future[tuple[bool, bytes]] | None = None
         self._in_flight: set[asyncio.Future[tuple[bool, bytes]]] = set()
         self._turns, self._names = itertools.count(), itertools.count(1)
         self._waiting: dict[int, asyncio.Future[None]] = {}  # Requests that a recovery holds up, by turn.
@@ -140,8 +141,10 @@ class Attempts:
             self._recovery.cancel()
         self._ended_by = RolloutLost(f"Rollout {self.first_id} was closed.", reason="closed")
         self.journal.mark_incomplete("it was closed")
-        if self.rollouts.by_id.pop(self.opened.id, None) is not None:
-            ok, packed = await self.connection.submit(messages.Close, self.opened.id, pack(messages.Close()))
+        self._ask_to_close()
+        closing, self._closing = self._closing, None
+        if closing is not None:
+            ok, packed = await closing
             if ok and packed != DONE:
                 self.resources = unpack(packed, messages.Closed).resources
 
@@ -200,6 +203,10 @@ class Attempts:
         self.rollouts.by_id[opened.id] = self
         self.rollouts.renewer.keep(opened.lease_timeout)
 
+    def _ask_to_close(self) -> None:
+        if self.rollouts.by_id.pop(self.opened.id, None) is not None:
+            self._closing = self.connection.submit(messages.Close, self.opened.id, pack(messages.Close()))
+
     def _abandon(self) -> None:
         if self.rollouts.by_id.pop(self.opened.id, None) is not None:
             self.connection.tell(messages.Close(), self.opened.id)
@@ -216,6 +223,8 @@ class Attempts:
         self.journal.mark_incomplete(f"{what} {how}, so its effect is unknown")
 
     def _lose(self, loss: FleetError) -> None:
+        if isinstance(loss, LimitExceeded) and not faults.of(loss).ends_fleet:
+            self._ask_to_close()  # Its node is well, and the reply says what it used.
         self._abandon()
         if not (self.opened.replays and faults.of(loss).recoverable):
             self._ended_by = loss

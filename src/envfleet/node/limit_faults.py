@@ -14,6 +14,10 @@ _NAMES = {
     "files": "room for files",
     "connections": "what a connection needs",
 }
+_ALSO_COUNTED = {
+    "processes": " Too many threads also count as that.",
+    "workspace": " That counts /tmp, /dev/shm and open files with no name.",
+}
 _SMALLER = "Lower `servers_per_node` or `limits`, or use larger nodes."
 
 
@@ -27,12 +31,8 @@ def of_strike(strike: Strike, limits: Limits) -> FleetError:
 def over_limit(resource: Resource, limits: Limits) -> LimitExceeded:
     """The fault of a rollout that passed its own limit."""
     key = _KEYS[resource]
-    limit = (
-        f"{limits.processes:,} processes, or on their threads"
-        if key == "processes"
-        else _amount(resource, getattr(limits, key))
-    )
-    message = f"The rollout passed its limit of {limit}, and was ended."
+    limit = f"{limits.processes:,} processes" if key == "processes" else _amount(resource, getattr(limits, key))
+    message = f"The rollout passed its limit of {limit}, and was ended.{_ALSO_COUNTED.get(key, '')}"
     return LimitExceeded(message, hint=f"Raise `limits.{key}` in the spec if it needs more.", reason=key)
 
 

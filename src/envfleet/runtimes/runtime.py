@@ -69,6 +69,10 @@ class Runtime:
         spec, variables = self.spec, _variables(self.spec)
         entries, guest, needs = self._recognise(spec.env)
         await self._try_isolation()
+        if "$" in spec.envs.get("PATH", ""):
+            self.notes.append(
+                "`envs.PATH` holds a `$`, which is not expanded. Write out its folders, as /usr/bin:/bin."
+            )
         built = await build.build(spec.env, needs, variables, progress, fleet=spec.name, secrets=spec.secrets)
         self.build = built
         self.fingerprint = built.fingerprint

@@ -22,6 +22,7 @@ from envfleet.errors import LaunchError
 from envfleet.runtimes import cache, keeper, virtualenvs
 from envfleet.runtimes.progress import Progress
 from envfleet.runtimes.steps import Step
+from envfleet.shell.programs import path_with
 from envfleet.system import home
 
 _END_TIMEOUT = 4 * keeper.GRACE
@@ -65,7 +66,7 @@ class Services:
         await self._use(fleet, variables)
         job = keeper.Job(
             cwd=str(self.place / "env"),
-            env=os.environ | virtualenvs.activated(self.place / "venv") | variables,
+            env=_environment(self.place / "venv", variables),
             alive=str(self._file("alive")),
             users=str(self._file("users")),
         )
@@ -180,3 +181,9 @@ async def _until(condition: Callable[[], bool]) -> None:
                 reason="build",
             )
         await asyncio.sleep(0.05)
+
+
+def _environment(venv: Path, variables: dict[str, str]) -> dict[str, str]:
+    """The variables of setup.sh. The virtualenv is active even if the spec sets `PATH`."""
+    env = os.environ | virtualenvs.activated(venv) | variables
+    return env | {"PATH": path_with(f"{venv}/bin", env["PATH"])}

@@ -149,6 +149,8 @@ class Gateway:
         protocol, port = ends.protocol, ends.target_port
         if not self._is_own(ends.target) or port <= netlink.CLOSED_PORT:
             return False
+        if port in self._access.rules.node_ports:  # Or a model could pose as a service that its reward trusts.
+            return False
         if (protocol, port) in self._inside:
             return True
         if not netlink.listeners(self._sockets, protocol, port):
