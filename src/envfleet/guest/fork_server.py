@@ -4,6 +4,7 @@ The agent sends JSON lines, with descriptors attached. When the agent goes, ever
 """
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -13,14 +14,14 @@ import signal
 import socket
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
 from envfleet.guest import contract, linux, preload
 from envfleet.guest.contract import NOBODY, WORKSPACE
 from envfleet.guest.sandbox import BOXES, Sandbox
-from envfleet.guest.trees import Tree, Trees, end_children
+from envfleet.guest.trees import LastingSocket, Tree, Trees, end_children
 
 _LINUX = sys.platform == "linux"
 _OPEN_FILES = 65536
@@ -52,9 +53,11 @@ class _Main:
                     instruction = message["instruction"]
                     attached = [self._descriptors.popleft() for _ in range(message["descriptors"])]
                     if instruction["do"] == "spawn":
-                        with self._reporting_failure(instruction["tree"], attached):
+                        try:
                             if program := self._spawn(instruction, attached):
                                 return program
+                        except OSError as error:
+                            self._report_failure(instruction["tree"], attached, error)
                     else:
                         answer = self._obey(instruction, attached)
                         if message["id"]:
@@ -88,15 +91,11 @@ class _Main:
         with contextlib.suppress(OSError):
             self._control.sendall(json.dumps(event).encode() + b"\n")
 
-    @contextlib.contextmanager
-    def _reporting_failure(self, tree: int, streams: list[int]) -> Iterator[None]:
+    def _report_failure(self, tree: int, streams: list[int], error: OSError) -> None:
         """Tell the agent of a program that could not be started as of one that died."""
-        try:
-            yield
-        except OSError as error:
-            os.write(streams[2], f"The server could not be started: {error}\n".encode())
-            self._report({"event": "exited", "tree": tree, "code": None})
-            self._report({"event": "gone", "tree": tree})
+        os.write(streams[2], f"The server could not be started: {error}\n".encode())
+        self._report({"event": "exited", "tree": tree, "code": None})
+        self._report({"event": "gone", "tree": tree})
 
     def _obey(self, instruction: contract.Instruction, attached: list[int]) -> object:
         """Carry out any instruction but `Spawn`, and give its answer."""
@@ -113,8 +112,10 @@ class _Main:
                 return None
             return tree.meter.measure([tree.main, *tree.others()], instruction["exact_above"])
         if instruction["do"] == "twin":
-            with self._reporting_failure(instruction["tree"], attached):
+            try:
                 self._prepare_twin(instruction, attached)
+            except OSError as error:
+                self._report_failure(instruction["tree"], attached, error)
         elif (tree := self._trees.all.get(instruction["tree"])) is not None:
             if instruction["do"] == "interrupt":
                 self._trees.interrupt(tree, instruction["since"], instruction["signal"])
@@ -149,6 +150,7 @@ class _Main:
             if theirs is not None:
                 theirs.close()
             return None
+        gc.freeze()  # A collection would write to the pages of what the fork server has made since it preloaded.
         try:
             if self._trees.cgroups is not None:
                 self._trees.cgroups.move(0, spawn["cgroup"])
@@ -157,10 +159,8 @@ class _Main:
         except OSError as error:
             os.write(attached[2], f"The server could not enter its box: {error}\n".encode())
             os._exit(1)
-        # Sockets let go of their numbers now, or they would close a stranger's when they are collected.
-        for each in (self._control, ours, *self._trees.sides()):
-            if each is not None:
-                each.detach()
+        if ours is not None:
+            ours.close()
         kept = [*attached, *([theirs.detach()] if theirs else [])]
         for target, descriptor in enumerate(kept[:3]):
             os.dup2(descriptor, target)
@@ -257,7 +257,7 @@ def _run_python(program: contract.PythonProgram) -> None:
 def main() -> None:
     """Run as the fork server, on the socket that the command line names."""
     os.umask(0o022)
-    control = socket.socket(fileno=int(sys.argv[1]))
+    control = LastingSocket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
     program = _Main(control).serve()
     program()

@@ -113,10 +113,18 @@ class CgroupFolders:
 def read(path: str) -> str:
     """The text of a /proc file, which is empty where the process has gone."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read().decode(errors="replace")
+        descriptor = os.open(path, os.O_RDONLY)  # A file object costs a fork server more than the reading does.
     except OSError:
         return ""
+    try:
+        data = b""
+        while more := os.read(descriptor, 4096):
+            data += more
+        return data.decode(errors="replace")
+    except OSError:
+        return ""
+    finally:
+        os.close(descriptor)
 
 
 def stat(pid: int) -> list[str]:

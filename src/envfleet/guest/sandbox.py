@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shutil
 import signal
 from pathlib import Path
 
@@ -53,7 +52,7 @@ class Sandbox:
         self._mount_points = set(os.listdir("/tmp"))
         self._made: dict[str, bytes | None] = {}
         self._pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
-        self._sleep = shutil.which("sleep", path="/usr/bin:/bin") or "/bin/sleep"
+        self._sleep = "/usr/bin/sleep" if os.path.exists("/usr/bin/sleep") else "/bin/sleep"
         if not self._privileged:
             # An init runs as its box's user and sees every workspace. The kernel lets no process inspect one that
             # holds a capability which it lacks, so each init is given a harmless one.

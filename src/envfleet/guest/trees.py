@@ -15,6 +15,13 @@ from envfleet.guest.meter import Meter
 _LINUX = sys.platform == "linux"
 
 
+class LastingSocket(socket.socket):
+    """A socket that only `close` closes. In a box that inherits the object, its number has become a stranger's."""
+
+    def __del__(self) -> None:
+        """Unlike a socket's own, this leaves the descriptor open."""
+
+
 class Tree:
     """One program's process and all that it starts. A box holds one tree for each of its programs.
 
@@ -24,7 +31,8 @@ class Tree:
     """
 
     def __init__(self, number: int, side: socket.socket | None, origin: "Tree | None" = None) -> None:
-        self.number, self.side, self.origin = number, side, origin
+        self.number, self.origin = number, origin
+        self.side = None if side is None else LastingSocket(socket.AF_UNIX, socket.SOCK_STREAM, 0, side.detach())
         self.main = self.init = 0
         self.handles: dict[int, int] = {}
         self.twins: set[Tree] = set()
@@ -67,10 +75,6 @@ class Trees:
             self.polled.add(tree)
         for pid, handle in tree.handles.items():
             self._watch(handle, tree, pid)
-
-    def sides(self) -> list[socket.socket]:
-        """The sockets for copying, which a new tree must not keep."""
-        return [tree.side for tree in self.all.values() if tree.side is not None]
 
     def expect(self, twin: Tree) -> None:
         """A server is about to be copied, and the copy will name its processes on its side socket."""

@@ -5,7 +5,6 @@ import fcntl
 import gc
 import os
 import random
-import shutil
 import socket
 import stat
 import sys
@@ -135,6 +134,8 @@ def _keeps_orphans(sandbox: Sandbox | None) -> bool:
 
 def _copy_folder(source: str, target: str, left_out: Callable[[str], bool]) -> None:
     """Copy a folder with its links of both kinds, named pipes, modes and times."""
+    import shutil  # It loads three compression libraries, which would make every server dearer to fork.
+
     copies: dict[int, str] = {}
 
     def copy_file(old: str, new: str) -> None:

@@ -62,7 +62,7 @@ class Cgroup:
         self._version = owner.version
         self._folders = {controller: f"{top}/{name}" for controller, top in owner.tops.items()}
         self._memory, self._pids = self._folders["memory"], self._folders["pids"]
-        self._counters: list[int] = []
+        self._open_files: dict[str, int] = {}
         self._left_over = 0  # Cached files of earlier boxes.
         try:
             self._make()
@@ -74,12 +74,12 @@ class Cgroup:
         """Whether it was ever refused memory or a process id, or has too many processes now. This is quick."""
         if self._over_memory_limit:
             return Strike("memory", own_limit=True)
-        memory_events, pids_events = os.pread(self._counters[0], 256, 0), os.pread(self._counters[1], 64, 0)
+        memory_events = self._read(self._memory_events)
         if b"oom_kill 0\n" not in memory_events:
             if self._version == "v2":
                 return Strike("memory", field(memory_events.decode(), "oom") > 0)
             return Strike("memory", self.peak_memory() + self._left_over >= self._memory_limit * _NEARLY)
-        if not pids_events.startswith(b"max 0\n"):
+        if not self._read(f"{self._pids}/pids.events").startswith(b"max 0\n"):
             most = max(number(f"{self._pids}/pids.peak") or 0, self.threads())
             return Strike("threads", most >= self.caps.threads * _NEARLY or self.has_more_than(self.caps.processes))
         if self.has_more_than(self.caps.processes):
@@ -108,17 +108,18 @@ class Cgroup:
 
     def peak_memory(self) -> int:
         """The most bytes that it has held, with cached files. It is 0 where the kernel does not say."""
-        name = "memory.max_usage_in_bytes" if self._version == "v1" else "memory.peak"
-        return max((number(f"{self._memory}/{name}") or 0) - self._left_over, 0)
+        if self._version == "v2":
+            return number(f"{self._memory}/memory.peak") or 0
+        return max(int(self._read(f"{self._memory}/memory.max_usage_in_bytes")) - self._left_over, 0)
 
     def threads(self) -> int:
         """How many process ids it holds now."""
-        return int(os.pread(self._counters[2], 64, 0))
+        return int(self._read(f"{self._pids}/pids.current"))
 
     def cpu_seconds(self) -> float:
         """The CPU time of all its processes so far."""
         if self._version == "v1":
-            return (number(f"{self._folders['cpuacct']}/cpuacct.usage") or 0) / 1e9
+            return int(self._read(f"{self._folders['cpuacct']}/cpuacct.usage")) / 1e9
         return field(read(f"{self._memory}/cpu.stat"), "usage_usec") / 1e6
 
     def cpu_wait_seconds(self) -> float | None:
@@ -142,14 +143,14 @@ class Cgroup:
 
     def reset(self) -> None:
         """Count from nothing again, for another box."""
-        _write(f"{self._folders['cpuacct']}/cpuacct.usage", 0)
-        _write(f"{self._memory}/memory.max_usage_in_bytes", 0)
-        self._left_over = number(f"{self._memory}/memory.max_usage_in_bytes") or 0
+        for file in self._totals:
+            os.write(self._open_files[file], b"0")
+        self._left_over = int(self._read(f"{self._memory}/memory.max_usage_in_bytes"))
 
     def remove(self) -> None:
         """Remove it. One that cannot be removed yet goes with the node's."""
-        while self._counters:
-            os.close(self._counters.pop())
+        while self._open_files:
+            os.close(self._open_files.popitem()[1])
         for folder in set(self._folders.values()):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
@@ -169,8 +170,22 @@ class Cgroup:
         for name, value in optional.items():
             with contextlib.suppress(FileNotFoundError):
                 _write(f"{self._memory}/memory.{name}", value)
-        for file in (f"{self._memory}/memory.{events}", f"{self._pids}/pids.events", f"{self._pids}/pids.current"):
-            self._counters.append(os.open(file, os.O_RDONLY))
+        self._memory_events = f"{self._memory}/memory.{events}"
+        for file in (self._memory_events, f"{self._pids}/pids.events", f"{self._pids}/pids.current"):
+            self._open_files[file] = os.open(file, os.O_RDONLY)
+        for file in self._totals:
+            self._open_files[file] = os.open(file, os.O_RDWR)
+
+    @property
+    def _totals(self) -> list[str]:
+        """The files that are set back to 0 for the next box."""
+        if self._version == "v2":
+            return []
+        return [f"{self._folders['cpuacct']}/cpuacct.usage", f"{self._memory}/memory.max_usage_in_bytes"]
+
+    def _read(self, file: str) -> bytes:
+        """One of the files that are kept open, because every rollout or reply reads them."""
+        return os.pread(self._open_files[file], 256, 0)
 
 
 class Cgroups:

@@ -12,7 +12,6 @@ from envfleet.environment import Environment
 from envfleet.errors import SpecError
 from envfleet.guest import contract, schemas, values
 from envfleet.guest.interface import Episode, Kind, make_workspace
-from envfleet.shell import LASTING_DESCRIPTION, ShellTools, is_lasting, lasting_shell_of
 
 
 def load(folder: Path) -> Kind:
@@ -34,7 +33,7 @@ class ClassKind(Kind):
 
     def __init__(self, cls: type[Environment], make: Callable[[], Environment] | None = None) -> None:
         self.cls, self.make = cls, make or cls
-        self.lasting_shell = is_lasting(cls)
+        self.lasting_shell = hasattr(cls, "shell_lasting") and _shell().is_lasting(cls)
         self.closes = cls.close is not Environment.close or self.lasting_shell
         members = {name: item for base in reversed(cls.__mro__[:-1]) for name, item in vars(base).items()}
         orders = {
@@ -75,7 +74,9 @@ class ClassKind(Kind):
 
     def _description(self, tool: str) -> str:
         text = inspect.getdoc(getattr(self.cls, tool)) or ""
-        return LASTING_DESCRIPTION if self.lasting_shell and text == inspect.getdoc(ShellTools.bash) else text
+        if self.lasting_shell and text == inspect.getdoc(_shell().ShellTools.bash):
+            text = _shell().LASTING_DESCRIPTION
+        return text
 
 
 class _ClassEpisode(Episode):
@@ -133,30 +134,30 @@ class _LastingShellEpisode(_ClassEpisode):
             return super().setup(task)
         finally:
             if self._instance is not None:  # An episode that is stuck in a call is dropped, and never closed.
-                weakref.finalize(self, lasting_shell_of(self._instance).close).atexit = False
+                weakref.finalize(self, _shell().lasting_shell_of(self._instance).close).atexit = False
 
     def call(self, tool: str, args: dict[str, Any]) -> Any:
-        lasting_shell_of(self._instance).set_aside = False
+        _shell().lasting_shell_of(self._instance).set_aside = False
         return super().call(tool, args)
 
     def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
-        lasting_shell_of(self._instance).set_aside = True
+        _shell().lasting_shell_of(self._instance).set_aside = True
         return super().reward(completion, ground_truth, extra)
 
     def group_reward(
         self, rollouts: list[str], completions: list[Any], ground_truths: list[Any], extra: dict[str, Any]
     ) -> Any:
-        lasting_shell_of(self._instance).set_aside = True
+        _shell().lasting_shell_of(self._instance).set_aside = True
         return super().group_reward(rollouts, completions, ground_truths, extra)
 
     def stop_waiting(self) -> None:
         if self._instance is not None:
-            lasting_shell_of(self._instance).kill_if_busy()
+            _shell().lasting_shell_of(self._instance).kill_if_busy()
 
     def close(self) -> Any:
         if self._instance is None:
             return None
-        shell = lasting_shell_of(self._instance)
+        shell = _shell().lasting_shell_of(self._instance)
         if inspect.iscoroutinefunction(self._instance.close):
             return self._close_async(shell.close)
         try:
@@ -169,6 +170,11 @@ class _LastingShellEpisode(_ClassEpisode):
             await self._instance.close()
         finally:
             close_shell()
+
+
+def _shell() -> Any:
+    """The shell toolset's module. Every loaded module makes each server dearer to fork, so it is loaded on use."""
+    return importlib.import_module("envfleet.shell")
 
 
 def _call_with_extra(method: Callable[..., Any], args: list[Any], extra: dict[str, Any]) -> Any:
