@@ -257,6 +257,10 @@ def _run_python(program: contract.PythonProgram) -> None:
 def main() -> None:
     """Run as the fork server, on the socket that the command line names."""
     os.umask(0o022)
+    if _LINUX:
+        # A server that wakes then lets the agent finish its turn, in which many rollouts' messages share one write.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     control = LastingSocket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
     program = _Main(control).serve()
