@@ -23,6 +23,7 @@ from envfleet.isolation.cgroups import Cgroups
 from envfleet.isolation.network.networks import Networks
 from envfleet.pending import Pending
 from envfleet.runtimes.box import Program
+from envfleet.runtimes.box_folders import BoxFolders
 from envfleet.runtimes.rpc import RpcProcess
 from envfleet.runtimes.stdio import Tail, encode
 from envfleet.system.home import write_atomically
@@ -42,7 +43,7 @@ class Site:
 
     package: Path
     folder: Path
-    boxes: Path
+    boxes: BoxFolders
     sandbox: contract.SandboxConfig | None
     cgroups: Cgroups | None = None
     networks: Networks | None = None  # None where boxes have their node's network.
@@ -214,7 +215,7 @@ class ForkServer:
             do="configure",
             entrypoint=self.program.entrypoint,
             folder=str(site.folder),
-            boxes=str(site.boxes),
+            boxes=str(site.boxes.top),
             sandbox=site.sandbox,
             joins_user_namespace=user_namespace is not None,
             cgroup_members_file=site.cgroups.members_file if site.cgroups else "",

@@ -1,8 +1,6 @@
 """The box whose processes are forks of warm fork servers, over a read-only view of the node's system."""
 
 import asyncio
-import itertools
-import os
 import socket
 import sys
 from collections.abc import Awaitable, Callable, Mapping
@@ -19,8 +17,6 @@ from envfleet.runtimes.stdio import Tail
 from envfleet.system import tree
 from envfleet.wire.status import ResourceUse
 
-_folder_numbers = itertools.count(1)
-
 
 @dataclass(frozen=True)
 class Allowance:
@@ -36,8 +32,8 @@ class ForkedBox(Box):
     def __init__(self, site: Site, fork_servers: Mapping[Program, ForkServer], allowance: Allowance) -> None:
         """Makes its folders. Raises OSError if it cannot."""
         self._site, self._fork_servers, self._allowance = site, fork_servers, allowance
-        self._name = str(next(_folder_numbers))
-        self.folder = f"{site.boxes}/{self._name}"
+        self._folders = site.boxes.take(allowance.owner)
+        self._name, self.folder = self._folders.name, self._folders.path
         self.workspace = contract.WORKSPACE if site.sandbox else f"{self.folder}/workspace"
         self._processes: list[ForkedProcess] = []
         self._cgroup: Cgroup | None = None
@@ -47,11 +43,6 @@ class ForkedBox(Box):
         self._origin: ForkedBox | None = None  # A twin's folders are mounted over its origin's, which must outlast it.
         self._folder_users = 1
         self._shared_memory = 0  # Of a twin: what its origin held when it was copied.
-        os.mkdir(self.folder)
-        for inner in ("workspace", "tmp"):
-            os.mkdir(f"{self.folder}/{inner}")
-            if allowance.owner is not None:
-                os.chown(f"{self.folder}/{inner}", allowance.owner, allowance.owner)
 
     async def start(self) -> None:
         self._take_cgroup()
@@ -161,13 +152,16 @@ class ForkedBox(Box):
 
     async def _remove_folders(self) -> None:
         if self._folder_users > 1:
-            await asyncio.to_thread(tree.empty, f"{self.folder}/tmp", f"{self.folder}/workspace")
+            await asyncio.to_thread(tree.empty, *self._folders.inner)
+        # Without a sandbox a rollout knows its folder's path, and may have left things elsewhere under that name.
+        elif self._site.sandbox and self._origin is None and self._site.boxes.keep_if_untouched(self._folders):
+            return
         box: ForkedBox | None = self
         while box is not None:
             box._folder_users -= 1
             if box._folder_users:
                 break
-            if not tree.remove_if_empty(f"{box.folder}/tmp", f"{box.folder}/workspace", box.folder):
+            if not tree.remove_if_empty(*box._folders.inner, box.folder):
                 await asyncio.to_thread(tree.remove, box.folder)
             if box._origin is not None and box._origin._cgroup is not None:
                 box._origin._cgroup.add_to_memory_limit(-box._shared_memory)

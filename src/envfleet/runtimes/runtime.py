@@ -1,6 +1,7 @@
 """An environment made ready on a node: built, described, and able to make servers."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import os
@@ -16,6 +17,7 @@ from envfleet.isolation.network.access import Access, rules_here
 from envfleet.isolation.network.networks import Networks
 from envfleet.runtimes import build, detect, trial
 from envfleet.runtimes.box import Box, Program
+from envfleet.runtimes.box_folders import BoxFolders
 from envfleet.runtimes.fork_server import ForkServer, Site
 from envfleet.runtimes.forked_box import Allowance, ForkedBox
 from envfleet.runtimes.mcp import commands, config
@@ -49,6 +51,7 @@ class Runtime:
         self._guest: Program | None = None
         self._fork_servers: dict[Program, ForkServer] = {}
         self._networks: Networks | None = None
+        self._boxes = BoxFolders(self._directory / "boxes")
 
     @property
     def fork_servers(self) -> list[ForkServer]:
@@ -84,8 +87,7 @@ class Runtime:
             for entry in entries
         }
         sandbox = self._sandbox_config(shown) if self.sandbox.namespaces else None
-        cgroups, boxes = self._machine.cgroups, self._directory / "boxes"
-        self.site = Site(package, built.folder, boxes, sandbox, cgroups, self._networks, self.notes)
+        self.site = Site(package, built.folder, self._boxes, sandbox, self._machine.cgroups, self._networks, self.notes)
         if guest:
             cwd = str(built.folder) if entries else ""
             entrypoint = contract.GuestProgram(kind="guest", module=guest, shared=spec.rollouts_per_server > 1, cwd=cwd)
@@ -114,6 +116,7 @@ class Runtime:
 
     async def close(self) -> None:
         """End the fork servers, and so every server."""
+        self._boxes.close()
         await asyncio.gather(*(fork_server.close() for fork_server in self.fork_servers))
         if self._networks is not None:
             await self._networks.close()
@@ -160,7 +163,7 @@ class Runtime:
             "readable": sorted(str(path.absolute()) for path in {*shown, *self.spec.readable}),
             "hidden": sorted(str(path.resolve()) for path in hidden),
             "stage": str(self._directory / "stage"),
-            "boxes": str(self._directory / "boxes"),
+            "boxes": str(self._boxes.top),
             "own_network": self._networks is not None,
             # Above the limit, so that polling finds a rollout to be past that before the kernel refuses it anything.
             "max_threads": 0 if self._machine.cgroups else min(2 * self.allowance.caps.threads, 2**22),
@@ -220,7 +223,9 @@ class Runtime:
     async def _sandbox_trouble(self) -> str:
         package = await build.guest_package(None)
         config = self._sandbox_config({package, Path(build.BASE_PYTHON).parent.parent})
-        return await trial.sandbox_trouble(Site(package, package, self._directory / "boxes", config))
+        # Its folders are apart from the servers', since they belong to another user.
+        with contextlib.closing(BoxFolders(self._boxes.top)) as boxes:
+            return await trial.sandbox_trouble(Site(package, package, boxes, config))
 
 
 def _variables(spec: Spec) -> dict[str, str]:

@@ -1,0 +1,36 @@
+"""A box's folders pass to the next only if nothing of the first shows in them."""
+
+import pytest
+
+from core.helpers import boxes, require_sandbox, sh, status_is
+from rig import PROBE, Rig
+from support import until
+
+LOOK = "stat -c %a . /tmp; ls -A; ls /tmp/left; python -c 'import os; print(os.listxattr(\".\"))'"
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with Rig(tmp_path_factory.mktemp("rig"), PROBE, servers_per_node=1) as rig:
+        yield rig
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "touch left; touch -d 2020-01-01 .",
+        "touch /tmp/left",
+        "chmod 700 /tmp",
+        'python -c \'import os; os.setxattr(".", "user.note", b"x")\'',
+    ],
+)
+async def test_nothing_that_a_rollout_did_to_its_folders_reaches_the_next(rig, command):
+    async with rig.connect() as fleet:
+        await require_sandbox(fleet)
+        async with fleet.rollout() as first:
+            new = await sh(first, LOOK)
+            await sh(first, command)
+        async with fleet.rollout() as second:
+            assert await sh(second, LOOK) == new
+        await status_is(fleet, busy=0)
+    until(lambda: len(boxes(rig)) == 1)
