@@ -156,9 +156,19 @@ async def test_network_host_is_the_nodes(prefix, tmp_path):
 
 
 @pytest.mark.slow
+async def test_root_needs_no_file_for_the_tun_device(prefix, tmp_path):
+    rig = Rig(tmp_path, PROBE, sandbox="required")
+    rig.prefix = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none /dev/net && exec "$@"', "sh"]
+    with rig:
+        async with rig.connect() as fleet, fleet.rollout() as rollout:
+            assert await reaches(rollout, FAR, 80) and not await reaches(rollout, METADATA, 80)
+
+
+@pytest.mark.slow
 async def test_without_a_tun_device_auto_says_so_and_required_stops(prefix, tmp_path):
     auto, required = Rig(tmp_path / "a", PROBE), Rig(tmp_path / "r", PROBE, sandbox="required")
-    auto.prefix = required.prefix = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none /dev/net && exec "$@"', "sh"]
+    script = 'mount --bind /dev/null /dev/net/tun && exec "$@"'
+    auto.prefix = required.prefix = ["unshare", "-m", "sh", "-c", script, "sh"]
     with auto, required:
         async with auto.connect() as fleet, fleet.rollout() as rollout:
             node = (await fleet.status())["nodes"][0]

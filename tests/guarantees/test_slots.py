@@ -99,7 +99,7 @@ async def test_a_setup_that_always_kills_its_server_is_given_up_on_in_python(fle
 @pytest.mark.parametrize("lacking", ["inodes", pytest.param("bytes", marks=pytest.mark.slow)])
 def test_a_fork_that_fails_on_a_full_disk_leaks_no_slot(tmp_path, lacking):
     rig = Rig(tmp_path, AWKWARD, servers_per_node=2, lease_timeout=600, sandbox="none")
-    with small_disk(tmp_path / "n0", "16m") as disk:
+    with small_disk(tmp_path / "n0", "64m") as disk:  # So large that the origin is not to blame when it is full.
         rig.prefix = disk.prefix
         with rig:
             ready(rig)

@@ -20,6 +20,7 @@ async def copy(origin: Rollout, twin: Rollout) -> str | None:
     """Make `twin` a copy of `origin`. Returns None, or why that failed, and then the twin has been ended."""
     source, target = origin.pooled.server, twin.pooled.server
     assert isinstance(source, GuestServer) and isinstance(target, GuestServer)
+    origin.pooled.being_copied = True
     try:
         async with asyncio.timeout(START_TIMEOUT):
             await source.copy_into(target, origin.id, twin.id)
@@ -32,5 +33,6 @@ async def copy(origin: Rollout, twin: Rollout) -> str | None:
     except (FleetError, OSError) as error:
         return str(error) or f"the copy did not start in {START_TIMEOUT}s"
     finally:
+        origin.pooled.being_copied = False
         if twin.state.phase == "opening":
             twin.end(None)

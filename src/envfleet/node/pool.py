@@ -32,6 +32,7 @@ class PooledServer:
         self.starting: asyncio.Task[None] | None = None
         self.removal: asyncio.Task[None] | None = None
         self.suspect = False  # Its node ran out of something while it worked, so nothing more that it says is believed.
+        self.being_copied = False  # It then runs none of the environment's code, and a failure is the copy's alone.
         self.left_jobs = False  # At its last reply. They may be at work while it seems idle.
 
     @property

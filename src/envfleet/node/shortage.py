@@ -70,7 +70,7 @@ class Shortages:
         if (resource := self._machine.exhausted()) is not None:
             self._ran_out = resource
             for pool, pooled in in_use(self._pools()):
-                if pooled.server.busy or pooled.left_jobs:
+                if (pooled.server.busy and not pooled.being_copied) or pooled.left_jobs:
                     pooled.suspect = True
                     self._suspects[pooled] = pool, resource
             self._wake.set()

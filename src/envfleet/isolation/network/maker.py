@@ -10,6 +10,7 @@ import fcntl
 import json
 import os
 import socket
+import stat
 import struct
 import sys
 from pathlib import Path
@@ -23,6 +24,7 @@ _NEWUSER, _NEWNET = 0x10000000, 0x40000000
 _SET_FLAGS, _SET_ADDRESS, _SET_MASK, _SET_MTU, _MAKE_TUN = 0x8914, 0x8916, 0x891C, 0x8922, 0x400454CA
 _UP, _TUN_WITHOUT_HEADER = 1, 0x1001
 _SOCK_DIAG = 4
+_TUN, _TUN_NUMBER = "/dev/net/tun", os.makedev(10, 200)
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -73,9 +75,21 @@ def _set(name: str, value: int) -> None:
     Path("/proc/sys/net", name).write_text(str(value))
 
 
+def _open_tun() -> int:
+    if os.path.exists(_TUN) or os.geteuid():
+        return os.open(_TUN, os.O_RDWR | os.O_NONBLOCK)
+    # Containers often lack the file, though root may use the device.
+    name = f"/dev/envfleet-tun-{os.urandom(8).hex()}"
+    os.mknod(name, stat.S_IFCHR | 0o600, _TUN_NUMBER)
+    try:
+        return os.open(name, os.O_RDWR | os.O_NONBLOCK)
+    finally:
+        os.unlink(name)
+
+
 def _connect(address: str, made: list[int]) -> None:
     """Add the descriptors of a `WayOut` to `made`, in its order."""
-    made.append(os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK))
+    made.append(_open_tun())
     fcntl.ioctl(made[-1], _MAKE_TUN, struct.pack("16sH22x", DEVICE.encode(), _TUN_WITHOUT_HEADER))
     if os.path.exists("/proc/sys/net/ipv6"):
         _set(f"ipv6/conf/{DEVICE}/disable_ipv6", 1)
