@@ -11,7 +11,17 @@ pytestmark = [pytest.mark.emulated, pytest.mark.timeout(1500)]
 
 
 def test_limits_hold():
-    options = ["-q", "--tb=short", "--durations=5", "-p", "no:cacheprovider", "-m", "", "-k", "not without_cgroups and not none"]
+    options = [
+        "-q",
+        "--tb=short",
+        "--durations=5",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "",
+        "-k",
+        "not without_cgroups and not none",
+    ]
     command = [sys.executable, "-m", "pytest", *options, "tests/boxes/test_limits.py"]
     done = virtual_machine.run(command, 1200, EXPECTED_CGROUPS="v2", ENVFLEET_TEST_SANDBOX=1)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr

@@ -2,11 +2,19 @@
 
 import asyncio
 import itertools
+import os
 import random
+import select
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
 
 from envfleet import CallTimeout, RolloutLost
+from envfleet.guest import linux
+from envfleet.guest.trees import Tree, Trees
 
 ROUNDS = 8
 FOR_EVER = {"seconds": 1000}
@@ -27,6 +35,26 @@ async def time_out(rollout, prefix):
 async def short_child(rollout, prefix):
     result = await rollout.call(f"{prefix}child", {"seconds": 0.02})
     return result.text, result.is_error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs tgkill")
+def test_no_other_thread_takes_an_interrupt():
+    script = """
+import signal, sys, threading
+signal.signal(signal.SIGUSR2, lambda *_: None)
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+print(flush=True)
+sys.stdin.read()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        server.stdout.readline()
+        trees, tree = Trees(print, select.poll()), Tree(1, None)
+        trees.add(tree, server.pid, 0)
+        trees.interrupt(tree, time.monotonic(), signal_it=True)
+        os.close(tree.handles[server.pid])
+        pending = int(linux.status(f"/proc/{server.pid}/status", "SigPnd")[0], 16)
+    assert pending == 1 << signal.SIGUSR2 - 1
 
 
 async def test_the_next_call_is_untouched(played):

@@ -35,6 +35,14 @@ def prctl(option: int, value: int, detail: int = 0) -> None:
     call("prctl", option, value, detail, 0, 0)
 
 
+def signal_thread(pid: int, thread: int, number: int) -> None:
+    """Signal one thread of a process, with tgkill(2). Where the C library lacks that, any thread may get it."""
+    if hasattr(_libc, "tgkill"):
+        call("tgkill", pid, thread, number)
+    else:
+        os.kill(pid, number)
+
+
 def mount(source: str, target: str, kind: str | None, flags: int, options: str | None = None) -> None:
     """Mount a file system, with mount(2)."""
     call("mount", source, target, kind, flags, options)

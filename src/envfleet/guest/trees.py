@@ -48,6 +48,15 @@ class Tree:
             elif pid == self.main and self.running:  # Our child, not yet reaped, so the number is still its own.
                 os.kill(pid, number)
 
+    def signal_main_thread(self, number: int) -> None:
+        """Signal the thread of `main` that runs calls. Another might pass the signal on one call too late."""
+        if self.main not in self.handles:
+            self.signal(self.main, number)
+            return
+        with contextlib.suppress(OSError):
+            signal.pidfd_send_signal(self.handles[self.main], 0)  # This raises if the pid is no longer its own.
+            linux.signal_thread(self.main, self.main, number)
+
     def others(self) -> list[int]:
         """The pids of what the server has started, without its twins."""
         roots = [pid for pid in (self.main if self.running else 0, self.init) if pid]
@@ -130,7 +139,7 @@ class Trees:
         """Kill what a tree began after the monotonic time `since`, and with `signal_it` break into its call."""
         if signal_it:  # Held still, or its call would go on as if the killed command had finished.
             tree.signal(tree.main, signal.SIGSTOP)
-            tree.signal(tree.main, signal.SIGUSR2)
+            tree.signal_main_thread(signal.SIGUSR2)
         try:
             if _LINUX and tree.running:
                 # The kernel gives a process's start in ticks since boot, and that clock also runs during a suspend.
