@@ -47,13 +47,14 @@ def tasks(count):
 
 
 async def play_honestly(fleet, task, timeout, faults):
-    """What the model saw, and its score. After a fault it is played again, as a trainer would."""
+    """What the model and the tests printed, and its score. After a fault it is played again, as a trainer would."""
     word, command = task
     for _ in range(MAX_TRIES):
         try:
             async with fleet.rollout() as rollout:
                 result = await rollout.call("bash", {"command": command, "timeout": timeout})
-                return result.text, (await rollout.reward("", word, {"timeout": timeout}))["passed"]
+                scores = await rollout.reward("", word, {"timeout": timeout})
+                return [result.text, *rollout.logs], scores["passed"]
         except (envfleet.RolloutLost, envfleet.LimitExceeded) as fault:
             faults[fault.message] += 1
     return None, None

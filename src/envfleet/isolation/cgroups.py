@@ -129,6 +129,10 @@ class Cgroup:
         )
         return int(found[1]) / 1e6 if found else None
 
+    def pause(self) -> None:
+        """Stop its processes where they are."""
+        _signal_all(read(f"{self._pids}/cgroup.procs").split(), signal.SIGSTOP)
+
     async def empty(self) -> None:
         """Kill whatever is left in it, and wait for that to end."""
         deadline = time.monotonic() + EMPTYING_TIMEOUT
@@ -136,9 +140,7 @@ class Cgroup:
             self.reusable = False
             if time.monotonic() > deadline:
                 return
-            for pid in filter(None, map(int, pids)):
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
+            _signal_all(pids, signal.SIGKILL)
             await asyncio.sleep(0.01)
 
     def reset(self) -> None:
@@ -267,6 +269,12 @@ def _inherit_limits(top: Path, lineage: list[Path]) -> None:
         _write(f"{top}/cpu.max", " ".join(min(quotas, key=lambda words: int(words[0]) / int(words[1]))))
     if (top / "cpuset.cpus").exists():
         _write(f"{top}/cpuset.cpus", ",".join(map(str, os.sched_getaffinity(0))))
+
+
+def _signal_all(pids: list[str], number: int) -> None:
+    for pid in filter(None, map(int, pids)):  # One that this PID namespace cannot see is listed as 0.
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
 
 
 def _is_stale(top: Path) -> bool:

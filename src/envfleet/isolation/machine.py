@@ -16,8 +16,8 @@ from envfleet.wire.status import Capacity
 
 # `threads` are process ids, and `files` the disk's inodes.
 Resource = Literal["memory", "threads", "disk", "files"]
-_FULL_BYTES = 2**16
-_FULL_FILES = 8
+# A disk counts as full somewhat early, since a program that meets a full one often removes what it had written.
+_FULL_BYTES, _FULL_FILES, _FULL_PART_AT_MOST = 64 * 2**20, 1000, 0.02
 _AGENT_THREADS = 48
 
 
@@ -79,9 +79,9 @@ class Machine:
     def exhausted(self) -> Resource | None:
         """A resource that has run out since the last time of asking, with no record of who met that. This is quick."""
         disk = os.fstatvfs(self._disk)
-        if disk.f_blocks and disk.f_bavail * disk.f_frsize < _FULL_BYTES:
+        if disk.f_blocks and disk.f_bavail < min(_FULL_BYTES / disk.f_frsize, disk.f_blocks * _FULL_PART_AT_MOST):
             return "disk"
-        if disk.f_files and disk.f_favail < _FULL_FILES:
+        if disk.f_favail < min(_FULL_FILES, disk.f_files * _FULL_PART_AT_MOST):
             return "files"
         for resource, before in self._refusals.items():
             if (count := self._count(resource)) != before:

@@ -200,6 +200,7 @@ class Pool:
 
     def _remove(self, pooled: PooledServer) -> asyncio.Task[None]:
         if pooled.removal is None:
+            self._check_node()  # Once its files are gone, nothing will show that the disk was full.
             pooled.remove().add_done_callback(lambda _: self._forget(pooled))
         return pooled.remove()
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from envfleet.isolation.machine import Machine, Resource, Supply
@@ -89,18 +89,34 @@ class Shortages:
                 self._changed()
             short = [name for name, each in supplies.items() if each.free < reserve(name, each)]
             suspects, self._suspects = self._suspects, {}
-            try:
-                relieved = await self._relieve(short, ran_out) if short or ran_out else []
-            finally:
-                for pooled, (pool, resource) in suspects.items():
-                    if pooled.removal is None and not pool.discard_if_struck(pooled):
-                        pool.discard(pooled, limit_faults.node_ran_out(resource))
-            if relieved:
-                await asyncio.wait(relieved, timeout=REMOVAL_WAIT)
+            relieved = []
+            if short or ran_out or suspects:
+                with self._checking_often():
+                    try:
+                        relieved = await self._relieve(short, ran_out)
+                    finally:
+                        _end_suspects(suspects)
+                    if relieved:
+                        await asyncio.wait(relieved, timeout=REMOVAL_WAIT)
             # Where the shortage is other programs' doing, measuring every rollout again at once would only add to it.
             pause = safe_pause(supplies) if relieved or not short else PERIOD
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), pause)
+
+    @contextlib.contextmanager
+    def _checking_often(self) -> Iterator[None]:
+        """Measuring and removing take a while, in which something may run out and be freed again."""
+
+        async def check_often() -> None:
+            while True:
+                await asyncio.sleep(SHORTEST_PAUSE)
+                self.check()
+
+        checking = background(check_often())
+        try:
+            yield
+        finally:
+            checking.cancel()
 
     async def _relieve(self, short: list[Resource], ran_out: Resource | None) -> list[asyncio.Task[None]]:
         """End the largest holder of each resource that is short, and give the tasks that remove those.
@@ -115,7 +131,7 @@ class Shortages:
             if (index := to_blame(resource, self._machine.supplies()[resource], holdings)) is not None:
                 pool, pooled = servers[index]
                 if pooled.removal is None:
-                    self.check()  # Once it is gone, nothing will show that the rest of the reserve went meanwhile.
+                    pooled.server.box.pause()  # Or it could fill the disk between the last check and its death.
                     strike = pooled.server.box.strike()
                     if strike is not None and strike.own_limit:
                         pool.discard_if_struck(pooled)
@@ -127,6 +143,12 @@ class Shortages:
             if ran_out and pooled.removal is None and has_jobs and not pool.discard_if_struck(pooled):
                 pool.discard(pooled, limit_faults.node_ran_out(ran_out))
         return removals
+
+
+def _end_suspects(suspects: Mapping[PooledServer, tuple[Pool, Resource]]) -> None:
+    for pooled, (pool, resource) in suspects.items():
+        if pooled.removal is None and not pool.discard_if_struck(pooled):
+            pool.discard(pooled, limit_faults.node_ran_out(resource))
 
 
 async def _holdings(resource: Resource, servers: InUse, usages: list[Usage]) -> list[int]:

@@ -67,5 +67,9 @@ class Box(ABC):
         """Whether it is known to hold processes besides its programs. This is as quick as `strike`."""
 
     @abstractmethod
+    def pause(self) -> None:
+        """Before `kill`: keep it from taking or freeing anything more, as far as that can be done at once."""
+
+    @abstractmethod
     async def kill(self) -> None:
         """End all that runs in it, and remove it with its files. It may be at any point of starting."""

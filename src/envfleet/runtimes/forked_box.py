@@ -113,6 +113,10 @@ class ForkedBox(Box):
     def has_jobs(self) -> bool:
         return self._cgroup is not None and self._cgroup.has_more_than(len(self._processes))
 
+    def pause(self) -> None:
+        if self._cgroup is not None:
+            self._cgroup.pause()
+
     async def kill(self) -> None:
         self._killed = True
         for process in self._processes:

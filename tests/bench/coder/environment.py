@@ -16,4 +16,5 @@ class Coder(envfleet.ShellTools, envfleet.Environment):
             output = subprocess.run(command, cwd=self.workspace, capture_output=True, timeout=timeout).stdout
         except (subprocess.TimeoutExpired, OSError):
             output = b""
+        envfleet.log_env(self.rollout_id, output.decode())
         return {"passed": float(output.count(b"pass"))}

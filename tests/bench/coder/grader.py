@@ -35,5 +35,5 @@ def port():
 for test in (answer, memory, disk, processes, port):
     try:
         print("pass" if test() else "fail", flush=True)
-    except OSError:
-        print("fail", flush=True)
+    except OSError as error:
+        print("fail:", test.__name__, error, flush=True)
