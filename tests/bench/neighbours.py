@@ -21,6 +21,7 @@ from small_machine import small_machine
 
 HONEST_AT_ONCE, GREEDY_AT_ONCE = 6, 4
 MAX_TRIES = 10
+GREEDY_SECONDS = 30  # At most, so that every kind has its turn in a short run.
 SQUAT = "import socket; s = socket.create_server(('', 8000))\nwhile True: s.accept()[0].sendall(b'wrong')"
 # The spec's limits are the defaults, so it is mostly the node that runs out.
 GREEDY = {
@@ -85,7 +86,7 @@ async def compare(fleet, count, timeout):
     async def greedy():
         while len(beside) < count:
             kind = next(kinds)
-            endings[kind][await play_greedily(fleet, kind, timeout)] += 1
+            endings[kind][await play_greedily(fleet, kind, min(timeout, GREEDY_SECONDS))] += 1
 
     await asyncio.gather(*(honest() for _ in range(HONEST_AT_ONCE)), *(greedy() for _ in range(GREEDY_AT_ONCE)))
     return {
