@@ -3,6 +3,7 @@
 import pytest
 
 from core.helpers import boxes, require_sandbox, sh, status_is
+from envfleet import WorkspaceError
 from rig import PROBE, Rig
 from support import until
 
@@ -34,3 +35,14 @@ async def test_nothing_that_a_rollout_did_to_its_folders_reaches_the_next(rig, c
             assert await sh(second, LOOK) == new
         await status_is(fleet, busy=0)
     until(lambda: len(boxes(rig)) == 1)
+
+
+async def test_a_folder_that_a_copy_was_aimed_at_is_not_passed_on(rig):
+    async with rig.connect() as fleet:
+        await require_sandbox(fleet)
+        async with fleet.rollout() as first:
+            (folder,) = boxes(rig)
+            with pytest.raises(WorkspaceError):
+                await first.read("missing")
+        async with fleet.rollout():
+            assert folder not in boxes(rig)

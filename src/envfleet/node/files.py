@@ -152,6 +152,8 @@ class Files:
         try:
             if rollout.state.live:
                 rollout.workspace.make_once()
+                # A folder that was touched never passes to another rollout, which a late copy would then reach.
+                os.utime(rollout.workspace.root)
             yield
         except (OSError, WorkspaceError) as error:
             # A workspace that is gone must not pass for a file that the model did not write.
