@@ -104,6 +104,16 @@ def test_a_timeout_kills_all_of_its_command_and_nothing_that_an_earlier_job_star
     assert not gone(shell.bash("cat spared"))
 
 
+def test_a_shell_that_is_slow_to_leave_wait_tells_no_later_command_of_the_kills(shell):
+    # The shell is stopped inside `wait`. An earlier job lets it go on a while after it was sent SIGURG.
+    was_signalled = "grep -q 'ShdPnd:.*4.....$' /proc/$$/status"
+    shell.bash(f"(until {was_signalled}; do sleep 0.01; done; sleep 0.1; kill -CONT $$) & disown")
+    with pytest.raises(TimeoutError):
+        shell.bash("sleep 1000 & sleep 1000 & (sleep 0.05; kill -STOP $$; exec sleep 1000) & wait", 0.5)
+    assert shell.bash("sleep 0; jobs -p") == shell.bash("echo $job")
+    assert has_its_state(shell)
+
+
 @pytest.mark.parametrize(
     ("command", "text"),
     [("exit 3", "[exit code 3]"), ("exec echo last", "last"), ("kill -9 $$", "[killed by signal 9]")],
@@ -115,7 +125,7 @@ def test_a_shell_that_ends_is_replaced_and_its_jobs_go_on(shell, command, text):
     assert not gone(job)
 
 
-@pytest.mark.parametrize("command", ["exec sleep 1000", "mkfifo pipe; read line < pipe"])
+@pytest.mark.parametrize("command", ["exec sleep 1000", "mkfifo pipe; read line < pipe", "kill -STOP $$"])
 def test_a_shell_that_cannot_drop_its_command_is_replaced(shell, monkeypatch, command):
     monkeypatch.setattr(bash, "STOP_SECONDS", 0.1)
     pid = shell.bash("echo $$")

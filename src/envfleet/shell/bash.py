@@ -9,6 +9,7 @@ import os
 import select
 import signal
 import subprocess
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -103,7 +104,13 @@ class Bash:
         countdown = Countdown(STOP_SECONDS, lambda: [self.pid])
 
         def ask_again() -> bool:
-            self._process.send_signal(signal.SIGURG)  # First, or the shell would go on to the command's next step.
+            # The shell must have taken the signal before anything is killed. Otherwise it would go on to the command's
+            # next step, or, as the signal ends `wait`, forget a job that it has just seen end.
+            self._process.send_signal(signal.SIGURG)
+            while processes.is_pending(self.pid, signal.SIGURG) and not self.ended:
+                if countdown.expired():
+                    return True
+                time.sleep(processes.PAUSE)
             processes.kill(self._started_by_command)
             return countdown.expired()
 
@@ -112,6 +119,7 @@ class Bash:
                 self._exchange(b"", ask_again, printed)
             if not self.busy and not self.ended:
                 processes.kill(self._started_by_command)
+                self._process.send_signal(signal.SIGCHLD)  # Bash drops one that comes while a signal ends `wait`.
                 # Or it would report the kills later. The `!` leaves a failure in `$?`.
                 self.run(b"! builtin jobs", self._mark, countdown, printed)
         finally:

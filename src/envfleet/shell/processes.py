@@ -15,6 +15,7 @@ from collections.abc import Callable, Container, Iterable
 
 MARKS_FOR_A_SHELL = 2**32
 KILL_SECONDS = 5
+PAUSE = 0.002  # Between two looks at processes that were sent a signal.
 _RLIMIT_LOCKS = 10
 _MAX_PROCESSES = 100_000
 
@@ -72,6 +73,12 @@ def in_our_session(pid: int) -> bool:
         return False
 
 
+def is_pending(pid: int, number: int) -> bool:
+    """Whether a process has yet to take a signal that was sent to it."""
+    mask = read(f"/proc/{pid}/status").partition(b"\nShdPnd:")[2].partition(b"\n")[0]
+    return bool(int(mask or b"0", 16) & 1 << (number - 1))
+
+
 def read(path: str) -> bytes:
     """A file of /proc, which is empty where the process has gone."""
     try:
@@ -105,7 +112,7 @@ def kill(find: Callable[[], list[int]], unreaped: int = 0) -> bool:
         killed |= running
         if time.monotonic() > deadline + KILL_SECONDS:
             return False
-        time.sleep(0.002)
+        time.sleep(PAUSE)
 
 
 def _signal(pid: int, number: int) -> bool:
