@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from envfleet.guest.contract import INITS_CGROUP
+from envfleet.guest.linux import read
 from envfleet.isolation import hierarchy
-from envfleet.isolation.hierarchy import Position, field, number, read
+from envfleet.isolation.hierarchy import MAX_THREADS, Position, field, number
 
 EMPTYING_TIMEOUT = 10
 _PREFIX = "envfleet-"
@@ -161,7 +162,7 @@ class Cgroup:
         memory = self.caps.memory
         for folder in set(self._folders.values()):
             os.mkdir(folder)
-        _write(f"{self._pids}/pids.max", min(self.caps.threads, 2**22))
+        _write(f"{self._pids}/pids.max", self.caps.threads)
         if self._version == "v1":
             limit, events = "limit_in_bytes", "oom_control"
             # Inherited from a container, `oom_control` can make a process wait at its limit for ever.
@@ -252,7 +253,7 @@ class Cgroups:
         if self.version == "v2":
             _write(f"{top}/cgroup.subtree_control", " ".join(f"+{controller}" for controller in self.tops))
             _inherit_limits(top, position.lineages["pids"])
-        _write(f"{top}/pids.max", min(spare_threads, number(top / "pids.max") or 2**22))
+        _write(f"{top}/pids.max", min(spare_threads, number(top / "pids.max") or MAX_THREADS))
         if "cpu" in self.tops:  # Against the rest of the machine, the boxes count as one process for each core.
             name, weight = _DEFAULT_WEIGHT[self.version]
             _write(f"{self.tops['cpu']}/{name}", weight * min(len(os.sched_getaffinity(0)), _MAX_WEIGHTS))

@@ -9,9 +9,10 @@ from typing import Literal
 
 import psutil
 
+from envfleet.guest.linux import read
 from envfleet.isolation import hierarchy
 from envfleet.isolation.cgroups import Cgroups
-from envfleet.isolation.hierarchy import field, number, read
+from envfleet.isolation.hierarchy import MAX_THREADS, field, number
 from envfleet.wire.status import Capacity
 
 # `threads` are process ids, and `files` the disk's inodes.
@@ -98,7 +99,8 @@ class Machine:
         name = "memory.limit_in_bytes" if self._version == "v1" else "memory.max"
         self._memory_ceilings = {folder: limit for folder in memory_folders if (limit := number(folder / name))}
         self._thread_ceilings = {folder: limit for folder in pids_folders if (limit := number(folder / "pids.max"))}
-        self._max_threads = min(number(f"/proc/sys/kernel/{name}") or 2**22 for name in ("pid_max", "threads-max"))
+        kernel_limits = [number(f"/proc/sys/kernel/{name}") for name in ("pid_max", "threads-max")]
+        self._max_threads = min(limit or MAX_THREADS for limit in kernel_limits)
         # Where refusals are counted that no box's own cgroup shows. From Linux 6.11 version 2 counts a refused
         # process only at the cgroup whose limit it met.
         counters = [file for folder in self._thread_ceilings if (file := folder / "pids.events.local").exists()]

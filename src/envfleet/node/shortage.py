@@ -90,7 +90,7 @@ class Shortages:
             short = [name for name, each in supplies.items() if each.free < reserve(name, each)]
             suspects, self._suspects = self._suspects, {}
             relieved = []
-            if short or ran_out or suspects:
+            if short or ran_out:
                 with self._checking_often():
                     try:
                         relieved = await self._relieve(short, ran_out)

@@ -12,6 +12,7 @@ from pathlib import Path
 from envfleet.errors import LaunchError, SpecError
 from envfleet.guest import contract
 from envfleet.isolation.cgroups import Caps
+from envfleet.isolation.hierarchy import MAX_THREADS
 from envfleet.isolation.machine import Machine
 from envfleet.isolation.network.access import Access, rules_here
 from envfleet.isolation.network.networks import Networks
@@ -63,7 +64,8 @@ class Runtime:
         """What one server may hold, which on a shared one is its rollouts' limits together."""
         limits, rollouts = self.spec.limits, self.spec.rollouts_per_server
         processes = limits.processes * rollouts
-        caps = Caps(limits.memory * rollouts, processes, min(_THREADS_PER_PROCESS * processes + _SPARE_THREADS, 2**22))
+        threads = min(_THREADS_PER_PROCESS * processes + _SPARE_THREADS, MAX_THREADS)
+        caps = Caps(limits.memory * rollouts, processes, threads)
         owner = contract.NOBODY if self.sandbox.namespaces and os.geteuid() == 0 else None
         return Allowance(caps, owner)
 
@@ -166,7 +168,7 @@ class Runtime:
             "boxes": str(self._boxes.top),
             "own_network": self._networks is not None,
             # Above the limit, so that polling finds a rollout to be past that before the kernel refuses it anything.
-            "max_threads": 0 if self._machine.cgroups else min(2 * self.allowance.caps.threads, 2**22),
+            "max_threads": 0 if self._machine.cgroups else min(2 * self.allowance.caps.threads, MAX_THREADS),
         }
 
     async def _try_isolation(self) -> None:

@@ -129,35 +129,39 @@ class _LastingShellEpisode(_ClassEpisode):
     Its rewards run their commands in new shells: in the lasting one, the model may have redefined any command.
     """
 
+    @property
+    def _lasting_shell(self) -> Any:
+        return _shell().lasting_shell_of(self._instance)
+
     def setup(self, task: Any) -> Any:
         try:
             return super().setup(task)
         finally:
             if self._instance is not None:  # An episode that is stuck in a call is dropped, and never closed.
-                weakref.finalize(self, _shell().lasting_shell_of(self._instance).close).atexit = False
+                weakref.finalize(self, self._lasting_shell.close).atexit = False
 
     def call(self, tool: str, args: dict[str, Any]) -> Any:
-        _shell().lasting_shell_of(self._instance).set_aside = False
+        self._lasting_shell.set_aside = False
         return super().call(tool, args)
 
     def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
-        _shell().lasting_shell_of(self._instance).set_aside = True
+        self._lasting_shell.set_aside = True
         return super().reward(completion, ground_truth, extra)
 
     def group_reward(
         self, rollouts: list[str], completions: list[Any], ground_truths: list[Any], extra: dict[str, Any]
     ) -> Any:
-        _shell().lasting_shell_of(self._instance).set_aside = True
+        self._lasting_shell.set_aside = True
         return super().group_reward(rollouts, completions, ground_truths, extra)
 
     def stop_waiting(self) -> None:
         if self._instance is not None:
-            _shell().lasting_shell_of(self._instance).kill_if_busy()
+            self._lasting_shell.kill_if_busy()
 
     def close(self) -> Any:
         if self._instance is None:
             return None
-        shell = _shell().lasting_shell_of(self._instance)
+        shell = self._lasting_shell
         if inspect.iscoroutinefunction(self._instance.close):
             return self._close_async(shell.close)
         try:
