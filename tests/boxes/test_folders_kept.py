@@ -5,7 +5,7 @@ import pytest
 from core.helpers import boxes, require_sandbox, sh, status_is
 from envfleet import WorkspaceError
 from rig import PROBE, Rig
-from support import until
+from support import CACHE, ROOT, until
 
 LOOK = "stat -c %a . /tmp; ls -A; ls /tmp/left; python -c 'import os; print(os.listxattr(\".\"))'"
 
@@ -46,3 +46,17 @@ async def test_a_folder_that_a_copy_was_aimed_at_is_not_passed_on(rig):
                 await first.read("missing")
         async with fleet.rollout():
             assert folder not in boxes(rig)
+
+
+@pytest.mark.skipif(
+    any(folder.is_relative_to("/tmp") for folder in (ROOT, CACHE)), reason="their mount points touch a box's /tmp"
+)
+async def test_an_untouched_folder_is_passed_on(rig):
+    async with rig.connect() as fleet:
+        await require_sandbox(fleet)
+        if (await fleet.status())["nodes"][0]["sandbox"]["cgroups"] == "none":
+            pytest.skip("only a cgroup shows that nothing of a box is left")
+        async with fleet.rollout():
+            (folder,) = boxes(rig)
+        async with fleet.rollout():
+            assert boxes(rig) == [folder]

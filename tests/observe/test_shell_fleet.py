@@ -152,9 +152,10 @@ async def test_a_lasting_shell_survives_a_call_timeout(lasting):
     async with lasting.connect() as fleet, fleet.rollout() as rollout:
         # An interrupt spares what began in an earlier tick of the kernel's clock.
         job = await bash(rollout, "word=kept; sleep 1000 & echo $!; sleep 0.05")
-        with pytest.raises(CallTimeout):
-            await rollout.call("bash", {"command": "echo late; while :; do sleep 1000; done"}, timeout=0.3)
-        assert await bash(rollout, "echo $word") == "kept"
+        for command in ("echo late; while :; do sleep 1000; done", "sleep 1000; word=lost"):
+            with pytest.raises(CallTimeout):
+                await rollout.call("bash", {"command": command}, timeout=0.3)
+            assert await bash(rollout, "echo $word") == "kept"
         assert await running(rollout, job) == 1
 
 

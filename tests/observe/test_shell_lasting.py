@@ -1,12 +1,13 @@
 """The shell of a class that sets `shell_lasting`."""
 
 import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import envfleet
-from envfleet.shell import bash, lasting_shell_of
+from envfleet.shell import bash, lasting, lasting_shell_of
 from envfleet.shell.lasting import ENDED, RESTARTED
 from observe.shell_helpers import ESCAPING_JOBS, gone
 from support import until
@@ -25,6 +26,14 @@ def shell(tmp_path):
     tools.bash("mkdir sub; cd sub; word=kept; declare -a list=(1 2); say() { echo $1; }; sleep 1000 & job=$!")
     yield tools
     lasting_shell_of(tools).close()
+
+
+def time_out(shell, command, when):
+    """The result of a command whose time is up once `when()` is true, however slow the machine is."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(TimeoutError) as caught:
+        patch.setattr(lasting, "Countdown", lambda *_: SimpleNamespace(expired=when))
+        shell.bash(command, 0.1)
+    return str(caught.value)
 
 
 def has_its_state(shell):
@@ -95,21 +104,31 @@ def test_the_shell_and_its_earlier_jobs_survive_a_timeout(shell, command):
     assert not (shell.workspace / "sub" / "after").exists()
 
 
+def test_a_command_that_times_out_before_it_has_begun_goes_no_further_than_its_first_step(shell):
+    for _ in range(20):
+        assert time_out(shell, "sleep 1000; echo > after", when=lambda: True) == TIMED_OUT
+    assert has_its_state(shell)
+    assert not (shell.workspace / "sub" / "after").exists()
+
+
 def test_a_timeout_kills_all_of_its_command_and_nothing_that_an_earlier_job_starts_meanwhile(shell):
     shell.bash("(until [ -e pids ]; do sleep 0.01; done; setsid sleep 1000 & echo $! > spared) &")
-    with pytest.raises(TimeoutError):
-        shell.bash(f"{ESCAPING_JOBS}; wait", 0.5)
+    command = f"{ESCAPING_JOBS}; until [ -s spared ]; do sleep 0.01; done; echo > begun; wait"
+    time_out(shell, command, when=(shell.workspace / "sub" / "begun").exists)
     pids = shell.bash("cat pids").split()
     assert len(pids) == 4 and all(map(gone, pids))
     assert not gone(shell.bash("cat spared"))
 
 
-def test_a_shell_that_is_slow_to_leave_wait_tells_no_later_command_of_the_kills(shell):
+def test_a_shell_that_is_slow_to_leave_wait_tells_no_later_command_of_the_kills(shell, monkeypatch):
+    monkeypatch.setattr(bash, "STOP_SECONDS", 60)
+    process = psutil.Process(int(shell.bash("echo $$")))
     # The shell is stopped inside `wait`. An earlier job lets it go on a while after it was sent SIGURG.
     was_signalled = "grep -q 'ShdPnd:.*4.....$' /proc/$$/status"
     shell.bash(f"(until {was_signalled}; do sleep 0.01; done; sleep 0.1; kill -CONT $$) & disown")
-    with pytest.raises(TimeoutError):
-        shell.bash("sleep 1000 & sleep 1000 & (sleep 0.05; kill -STOP $$; exec sleep 1000) & wait", 0.5)
+    stop_it = "until [ -e begun ] && grep -q 'State:.S' /proc/$$/status; do sleep 0.01; done; kill -STOP $$"
+    command = f"sleep 1000 & sleep 1000 & ({stop_it}; exec sleep 1000) & echo > begun; wait"
+    time_out(shell, command, when=lambda: process.status() == psutil.STATUS_STOPPED)
     assert shell.bash("sleep 0; jobs -p") == shell.bash("echo $job")
     assert has_its_state(shell)
 
@@ -125,13 +144,16 @@ def test_a_shell_that_ends_is_replaced_and_its_jobs_go_on(shell, command, text):
     assert not gone(job)
 
 
-@pytest.mark.parametrize("command", ["exec sleep 1000", "mkfifo pipe; read line < pipe", "kill -STOP $$"])
+@pytest.mark.parametrize("command", ["exec sleep 1000", "read line < pipe", "kill -STOP $$"])
 def test_a_shell_that_cannot_drop_its_command_is_replaced(shell, monkeypatch, command):
     monkeypatch.setattr(bash, "STOP_SECONDS", 0.1)
-    pid = shell.bash("echo $$")
-    with pytest.raises(TimeoutError) as caught:
-        shell.bash(command, 0.1)
-    assert str(caught.value) == f"{TIMED_OUT}\n{ENDED}"
+    pid = shell.bash("mkfifo pipe; echo $$")
+
+    def is_stuck():
+        begun = (shell.workspace / "sub" / "begun").exists()
+        return begun and psutil.Process(int(pid)).status() in (psutil.STATUS_SLEEPING, psutil.STATUS_STOPPED)
+
+    assert time_out(shell, f"echo > begun; {command}", when=is_stuck) == f"{TIMED_OUT}\n{ENDED}"
     assert gone(pid) and shell.bash("echo $word") == "\n"
 
 

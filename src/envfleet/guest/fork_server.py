@@ -259,6 +259,7 @@ def main() -> None:
     os.umask(0o022)
     if _LINUX:
         # A server that wakes then lets the agent finish its turn, in which many rollouts' messages share one write.
+        # All that a rollout runs inherits the policy, which leaves its share of the CPU as it is.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     control = LastingSocket(fileno=int(sys.argv[1]))

@@ -118,8 +118,8 @@ class CgroupFolders:
             write(f"{cgroup}/{self._members_file}", str(pid), folder)
 
 
-def read(path: str | os.PathLike[str]) -> str:
-    """The text of a file of the kernel's. It is empty where its process has gone, or this kernel has no such file."""
+def read(path: str) -> str:
+    """The text of a /proc file, which is empty where the process has gone."""
     try:
         descriptor = os.open(path, os.O_RDONLY)  # A file object costs a fork server more than the reading does.
     except OSError:

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from envfleet.guest import contract, linux
 from envfleet.guest.meter import Meter
@@ -158,11 +158,14 @@ class Trees:
 
     def _kill_others(self, tree: Tree, since: int) -> None:
         for _ in range(50):
-            living = [(pid, linux.stat(pid)) for pid in tree.others()]
-            victims = [pid for pid, fields in living if fields and fields[0] != "Z" and int(fields[19]) >= since]
+            living = {pid: fields for pid in tree.others() if (fields := linux.stat(pid)) and fields[0] != "Z"}
+            victims = [pid for pid, fields in living.items() if int(fields[19]) >= since]
             if not victims:
                 return
-            _kill_all(victims)
+            parents = {int(living[pid][1]) for pid in victims}
+            # On SIGURG a lasting shell drops its command's remaining steps. Other programs ignore it.
+            _signal_all(parents.intersection(living).difference(victims), signal.SIGURG)
+            _signal_all(victims, signal.SIGKILL)
             time.sleep(0.001)
 
     def _adopt_twin(self, twin: Tree, descriptor: int) -> None:
@@ -230,7 +233,7 @@ class Trees:
 def end_children(spared: set[int]) -> None:
     """In a subreaper: kill and reap every other child, and then the orphans that those leave."""
     while strays := [pid for pid in linux.children(os.getpid()) if pid not in spared]:
-        _kill_all(strays)
+        _signal_all(strays, signal.SIGKILL)
         for pid in strays:
             _reap(pid, 0)
 
@@ -241,10 +244,10 @@ def _is_ready(descriptor: int) -> bool:
     return bool(poll.poll(0))
 
 
-def _kill_all(pids: list[int]) -> None:
+def _signal_all(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
+            os.kill(pid, number)
 
 
 def _reap(pid: int, options: int, meter: Meter | None = None) -> int | None:

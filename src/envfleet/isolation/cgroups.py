@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from envfleet.guest.contract import INITS_CGROUP
-from envfleet.guest.linux import read
 from envfleet.isolation import hierarchy
-from envfleet.isolation.hierarchy import MAX_THREADS, Position, field, number
+from envfleet.isolation.hierarchy import MAX_THREADS, Position, field, number, read
 
 EMPTYING_TIMEOUT = 10
 _PREFIX = "envfleet-"
@@ -81,11 +80,14 @@ class Cgroup:
                 return Strike("memory", field(memory_events.decode(), "oom") > 0)
             return Strike("memory", self.peak_memory() + self._left_over >= self._memory_limit * _NEARLY)
         if not self._read(f"{self._pids}/pids.events").startswith(b"max 0\n"):
-            most = max(number(f"{self._pids}/pids.peak") or 0, self.threads())
-            return Strike("threads", most >= self.caps.threads * _NEARLY or self.has_more_than(self.caps.processes))
+            return Strike("threads", self.neared_thread_limit() or self.has_more_than(self.caps.processes))
         if self.has_more_than(self.caps.processes):
             return Strike("threads", own_limit=True)
         return None
+
+    def neared_thread_limit(self) -> bool:
+        """Whether it has ever held nearly all of its process ids. `reset` cannot undo this."""
+        return max(number(f"{self._pids}/pids.peak") or 0, self.threads()) >= self.caps.threads * _NEARLY
 
     def has_more_than(self, processes: int) -> bool:
         """Whether it holds more than this many processes now. This is quick."""
@@ -134,15 +136,16 @@ class Cgroup:
         """Stop its processes where they are."""
         _signal_all(read(f"{self._pids}/cgroup.procs").split(), signal.SIGSTOP)
 
-    async def empty(self) -> None:
-        """Kill whatever is left in it, and wait for that to end."""
+    async def empty(self) -> bool:
+        """Kill whatever is left in it, and wait for that to end. Says whether it did."""
         deadline = time.monotonic() + EMPTYING_TIMEOUT
         while self.threads() and (pids := read(f"{self._pids}/cgroup.procs").split()):
             self.reusable = False
             if time.monotonic() > deadline:
-                return
+                return False
             _signal_all(pids, signal.SIGKILL)
             await asyncio.sleep(0.01)
+        return True
 
     def reset(self) -> None:
         """Count from nothing again, for another box."""
@@ -234,7 +237,7 @@ class Cgroups:
     def give_back(self, cgroup: Cgroup) -> None:
         """Take back a cgroup that has been emptied."""
         with contextlib.suppress(OSError):
-            if cgroup.reusable and cgroup.strike() is None:
+            if cgroup.reusable and cgroup.strike() is None and not cgroup.neared_thread_limit():
                 cgroup.reset()
                 self._spare.append(cgroup)
                 return

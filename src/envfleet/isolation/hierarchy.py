@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from envfleet.guest.linux import read
-
 Version = Literal["v1", "v2"]
 MAX_THREADS = 2**22  # The most process ids that Linux has, and that `pids.max` takes.
 _NO_LIMIT = 2**60  # Version 1 writes a number near 2**63 for none.
@@ -60,6 +58,15 @@ def parse_position(membership: str, mounts: str) -> Position:
     if "memory" not in lineages and "" in lineages:
         return Position("v2", dict.fromkeys(_V2_CONTROLLERS, lineages[""]))
     return Position("v1", {name: lineages[name] for name in _V1_CONTROLLERS if name in lineages})
+
+
+def read(file: Path | str) -> str:
+    """The text of a small file of the kernel's, which is empty if this kernel has no such file."""
+    try:
+        with open(file, "rb", buffering=0) as stream:
+            return stream.readall().decode(errors="replace")
+    except OSError:
+        return ""
 
 
 def number(file: Path | str) -> int | None:

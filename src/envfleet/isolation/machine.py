@@ -9,10 +9,9 @@ from typing import Literal
 
 import psutil
 
-from envfleet.guest.linux import read
 from envfleet.isolation import hierarchy
 from envfleet.isolation.cgroups import Cgroups
-from envfleet.isolation.hierarchy import MAX_THREADS, field, number
+from envfleet.isolation.hierarchy import MAX_THREADS, field, number, read
 from envfleet.wire.status import Capacity
 
 # `threads` are process ids, and `files` the disk's inodes.

@@ -149,11 +149,9 @@ class Files:
         rollout.workspace.check(path)
         _check_size(rollout, size)
         rollout.transfers += 1
+        rollout.pooled.server.box.had_transfer = True
         try:
-            if rollout.state.live:
-                rollout.workspace.make_once()
-                # A folder that was touched never passes to another rollout, which a late copy would then reach.
-                os.utime(rollout.workspace.root)
+            rollout.workspace.make_once()
             yield
         except (OSError, WorkspaceError) as error:
             # A workspace that is gone must not pass for a file that the model did not write.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from envfleet.errors import FleetError, LaunchError, RolloutLost, SpecError
 from envfleet.guest.contract import Order
-from envfleet.isolation.machine import Machine
+from envfleet.isolation.machine import Machine, Resource
 from envfleet.node import limit_faults
 from envfleet.runtimes.runtime import Runtime
 from envfleet.runtimes.server import Server
@@ -31,7 +31,8 @@ class PooledServer:
         self.rollouts: dict[str, Callable[[FleetError], None]] = {}  # What ends each of them, by id.
         self.starting: asyncio.Task[None] | None = None
         self.removal: asyncio.Task[None] | None = None
-        self.suspect = False  # Its node ran out of something while it worked, so nothing more that it says is believed.
+        # What its node ran out of while it worked. It is then suspect, and nothing more that it says is believed.
+        self.ran_out: Resource | None = None
         self.being_copied = False  # It then runs none of the environment's code, and a failure is the copy's alone.
         self.left_jobs = False  # At its last reply. They may be at work while it seems idle.
 
@@ -119,7 +120,7 @@ class Pool:
             if pooled.rollouts and pooled.removal is None and not self.discard_if_struck(pooled):
                 self._check_node()
                 pooled.left_jobs = pooled.server.box.has_jobs()
-            return pooled.removal is None and not pooled.suspect
+            return pooled.removal is None and pooled.ran_out is None
 
         pooled.server.on_death = lambda error: self.discard(pooled, self._strike(pooled) or error)
         pooled.server.is_believed = is_believed
@@ -129,6 +130,11 @@ class Pool:
         if (fault := self._strike(pooled)) is not None:
             self.discard(pooled, fault)
         return fault is not None
+
+    def discard_if_suspect(self, pooled: PooledServer) -> None:
+        """End a server whose node ran out of something while it worked."""
+        if pooled.ran_out is not None and pooled.removal is None and not self.discard_if_struck(pooled):
+            self.discard(pooled, limit_faults.node_ran_out(pooled.ran_out))
 
     def leave(self, pooled: PooledServer, rollout: str, stuck: bool) -> asyncio.Task[None] | None:
         """Take an ended rollout off its server. If the server is to go with it, give the task that removes it.

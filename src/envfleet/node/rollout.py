@@ -239,7 +239,11 @@ class Rollout:
 
     def _set_timer(self, operation: _Operation) -> None:
         left = operation.started + operation.timeout - time.monotonic()
-        operation.timer = self._loop.call_later(max(left, 0), self._handle, state.TimerFired(operation))
+        operation.timer = self._loop.call_later(max(left, 0), self._time_out, operation)
+
+    def _time_out(self, operation: _Operation) -> None:
+        self.pool.discard_if_suspect(self.pooled)  # Its reply may have been dropped, which is not the tool's doing.
+        self._handle(state.TimerFired(operation))
 
     async def _fork(self, work: ForkWork, operation: _Operation) -> None:
         try:

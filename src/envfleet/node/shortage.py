@@ -56,7 +56,7 @@ class Shortages:
         self._machine, self._pools, self._changed = machine, pools, changed
         self.free_disk: Callable[[], int] = lambda: 0
         self._ran_out: Resource | None = None
-        self._suspects: dict[PooledServer, tuple[Pool, Resource]] = {}
+        self._suspects: dict[PooledServer, Pool] = {}
         self._wake = asyncio.Event()
         self._watch: asyncio.Task[None] | None = None
 
@@ -71,8 +71,8 @@ class Shortages:
             self._ran_out = resource
             for pool, pooled in in_use(self._pools()):
                 if (pooled.server.busy and not pooled.being_copied) or pooled.left_jobs:
-                    pooled.suspect = True
-                    self._suspects[pooled] = pool, resource
+                    pooled.ran_out = resource
+                    self._suspects[pooled] = pool
             self._wake.set()
             self.watch()
 
@@ -95,11 +95,15 @@ class Shortages:
                     try:
                         relieved = await self._relieve(short, ran_out)
                     finally:
-                        _end_suspects(suspects)
+                        for pooled, pool in suspects.items():
+                            pool.discard_if_suspect(pooled)
                     if relieved:
                         await asyncio.wait(relieved, timeout=REMOVAL_WAIT)
-            # Where the shortage is other programs' doing, measuring every rollout again at once would only add to it.
-            pause = safe_pause(supplies) if relieved or not short else PERIOD
+            pause = safe_pause(supplies)
+            if short and not relieved and not self._suspects:
+                # The shortage is other programs' doing, and measuring every rollout again at once would only add to it.
+                pause = PERIOD
+                self._wake.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), pause)
 
@@ -134,7 +138,7 @@ class Shortages:
                     pooled.server.box.pause()  # Or it could fill the disk between the last check and its death.
                     strike = pooled.server.box.strike()
                     if strike is not None and strike.own_limit:
-                        pool.discard_if_struck(pooled)
+                        pool.discard(pooled, limit_faults.of_strike(strike, pool.spec.limits))
                     else:
                         pool.discard(pooled, limit_faults.held_the_most(resource, holdings[index]))
                 removals.append(pooled.remove())
@@ -143,12 +147,6 @@ class Shortages:
             if ran_out and pooled.removal is None and has_jobs and not pool.discard_if_struck(pooled):
                 pool.discard(pooled, limit_faults.node_ran_out(ran_out))
         return removals
-
-
-def _end_suspects(suspects: Mapping[PooledServer, tuple[Pool, Resource]]) -> None:
-    for pooled, (pool, resource) in suspects.items():
-        if pooled.removal is None and not pool.discard_if_struck(pooled):
-            pool.discard(pooled, limit_faults.node_ran_out(resource))
 
 
 async def _holdings(resource: Resource, servers: InUse, usages: list[Usage]) -> list[int]:

@@ -41,6 +41,7 @@ class Box(ABC):
 
     folder: str
     workspace: str
+    had_transfer = False  # A transfer may outlast the box, so its folder must then pass to no other.
 
     @abstractmethod
     async def start(self) -> None:

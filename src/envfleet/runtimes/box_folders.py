@@ -9,14 +9,15 @@ from typing import NamedTuple
 from envfleet.system import tree
 
 _numbers = itertools.count(1)
+Stamp = tuple[int, int]  # When a folder was last changed, and its mode.
 
 
 class BoxFolder(NamedTuple):
-    """One box's folder, and the times at which the two in it were last changed while they were new."""
+    """One box's folder, and the stamps that the two in it had while they were new."""
 
     name: str
     path: str
-    changed: tuple[int, ...]
+    stamps: tuple[Stamp, ...]
 
     @property
     def inner(self) -> tuple[str, str]:
@@ -33,7 +34,10 @@ class BoxFolders:
         self._closed = False
 
     def take(self, owner: int | None) -> BoxFolder:
-        """A folder with an empty workspace and /tmp, which belong to `owner`. Raises OSError if it cannot be made."""
+        """A folder with an empty workspace and /tmp, which belong to `owner`. Raises OSError if it cannot be made.
+
+        Every call must name the same owner, since a spare folder keeps its first.
+        """
         if self._spare:
             return self._spare.pop()
         name = str(next(_numbers))
@@ -43,13 +47,13 @@ class BoxFolders:
             os.mkdir(inner)
             if owner is not None:
                 os.chown(inner, owner, owner)
-        return folder._replace(changed=_changed(folder))
+        return folder._replace(stamps=_stamps(folder))
 
     def keep_if_untouched(self, folder: BoxFolder) -> bool:
         """Take back a folder in which nothing runs any more, if it is as new. Says whether it was."""
         with contextlib.suppress(OSError):
             # The kernel's clock is coarse, so a file may have come in the tick in which the folder was made.
-            if not self._closed and _changed(folder) == folder.changed and not any(map(os.listdir, folder.inner)):
+            if not self._closed and _stamps(folder) == folder.stamps and not any(map(os.listdir, folder.inner)):
                 self._spare.append(folder)
                 return True
         return False
@@ -62,5 +66,5 @@ class BoxFolders:
             tree.remove_if_empty(*folder.inner, folder.path)
 
 
-def _changed(folder: BoxFolder) -> tuple[int, ...]:
-    return tuple(os.stat(inner).st_ctime_ns for inner in folder.inner)
+def _stamps(folder: BoxFolder) -> tuple[Stamp, ...]:
+    return tuple((status.st_ctime_ns, status.st_mode) for status in map(os.stat, folder.inner))

@@ -124,10 +124,10 @@ class ForkedBox(Box):
         for process in self._processes:
             if not process.gone.done():
                 await asyncio.wait([process.gone])
-        if self._cgroup is not None:
-            await self._cgroup.empty()
+        known_empty = self._cgroup is not None and await self._cgroup.empty()
         self._final = self.totals()
-        await self._remove_folders()
+        if not (known_empty and self._pass_on_folders()):
+            await self._remove_folders()
         cgroup, network, self._cgroup, self._network = self._cgroup, self._network, None, None
         if cgroup is not None and self._site.cgroups is not None:
             self._site.cgroups.give_back(cgroup)
@@ -154,12 +154,16 @@ class ForkedBox(Box):
         self._check_alive()
         self._network = network
 
+    def _pass_on_folders(self) -> bool:
+        """Give its folders to the next box, if they are as new and out of this one's reach. Says whether it did."""
+        # Without a sandbox a rollout knows its folder's path, and may have left things elsewhere under that name.
+        if not self._site.sandbox or self.had_transfer or self._origin is not None or self._folder_users > 1:
+            return False
+        return self._site.boxes.keep_if_untouched(self._folders)
+
     async def _remove_folders(self) -> None:
         if self._folder_users > 1:
             await asyncio.to_thread(tree.empty, *self._folders.inner)
-        # Without a sandbox a rollout knows its folder's path, and may have left things elsewhere under that name.
-        elif self._site.sandbox and self._origin is None and self._site.boxes.keep_if_untouched(self._folders):
-            return
         box: ForkedBox | None = self
         while box is not None:
             box._folder_users -= 1

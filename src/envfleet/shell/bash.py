@@ -104,14 +104,16 @@ class Bash:
         countdown = Countdown(STOP_SECONDS, lambda: [self.pid])
 
         def ask_again() -> bool:
-            # The shell must have taken the signal before anything is killed. Otherwise it would go on to the command's
-            # next step, or, as the signal ends `wait`, forget a job that it has just seen end.
+            has_begun = bool(self._started_by_command())  # Until it has, the shell may ignore the signal.
             self._process.send_signal(signal.SIGURG)
+            # The shell must take the signal before anything is killed. Otherwise it would go on to the command's next
+            # step, or, as the signal ends `wait`, forget a job that it has just seen end.
             while processes.is_pending(self.pid, signal.SIGURG) and not self.ended:
                 if countdown.expired():
                     return True
                 time.sleep(processes.PAUSE)
-            processes.kill(self._started_by_command)
+            if has_begun:
+                processes.kill(self._started_by_command)
             return countdown.expired()
 
         try:
@@ -120,7 +122,7 @@ class Bash:
             if not self.busy and not self.ended:
                 processes.kill(self._started_by_command)
                 self._process.send_signal(signal.SIGCHLD)  # Bash drops one that comes while a signal ends `wait`.
-                # Or it would report the kills later. The `!` leaves a failure in `$?`.
+                # `jobs` has it report the kills now, and not in a later result. The `!` leaves a failure in `$?`.
                 self.run(b"! builtin jobs", self._mark, countdown, printed)
         finally:
             if self.busy:
