@@ -205,6 +205,14 @@ async def test_down_stops_a_launch_that_is_still_removing_the_last_fleet_of_its_
     assert not site.billing() and not store.names()
 
 
+async def test_a_launch_waits_for_the_lock_of_a_fleet_that_has_just_ended(site):
+    lock = store.lock("demo")  # As its controller holds it, between archiving the record and exiting.
+    asyncio.get_running_loop().call_later(0.3, lock.close)
+    record = await control.Control("demo").start(load_spec(site.spec()), owned=True)
+    assert load("demo").created == record.created
+    await control.Control("demo").down()
+
+
 def test_a_command_that_cannot_be_read_holds_up_the_queue_and_raises_nothing(tmp_path):
     queue = CommandQueue(tmp_path)
     queue.put(Scale(2, 5))

@@ -1,4 +1,6 @@
+import json
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -84,3 +86,21 @@ async def test_where_namespaces_are_refused_auto_says_so_and_required_stops(tmp_
         assert "not in force" in node["notes"][0]
         until(lambda: required.nodes[0].poll() is not None)
         assert required.nodes[0].returncode == 1 and "requires a sandbox" in required.log("n0")
+
+
+def test_a_fork_server_whose_sandbox_is_half_made_ends_with_its_agent(tmp_path):
+    sandbox = {"readable": [], "hidden": [], "stage": str(tmp_path), "own_network": False, "max_threads": 0}
+    sandbox["boxes"] = str(tmp_path / "removed")  # As when its node ends meanwhile.
+    configure = {"do": "configure", "sandbox": sandbox, "joins_user_namespace": False}
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-c", "from envfleet.guest.fork_server import main; main()", str(theirs.fileno())]
+    with theirs:
+        fork_server = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+    try:
+        with ours, ours.makefile() as answers:
+            ours.sendall(json.dumps({"id": 1, "descriptors": 0, "instruction": configure}).encode() + b"\n")
+            assert json.loads(answers.readline())["answer"]
+        assert fork_server.wait(60) == 0
+    finally:
+        fork_server.kill()
+        fork_server.wait()

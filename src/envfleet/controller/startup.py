@@ -22,11 +22,13 @@ from envfleet.wire import protocol
 # Is shown an offer for each node, and says whether to rent them.
 Confirm = Callable[[list[Offer]], bool]
 
+_ENDED_FLEET_WAIT = 10.0
+
 
 async def start(spec: Spec, owned: bool, confirm: Confirm | None, last_down: int) -> FleetRecord:
     """Price a new fleet, record it and start its controller, unless there is a `down` after `last_down`."""
     check_secrets(spec)
-    lock = store.lock(spec.name)
+    lock = await _lock_for_launch(spec.name)
     if lock is None or store.exists(spec.name):
         if lock:
             lock.close()
@@ -79,6 +81,16 @@ def check_secrets(spec: Spec) -> None:
         raise SpecError(
             f"The spec's `secrets` name {', '.join(missing)}, which is not set here.", hint="Export it first."
         )
+
+
+async def _lock_for_launch(name: str) -> IO[bytes] | None:
+    """The controller of a fleet that has just ended keeps the lock a little longer than the record, so wait for it."""
+    deadline = time.monotonic() + _ENDED_FLEET_WAIT
+    while (lock := store.lock(name)) is None:
+        if store.is_preparing(name) or store.exists(name) or time.monotonic() > deadline:
+            break
+        await asyncio.sleep(0.03)
+    return lock
 
 
 async def _prepare(spec: Spec, confirm: Confirm | None, last_down: int) -> FleetRecord:

@@ -83,8 +83,7 @@ class _Main:
         for tree in list(self._trees.all.values()):
             self._trees.kill(tree)
             tree.running = False
-        if _LINUX and self._sandbox is None:
-            self._trees.sweep()
+        self._trees.sweep()
         os._exit(0)
 
     def _report(self, event: contract.FromForkServer) -> None:

@@ -151,6 +151,8 @@ class Trees:
 
     def sweep(self) -> None:
         """Without a sandbox: end the orphans of dead servers, which come to us as their subreaper."""
+        if not _LINUX or os.getpid() == 1:  # If its sandbox is only half made, /proc lists the host's processes.
+            return
         for descriptor, (tree, pid) in list(self._watched.items()):
             if not pid:
                 self._adopt_twin(tree, descriptor)
@@ -203,8 +205,7 @@ class Trees:
         tree.running = False
         self._report({"event": "exited", "tree": tree.number, "code": code})
         self.kill(tree)
-        if _LINUX and os.getpid() != 1:
-            self.sweep()
+        self.sweep()
         self._forget_if_gone(tree)
 
     def _forget_if_gone(self, tree: Tree) -> None:

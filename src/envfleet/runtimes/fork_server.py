@@ -89,6 +89,7 @@ class ForkServer:
         self._processes: dict[int, ForkedProcess] = {}
         self._loop = asyncio.get_running_loop()
         self._starting: asyncio.Task[None] | None = None
+        self._closed = False
         self._control: socket.socket | None = None
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self._answers: Pending[asyncio.Future[Any]] = Pending()
@@ -104,6 +105,8 @@ class ForkServer:
 
     async def ready(self) -> None:
         """Return once it runs, with its libraries loaded."""
+        if self._closed:
+            raise RolloutLost("The server was stopped.", reason="server_died")
         starting = self._starting
         if starting is None or (starting.done() and self._control is None):
             starting = self._starting = asyncio.create_task(self._start())
@@ -172,7 +175,11 @@ class ForkServer:
         return answer
 
     async def close(self) -> None:
-        """End the fork server and all that it started."""
+        """End the fork server and all that it started, for good."""
+        self._closed = True
+        await self._stop()
+
+    async def _stop(self) -> None:
         if self._starting is not None and self._starting is not asyncio.current_task():
             self._starting.cancel()
         if (control := self._control) is not None:
@@ -237,7 +244,7 @@ class ForkServer:
         if trouble:
             self._site.notes.append(f"{self.program.name} starts plainly, without the fork server: {trouble}.")
             self._imports = None
-            await self.close()
+            await self._stop()
             await self._start()
 
     def _write(self) -> None:
