@@ -7,7 +7,8 @@ import pytest
 
 import virtual_machine
 
-pytestmark = [pytest.mark.emulated, pytest.mark.timeout(1500)]
+PATIENCE = 2400  # Emulated, and beside other tests, a fleet takes minutes to start.
+pytestmark = [pytest.mark.emulated, pytest.mark.timeout(PATIENCE + 300)]
 
 
 def test_limits_hold():
@@ -15,6 +16,7 @@ def test_limits_hold():
         "-q",
         "--tb=short",
         "--durations=5",
+        f"--timeout={PATIENCE}",
         "-p",
         "no:cacheprovider",
         "-m",
@@ -23,13 +25,13 @@ def test_limits_hold():
         "not without_cgroups and not none",
     ]
     command = [sys.executable, "-m", "pytest", *options, "tests/boxes/test_limits.py"]
-    done = virtual_machine.run(command, 1200, EXPECTED_CGROUPS="v2", ENVFLEET_TEST_SANDBOX=1)
+    done = virtual_machine.run(command, PATIENCE, EXPECTED_CGROUPS="v2", ENVFLEET_TEST_SANDBOX=1)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.manual
 def test_no_neighbour_changes_a_score():
-    done = virtual_machine.run([sys.executable, "tests/bench/neighbours.py", 12, 120], 1200)
+    done = virtual_machine.run([sys.executable, "tests/bench/neighbours.py", 12, 120], PATIENCE)
     assert done.returncode == 0, done.stdout + done.stderr
     figures = json.loads(done.stdout)
     print(figures)

@@ -114,6 +114,7 @@ async def test_tokens_are_scoped_on_balancer_and_node(rig):
         await Connection.to(Endpoint(rig.url, secret=auth.new_secret()))
 
 
+@pytest.mark.slow
 async def test_a_link_outlives_its_token_only_if_it_can_renew(rig, monkeypatch):
     lifetime = 5 - auth.SKEW
     monkeypatch.setattr("envfleet.wire.endpoint.TOKEN_LIFETIME", lifetime)
@@ -206,6 +207,7 @@ async def test_a_gigabyte_goes_both_ways_and_a_broken_download_leaves_no_file(ri
     assert not list((tmp_path / "out").iterdir())
 
 
+@pytest.mark.slow
 async def test_leases_expire_only_when_the_owner_is_gone(tmp_path):
     with Rig(tmp_path, PROBE, servers_per_node=2, lease_timeout=3) as rig:
         async with rig.connect() as fleet, fleet.rollout() as thinking:
@@ -263,6 +265,7 @@ async def test_a_draining_node_finishes_its_rollouts_and_takes_no_more(tmp_path)
     assert not list((tmp_path / "n0").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["idle_timeout", "max_lifetime"])
 def test_a_node_ends_itself_though_a_balancer_probes_it(tmp_path, limit):
     with Rig(tmp_path, PROBE, **{limit: 3}) as rig:

@@ -96,6 +96,7 @@ async def test_a_reload_changes_new_rollouts_and_spares_open_ones(tmp_path):
                 assert [(await each.call("add", {"n": 1})).text for each in (old, new)] == ["1", "10"]
 
 
+@pytest.mark.slow
 async def test_a_shared_server_keeps_rollouts_apart_and_does_not_wait_on_a_slow_one(tmp_path):
     with Rig(tmp_path, PROBE, servers_per_node=1, rollouts_per_server=20) as rig:
         async with rig.connect() as fleet:

@@ -45,6 +45,7 @@ def kept_at_gate_for_over_a_lease(api, gate, request):
         return reply.result()
 
 
+@pytest.mark.slow
 def test_a_killed_trainers_running_call_does_not_hold_its_lease(rig, api, tmp_path):
     command = [sys.executable, "-c", TRAINER, rig.url, rig.token(), tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:

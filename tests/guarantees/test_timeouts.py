@@ -70,6 +70,7 @@ async def test_a_call_that_was_already_queued_is_untouched(played):
         assert queued == ("exit 0", False)
 
 
+@pytest.mark.slow
 async def test_a_call_behind_one_that_an_mcp_server_will_not_leave_gets_a_fault_and_no_result(mcp_fleet):
     async with mcp_fleet.rollout() as rollout:
         _, behind = await asyncio.gather(time_out(rollout, ""), short_child(rollout, ""), return_exceptions=True)
