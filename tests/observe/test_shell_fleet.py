@@ -9,11 +9,13 @@ import pytest
 
 from envfleet import CallTimeout, RolloutLost
 from envfleet.shell import LASTING_DESCRIPTION
+from envfleet.shell.lasting import ENDED
 from observe.shell_helpers import ESCAPING_JOBS
 from rig import Rig
 from support import eventually, write_files
 
 CODE = """
+import asyncio
 import os
 
 import envfleet
@@ -38,6 +40,18 @@ class Env(envfleet.ShellTools, envfleet.Environment):
     @envfleet.tool
     def save(self):
         save()
+
+    @envfleet.tool(concurrent=True)
+    def concurrent_bash(self, command: str):
+        return self.bash(command)
+
+    @envfleet.tool
+    async def async_bash(self, command: str):
+        return await asyncio.to_thread(self.bash, command)
+
+    @envfleet.tool
+    async def blocking_bash(self, command: str):
+        return self.bash(command)
 
     @envfleet.tool
     def forgiving(self):
@@ -148,15 +162,21 @@ async def test_a_reward_does_not_run_in_the_models_shell(lasting):
         assert await bash(rollout, "cat answer") == "right"
 
 
-async def test_a_lasting_shell_survives_a_call_timeout(lasting):
+@pytest.mark.parametrize("tool", ["bash", "concurrent_bash", "async_bash", "blocking_bash"])
+async def test_a_call_timeout_costs_a_lasting_shell_only_that_command(lasting, tool):
     async with lasting.connect() as fleet, fleet.rollout() as rollout:
-        # An interrupt spares what began in an earlier tick of the kernel's clock.
-        job = await bash(rollout, "word=kept; sleep 1000 & echo $!; sleep 0.05")
-        for command in ("echo late; while :; do sleep 1000; done", "sleep 1000; word=lost"):
+        job = await bash(rollout, "word=kept; (while sleep 0.05; do :; done) & echo $!")
+        for command in ("echo late; while :; do sleep 1000; done", "sleep 1000 & sleep 1000 & wait; word=lost"):
             with pytest.raises(CallTimeout):
-                await rollout.call("bash", {"command": command}, timeout=0.3)
-            assert await bash(rollout, "echo $word") == "kept"
+                await rollout.call(tool, {"command": command}, timeout=0.5)
+            assert await bash(rollout, "echo $word $(jobs -p)") == f"kept {job}"
         assert await running(rollout, job) == 1
+
+
+async def test_a_shell_that_is_stuck_on_a_named_pipe_is_the_models_doing(lasting):
+    async with lasting.connect() as fleet, fleet.rollout() as rollout:
+        await bash(rollout, "mkfifo pipe")
+        assert (await bash(rollout, "read line < pipe", timeout=1)).endswith(ENDED)
 
 
 @pytest.mark.slow

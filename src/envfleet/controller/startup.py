@@ -87,8 +87,13 @@ async def _lock_for_launch(name: str) -> IO[bytes] | None:
     """The controller of a fleet that has just ended keeps the lock a little longer than the record, so wait for it."""
     deadline = time.monotonic() + _ENDED_FLEET_WAIT
     while (lock := store.lock(name)) is None:
-        if store.is_preparing(name) or store.exists(name) or time.monotonic() > deadline:
+        if store.is_preparing(name) or store.exists(name):
             break
+        if time.monotonic() > deadline:
+            raise LaunchError(
+                f"Fleet {name!r} has no record, but another process holds {store.lock_file(name)}.",
+                hint="Try again when that has finished, or stop that process.",
+            )
         await asyncio.sleep(0.03)
     return lock
 

@@ -304,7 +304,7 @@ class Kill(TypedDict):
 class Interrupt(TypedDict):
     """Kill the processes that a tree began after the monotonic time `since`, and with `signal` break into its call.
 
-    The answer says that this is over, and so cannot touch a later request.
+    A lasting shell's are left to its server. The answer says that this is over, and so cannot touch a later request.
     """
 
     do: Literal["interrupt"]

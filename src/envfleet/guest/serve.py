@@ -183,6 +183,8 @@ class _Dispatcher:
 
     def _interrupt(self, *_: object) -> None:
         """The agent sends this signal only while the request that it means is the rollout's only one."""
+        for episode in list(self._episodes.values()):
+            episode.interrupt()
         if self._interruptible:
             self._interruptible = False
             raise CallInterrupted

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import re
 import select
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
+from envfleet import marks
 from envfleet.guest import contract, linux
 from envfleet.guest.meter import Meter
 
@@ -129,7 +131,7 @@ class Trees:
         elif tree.main:
             # The server stops first: it must not see its children die, and report that as a tool's output.
             tree.signal(tree.main, signal.SIGSTOP)
-            self._kill_others(tree, 0)
+            self._kill_others(tree)
             if not _LINUX:
                 with contextlib.suppress(OSError):
                     os.killpg(tree.main, signal.SIGKILL)
@@ -144,30 +146,32 @@ class Trees:
             if _LINUX and tree.running:
                 # The kernel gives a process's start in ticks since boot, and that clock also runs during a suspend.
                 since_boot = since + time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
-                self._kill_others(tree, int(since_boot * os.sysconf("SC_CLK_TCK")))
+                tick = int(since_boot * os.sysconf("SC_CLK_TCK"))
+                # A lasting shell stops its own command, and knows which processes are earlier jobs'.
+                self._kill_others(tree, lambda pid, began: began < tick or _is_of_lasting_shell(pid))
         finally:
             if signal_it:
                 tree.signal(tree.main, signal.SIGCONT)
 
     def sweep(self) -> None:
         """Without a sandbox: end the orphans of dead servers, which come to us as their subreaper."""
-        if not _LINUX or os.getpid() == 1:  # If its sandbox is only half made, /proc lists the host's processes.
+        # In a sandbox we are pid 1, even in a half-made one, whose /proc lists the host's processes.
+        if not _LINUX or os.getpid() == 1:
             return
         for descriptor, (tree, pid) in list(self._watched.items()):
             if not pid:
                 self._adopt_twin(tree, descriptor)
         end_children(spared={tree.main for tree in self.all.values() if tree.running})
 
-    def _kill_others(self, tree: Tree, since: int) -> None:
+    def _kill_others(self, tree: Tree, spared: Callable[[int, int], bool] = lambda pid, began: False) -> None:
         for _ in range(50):
-            living = {pid: fields for pid in tree.others() if (fields := linux.stat(pid)) and fields[0] != "Z"}
-            victims = [pid for pid, fields in living.items() if int(fields[19]) >= since]
+            living = [(pid, linux.stat(pid)) for pid in tree.others()]
+            victims = [
+                pid for pid, fields in living if fields and fields[0] != "Z" and not spared(pid, int(fields[19]))
+            ]
             if not victims:
                 return
-            parents = {int(living[pid][1]) for pid in victims}
-            # On SIGURG a lasting shell drops its command's remaining steps. Other programs ignore it.
-            _signal_all(parents.intersection(living).difference(victims), signal.SIGURG)
-            _signal_all(victims, signal.SIGKILL)
+            _kill_all(victims)
             time.sleep(0.001)
 
     def _adopt_twin(self, twin: Tree, descriptor: int) -> None:
@@ -234,9 +238,14 @@ class Trees:
 def end_children(spared: set[int]) -> None:
     """In a subreaper: kill and reap every other child, and then the orphans that those leave."""
     while strays := [pid for pid in linux.children(os.getpid()) if pid not in spared]:
-        _signal_all(strays, signal.SIGKILL)
+        _kill_all(strays)
         for pid in strays:
             _reap(pid, 0)
+
+
+def _is_of_lasting_shell(pid: int) -> bool:
+    limit = re.search(r"Max file locks +(\d+)", linux.read(f"/proc/{pid}/limits"))
+    return limit is not None and marks.is_of_lasting_shell(int(limit[1]))
 
 
 def _is_ready(descriptor: int) -> bool:
@@ -245,10 +254,10 @@ def _is_ready(descriptor: int) -> bool:
     return bool(poll.poll(0))
 
 
-def _signal_all(pids: Iterable[int], number: int) -> None:
+def _kill_all(pids: list[int]) -> None:
     for pid in pids:
         with contextlib.suppress(OSError):
-            os.kill(pid, number)
+            os.kill(pid, signal.SIGKILL)
 
 
 def _reap(pid: int, options: int, meter: Meter | None = None) -> int | None:

@@ -100,7 +100,7 @@ class Shortages:
                     if relieved:
                         await asyncio.wait(relieved, timeout=REMOVAL_WAIT)
             pause = safe_pause(supplies)
-            if short and not relieved and not self._suspects:
+            if short and not relieved and not self._suspects and self._ran_out in (None, ran_out):
                 # The shortage is other programs' doing, and measuring every rollout again at once would only add to it.
                 pause = PERIOD
                 self._wake.clear()

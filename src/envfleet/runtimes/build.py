@@ -25,6 +25,7 @@ _SHARED_WITH_GUESTS = (
     "environment",
     "errors",
     "hosted_layout",
+    "marks",
     "pending",
     "shell",
     "textfile",

@@ -241,7 +241,7 @@ class ForkServer:
                 trouble = await self.ask({"do": "preload", "imports": self._imports})
         except (RolloutLost, TimeoutError):
             trouble = "loading its libraries ahead of it failed"
-        if trouble:
+        if trouble and not self._closed:
             self._site.notes.append(f"{self.program.name} starts plainly, without the fork server: {trouble}.")
             self._imports = None
             await self._stop()

@@ -94,27 +94,29 @@ class Bash:
         """How the process ended, if it has."""
         return self._process.poll()
 
-    def run(self, command: bytes, mark: int, countdown: Countdown, printed: OutputPipe) -> int | None:
+    def run(self, command: bytes, mark: int, time_is_up: Callable[[], bool], printed: OutputPipe) -> int | None:
         """Give the command's exit code, or the shell's own if that ends, or None at the timeout."""
         self._mark, self.busy = mark, True
-        return self._exchange(b"%d\n%b\0" % (mark, command.replace(b"\0", b"")), countdown.expired, printed)
+        return self._exchange(b"%d\n%b\0" % (mark, command.replace(b"\0", b"")), time_is_up, printed)
 
     def stop_command(self, printed: OutputPipe) -> bool:
         """Kill the last command's processes, and the shell if it goes on. Says whether all of them were killed."""
         countdown = Countdown(STOP_SECONDS, lambda: [self.pid])
 
         def ask_again() -> bool:
+            if countdown.expired():  # Asked first, since a shell that the signal has just woken looks starved.
+                return True
             has_begun = bool(self._started_by_command())  # Until it has, the shell may ignore the signal.
             self._process.send_signal(signal.SIGURG)
             # The shell must take the signal before anything is killed. Otherwise it would go on to the command's next
             # step, or, as the signal ends `wait`, forget a job that it has just seen end.
             while processes.is_pending(self.pid, signal.SIGURG) and not self.ended:
-                if countdown.expired():
-                    return True
                 time.sleep(processes.PAUSE)
+                if processes.is_pending(self.pid, signal.SIGURG) and countdown.expired():
+                    return True
             if has_begun:
                 processes.kill(self._started_by_command)
-            return countdown.expired()
+            return False
 
         try:
             if self.busy:
@@ -123,7 +125,7 @@ class Bash:
                 processes.kill(self._started_by_command)
                 self._process.send_signal(signal.SIGCHLD)  # Bash drops one that comes while a signal ends `wait`.
                 # `jobs` has it report the kills now, and not in a later result. The `!` leaves a failure in `$?`.
-                self.run(b"! builtin jobs", self._mark, countdown, printed)
+                self.run(b"! builtin jobs", self._mark, countdown.expired, printed)
         finally:
             if self.busy:
                 self._process.send_signal(signal.SIGSTOP)

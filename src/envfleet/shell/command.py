@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
+from envfleet.marks import new_marks
 from envfleet.shell import processes, programs, shortages
 from envfleet.shell.countdown import TICK, Countdown
 from envfleet.shell.output import Output, encode, ending, joined, timed_out
@@ -23,7 +24,7 @@ _GUARD = ["/bin/sh", "-c", "read _; kill -9 0"]
 
 def run_in_new_shell(command: str, folder: Path, timeout: float, limit: int) -> str:
     """What a bash command prints, up to `limit` bytes, and how it ended. Raises `TimeoutError` with the same."""
-    marks, output = processes.new_marks(), Output(limit)
+    marks, output = new_marks(), Output(limit)
     given = b"%d\n%b\0" % (marks[0], encode(command).replace(b"\0", b""))
     code = run(_BASH, given, folder, programs.variables(folder), timeout, output, marks)
     return joined(str(output), ending(code))

@@ -1,9 +1,4 @@
-"""Finds and kills the processes that a command started, wherever they have moved.
-
-A process can leave its group, its session and its parent, and drop its variables. It keeps its resource limits. So each
-command has a mark: a number set as its limit on file locks, which Linux hands down to children and does not enforce.
-That takes no privilege and no helper process, and tells apart the commands of rollouts that share a server.
-"""
+"""Finds and kills the processes that a command started, by their marks, which `envfleet.marks` explains."""
 
 import contextlib
 import os
@@ -13,17 +8,10 @@ import sys
 import time
 from collections.abc import Callable, Container, Iterable
 
-MARKS_FOR_A_SHELL = 2**32
 KILL_SECONDS = 5
 PAUSE = 0.002  # Between two looks at processes that were sent a signal.
 _RLIMIT_LOCKS = 10
 _MAX_PROCESSES = 100_000
-
-
-def new_marks() -> range:
-    """Marks that no other shell has."""
-    first = (2**29 + int.from_bytes(os.urandom(4)) % 2**29) * MARKS_FOR_A_SHELL  # Not `random`: that is the user's.
-    return range(first, first + MARKS_FOR_A_SHELL)
 
 
 def mark_of(pid: int) -> int:

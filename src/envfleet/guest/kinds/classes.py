@@ -154,6 +154,10 @@ class _LastingShellEpisode(_ClassEpisode):
         self._lasting_shell.set_aside = True
         return super().group_reward(rollouts, completions, ground_truths, extra)
 
+    def interrupt(self) -> None:
+        if self._instance is not None:
+            self._lasting_shell.interrupt()
+
     def stop_waiting(self) -> None:
         if self._instance is not None:
             self._lasting_shell.kill_if_busy()
