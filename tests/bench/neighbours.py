@@ -77,23 +77,29 @@ async def compare(fleet, count, timeout):
     every, faults, endings = list(tasks(count)), Counter(), defaultdict(Counter)
     alone = {task: await play_honestly(fleet, task, timeout, faults) for task in every}
     assert not faults, faults
-    beside, kinds, to_play = {}, itertools.cycle(GREEDY), iter(every)
+    beside, kinds = [], itertools.cycle(GREEDY)
+    # In a short run the tasks are played again until every kind of greedy rollout has had its turn.
+    again = itertools.takewhile(lambda _: len(endings) < len(GREEDY), itertools.cycle(every))
+    to_play = itertools.chain(every, again)
 
     async def honest():
         for task in to_play:
-            beside[task] = await play_honestly(fleet, task, timeout, faults)
+            beside.append((task, await play_honestly(fleet, task, timeout, faults)))
 
     async def greedy():
-        while len(beside) < count:
+        while not honest_ones.done():
             kind = next(kinds)
-            endings[kind][await play_greedily(fleet, kind, min(timeout, GREEDY_SECONDS))] += 1
+            ending = await play_greedily(fleet, kind, min(timeout, GREEDY_SECONDS))
+            endings[kind][ending] += 1
 
-    await asyncio.gather(*(honest() for _ in range(HONEST_AT_ONCE)), *(greedy() for _ in range(GREEDY_AT_ONCE)))
+    honest_ones = asyncio.gather(*(honest() for _ in range(HONEST_AT_ONCE)))
+    await asyncio.gather(honest_ones, *(greedy() for _ in range(GREEDY_AT_ONCE)))
+    different = [(task, result) for task, result in beside if result != alone[task]]
     return {
         "cgroups": (await fleet.status())["nodes"][0]["sandbox"].get("cgroups"),
         "scores alone": Counter(score for _, score in alone.values()),
-        "same": sum(alone[task] == beside[task] for task in every),
-        "different": [[alone[task], beside[task]] for task in every if alone[task] != beside[task]],
+        "same": count - len({task for task, _ in different}),
+        "different": [[alone[task], result] for task, result in different],
         "faults of honest rollouts": faults,
         "greedy": endings,
     }
