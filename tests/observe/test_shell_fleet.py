@@ -17,6 +17,8 @@ from support import eventually, write_files
 CODE = """
 import asyncio
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import envfleet
 from envfleet.shell import shortages
@@ -52,6 +54,24 @@ class Env(envfleet.ShellTools, envfleet.Environment):
     @envfleet.tool
     async def blocking_bash(self, command: str):
         return self.bash(command)
+
+    @envfleet.tool
+    def pool_bash(self, command: str):
+        return ThreadPoolExecutor().submit(self.bash, command).result()
+
+    @envfleet.tool
+    def start(self, command: str):
+        self.started = ThreadPoolExecutor().submit(self.bash, f"touch began; {command}")
+        self.wait_for("began")
+
+    @envfleet.tool
+    def finish(self):
+        return self.started.result()
+
+    @envfleet.tool(concurrent=True)
+    def wait_for(self, name: str):
+        while not (self.workspace / name).exists():
+            time.sleep(0.01)
 
     @envfleet.tool
     def forgiving(self):
@@ -162,7 +182,7 @@ async def test_a_reward_does_not_run_in_the_models_shell(lasting):
         assert await bash(rollout, "cat answer") == "right"
 
 
-@pytest.mark.parametrize("tool", ["bash", "concurrent_bash", "async_bash", "blocking_bash"])
+@pytest.mark.parametrize("tool", ["bash", "concurrent_bash", "async_bash", "blocking_bash", "pool_bash"])
 async def test_a_call_timeout_costs_a_lasting_shell_only_that_command(lasting, tool):
     async with lasting.connect() as fleet, fleet.rollout() as rollout:
         job = await bash(rollout, "word=kept; (while sleep 0.05; do :; done) & echo $!")
@@ -171,6 +191,55 @@ async def test_a_call_timeout_costs_a_lasting_shell_only_that_command(lasting, t
                 await rollout.call(tool, {"command": command}, timeout=0.5)
             assert await bash(rollout, "echo $word $(jobs -p)") == f"kept {job}"
         assert await running(rollout, job) == 1
+
+
+async def time_out_and_keep_the_shell(rollout, tool):
+    await bash(rollout, "word=kept")
+    with pytest.raises(CallTimeout):
+        command = "(ulimit -x 100; echo $BASHPID > pid; exec sleep 1000); word=lost"
+        await rollout.call(tool, {"command": command}, timeout=0.5)
+    assert await bash(rollout, "echo $word") == "kept"
+    assert await running(rollout, await bash(rollout, "cat pid")) == 0
+
+
+@pytest.mark.parametrize("tool", ["bash", "async_bash"])
+async def test_a_call_timeout_stops_its_command_alone_and_beside_another_call(lasting, tool):
+    async with lasting.connect() as fleet, fleet.rollout() as rollout:
+        await time_out_and_keep_the_shell(rollout, tool)
+        beside = asyncio.ensure_future(rollout.call("wait_for", {"name": "go"}))
+        await time_out_and_keep_the_shell(rollout, tool)
+        await bash(rollout, "touch go")
+        assert not (await beside).is_error
+
+
+@pytest.mark.slow
+async def test_a_call_timeout_stops_its_command_on_a_shared_server(tmp_path):
+    with rig_with(tmp_path, servers_per_node=1, rollouts_per_server=2, envs={"LASTING": "1"}) as rig:
+        async with rig.connect() as fleet, fleet.rollout() as rollout:
+            await time_out_and_keep_the_shell(rollout, "bash")
+            await time_out_and_keep_the_shell(rollout, "async_bash")
+
+
+async def test_a_call_timeout_spares_the_command_of_an_earlier_call(lasting):
+    async with lasting.connect() as fleet, fleet.rollout() as rollout:
+        await rollout.call("start", {"command": "until [ -e go ]; do sleep 0.01; done; echo built"})
+        with pytest.raises(CallTimeout):
+            await rollout.call("bash", {"command": "touch ran"}, timeout=0.3)
+        await rollout.call("wait_for", {"name": "began"})  # This starts only when the interrupt is over.
+        await rollout.write("go", b"")
+        assert (await rollout.call("finish")).text == "built\n"
+        assert await bash(rollout, "ls") == "began\ngo"
+
+
+@pytest.mark.slow
+async def test_a_call_timeout_while_a_command_is_being_stopped_spares_the_shell(lasting):
+    async with lasting.connect() as fleet, fleet.rollout() as rollout:
+        await bash(rollout, "word=kept")
+        arguments = {"command": "sleep 1000 & sleep 1000; word=lost", "timeout": 0.1}
+        for milliseconds in range(40):
+            with contextlib.suppress(CallTimeout):
+                await rollout.call("bash", arguments, timeout=0.1 + milliseconds / 1000)
+            assert await bash(rollout, "echo $word") == "kept"
 
 
 async def test_a_shell_that_is_stuck_on_a_named_pipe_is_the_models_doing(lasting):

@@ -1,5 +1,6 @@
 """The shell of a class that sets `shell_lasting`."""
 
+import contextvars
 import threading
 from types import SimpleNamespace
 
@@ -7,7 +8,8 @@ import psutil
 import pytest
 
 import envfleet
-from envfleet.shell import bash, lasting, lasting_shell_of
+from envfleet import calls
+from envfleet.shell import bash, lasting, lasting_shell_of, shortages
 from envfleet.shell.lasting import ENDED, RESTARTED
 from observe.shell_helpers import ESCAPING_JOBS, gone
 from support import until
@@ -183,3 +185,30 @@ def test_closing_leaves_no_process_thread_or_descriptor(tmp_path):
     until(lambda: set(threading.enumerate()) <= threads and psutil.Process().num_fds() <= descriptors)
     with pytest.raises(RuntimeError, match="has ended"):
         tools.bash("true")
+
+
+def test_a_stuck_shell_that_we_killed_is_not_taken_for_a_kill_for_memory(shell, monkeypatch):
+    call = lasting_shell_of(shell).latest_call = calls.Call()
+    shell.bash("mkfifo pipe")
+    monkeypatch.setattr(bash, "STOP_SECONDS", 0.1)
+
+    def cancel_once_begun():
+        until((shell.workspace / "sub/began").exists)
+        call.cancelled = True
+
+    threading.Thread(target=cancel_once_begun).start()
+    with pytest.raises(calls.CallInterrupted):
+        shell.bash("trap '' URG; touch began; read line < pipe")
+    kills = shortages.kills_for_memory()
+    monkeypatch.setattr(shortages, "kills_for_memory", lambda: kills + 1)  # A neighbour has passed its limit.
+    assert shell.bash("echo next") == f"{RESTARTED}\nnext\n"
+
+
+def test_a_cancelled_call_starts_no_more_commands(shell):
+    call, context = calls.Call(), contextvars.Context()
+    context.run(calls.current.set, call)
+    context.run(shell.bash, "touch before")
+    call.cancelled = True
+    with pytest.raises(calls.CallInterrupted):
+        context.run(shell.bash, "touch after")
+    assert shell.bash("ls") == "before\n"

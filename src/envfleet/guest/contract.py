@@ -145,7 +145,7 @@ class Numbered(TypedDict):
 
 @final
 class Cancel(TypedDict):
-    """Stop the request with this id, if it is a coroutine. It still gets its reply."""
+    """Stop the request with this id, if it is a coroutine or in a lasting shell. It still gets its reply."""
 
     cancel: int
 

@@ -45,9 +45,6 @@ class Episode(ABC):
         """Become another rollout, in a copy of the process. Only a kind that `copies` is asked to."""
         raise NotImplementedError
 
-    def interrupt(self) -> None:  # noqa: B027
-        """Stop what a call that has timed out left to this server to stop. This runs in a signal handler."""
-
     def stop_waiting(self) -> None:  # noqa: B027
         """On a shared server, make a call that is under way come back, since `close` waits behind it."""
 

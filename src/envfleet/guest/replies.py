@@ -4,15 +4,12 @@ import sys
 import traceback
 from typing import Any
 
+from envfleet.calls import CallInterrupted
 from envfleet.environment import logged, noted_faults, shortage_behind
 from envfleet.errors import CallTimeout, FleetError, RewardError, RolloutLost, to_wire
 from envfleet.guest import contract, values
 
 _MAX_TRACEBACK = 20_000
-
-
-class CallInterrupted(BaseException):
-    """Raised inside a blocking method whose time is up."""
 
 
 class Raised:

@@ -9,24 +9,27 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections import deque
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from envfleet import calls
 from envfleet.errors import FleetError
 from envfleet.guest import contract, twin, values
 from envfleet.guest.import_guard import ImportGuard
 from envfleet.guest.interface import Episode, Kind, make_workspace
 from envfleet.guest.pipe import AgentPipe, ReadingThread
-from envfleet.guest.replies import CallInterrupted, Raised, reply_line
+from envfleet.guest.replies import Raised, reply_line
 from envfleet.guest.sandbox import Sandbox
 from envfleet.guest.threads import RolloutThreads
 from envfleet.pending import Pending
 
 _REWARDS = ("reward", "group_reward")
 _NO_REPLY = object()  # What a copy request gives in the copy, which was never asked.
+_STOPPING_PAUSE = 0.005
 _dispatcher: "_Dispatcher"
 # The request that the calling code serves. A thread that the environment starts has none.
 _serving: ContextVar[Any] = ContextVar("serving", default=None)
@@ -72,6 +75,7 @@ class _Dispatcher:
         self._folder, self._sandbox, self._side = folder, sandbox, side
         self._episodes: dict[str, Episode] = {}
         self._for_main_thread: deque[contract.Numbered] = deque()
+        self._unanswered: dict[int, calls.Call] = {}
         self._tasks: dict[int, asyncio.Task[Any]] = {}
         self._threads: list[threading.Thread] = []
         self._interruptible = False
@@ -95,6 +99,8 @@ class _Dispatcher:
         if "request" in message:
             self._schedule(message)
         elif "cancel" in message:
+            if call := self._unanswered.get(message["cancel"]):
+                call.cancelled = True
             if task := self._tasks.pop(message["cancel"], None):
                 # A task that is cancelled before its first step would never get as far as replying.
                 self.pipe.loop.call_soon(task.cancel)
@@ -108,6 +114,7 @@ class _Dispatcher:
 
     def _schedule(self, message: contract.Numbered) -> None:
         request = message["request"]
+        self._unanswered[message["id"]] = calls.Call()
         if self._sandbox and self._sandbox.must_protect_others and request["method"] not in ("copy", "hello"):
             self._sandbox.protect_other_rollouts()
         if self._shared is None or not self._guard.on:
@@ -115,7 +122,7 @@ class _Dispatcher:
         if request["method"] == "close" and self._shared is not None and request["rollout"] in self._episodes:
             self._episodes[request["rollout"]].stop_waiting()
         if request["method"] == "hello" or request["method"] == "describe" or not self._blocks(request):
-            self._answer(message, self._attempt(request))
+            self._answer(message, self._attempt(message))
         elif self._shared is not None:
             self.pipe.expect()
             self._shared.run(request["rollout"], partial(self._run_on_rollouts_thread, message))
@@ -154,23 +161,23 @@ class _Dispatcher:
         self.pipe.flush()
         request = message["request"]
         if request["method"] == "copy":
-            value = self._attempt(request)
+            value = self._attempt(message)
         elif request["method"] == "call" and request["order"] == "plain" and request["overlaps"]:
             with ReadingThread(self.pipe):
-                value = self._attempt_interruptibly(request)
+                value = self._attempt_interruptibly(message)
         else:
-            value = self._attempt_interruptibly(request)
+            value = self._attempt_interruptibly(message)
         self._answer(message, value)
 
     def _run_on_thread(self, message: contract.Numbered) -> None:
-        value = self._attempt(message["request"])
-        self.pipe.deliver(reply_line(message, asyncio.run(_awaited(value)) if values.is_awaitable(value) else value))
+        value = self._attempt(message)
+        self.pipe.deliver(self._reply(message, asyncio.run(_awaited(value)) if values.is_awaitable(value) else value))
 
     def _run_on_rollouts_thread(self, message: contract.Numbered) -> None:
         """As `_run_on_thread`, where an alarm may raise at any point until it is cancelled."""
         try:
             try:
-                value = self._dispatch(message["request"])
+                value = self._dispatch(message)
                 if values.is_awaitable(value):
                     value = asyncio.run(_awaited(value))
             finally:
@@ -179,35 +186,38 @@ class _Dispatcher:
         except BaseException as error:
             self._alarms.cancel()
             value = Raised(error)
-        self.pipe.deliver(reply_line(message, value))
+        self.pipe.deliver(self._reply(message, value))
 
     def _interrupt(self, *_: object) -> None:
         """The agent sends this signal only while the request that it means is the rollout's only one."""
-        for episode in list(self._episodes.values()):
-            episode.interrupt()
-        if self._interruptible:
+        unanswered = list(self._unanswered.values())
+        for call in unanswered:
+            call.cancelled = True
+        if self._interruptible and not any(threading.get_ident() in call.threads_in_shell for call in unanswered):
             self._interruptible = False
-            raise CallInterrupted
+            raise calls.CallInterrupted
 
-    def _attempt_interruptibly(self, request: contract.ServerRequest) -> Any:
+    def _attempt_interruptibly(self, message: contract.Numbered) -> Any:
         try:
             try:
                 self._interruptible = True
-                return self._dispatch(request)
+                return self._dispatch(message)
             finally:
                 self._interruptible = False
         except BaseException as error:
             return Raised(error)
 
-    def _attempt(self, request: contract.ServerRequest) -> Any:
+    def _attempt(self, message: contract.Numbered) -> Any:
         """The request's value, which may be awaitable, or what it `Raised`."""
         try:
-            return self._dispatch(request)
+            return self._dispatch(message)
         except BaseException as error:
             return Raised(error)
 
-    def _dispatch(self, request: contract.ServerRequest) -> Any:
+    def _dispatch(self, message: contract.Numbered) -> Any:
+        request = message["request"]
         _serving.set(request)
+        calls.current.set(self._unanswered[message["id"]])
         if request["method"] == "call":
             return self._episodes[request["rollout"]].call(request["tool"], request["args"])
         if request["method"] == "hello":
@@ -239,11 +249,21 @@ class _Dispatcher:
         if values.is_awaitable(value):
             self._tasks[message["id"]] = self.pipe.loop.create_task(self._answer_later(message, value))
         elif value is not _NO_REPLY:
-            self.pipe.send(reply_line(message, value))
+            self.pipe.send(self._reply(message, value))
 
     async def _answer_later(self, message: contract.Numbered, value: Any) -> None:
-        self.pipe.send(reply_line(message, await _awaited(value)))
+        value = await _awaited(value)
+        while self._unanswered[message["id"]].is_stopping:  # As in `_reply`, but with the loop running.
+            await _awaited(asyncio.sleep(_STOPPING_PAUSE))
+        self.pipe.send(self._reply(message, value))
         self._tasks.pop(message["id"], None)
+
+    def _reply(self, message: contract.Numbered, value: Any) -> str:
+        """A reply lets the next request start, so it waits for other threads to stop the commands of its call."""
+        call = self._unanswered.pop(message["id"])
+        while call.is_stopping:
+            time.sleep(_STOPPING_PAUSE)
+        return reply_line(message, value)
 
     def _copy(self, request: contract.Copy) -> Any:
         """Copy this process. Returns in this process and, if it could be copied, in the twin too."""
@@ -266,6 +286,7 @@ class _Dispatcher:
         os.dup2(given[3], self._side, inheritable=False)
         os.close(given[3])
         self._episodes, self._workspace = {request["twin"]: episode}, new
+        self._unanswered.clear()
         return _NO_REPLY
 
 

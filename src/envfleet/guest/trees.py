@@ -131,7 +131,7 @@ class Trees:
         elif tree.main:
             # The server stops first: it must not see its children die, and report that as a tool's output.
             tree.signal(tree.main, signal.SIGSTOP)
-            self._kill_others(tree)
+            _kill_until_none(tree.others)
             if not _LINUX:
                 with contextlib.suppress(OSError):
                     os.killpg(tree.main, signal.SIGKILL)
@@ -148,7 +148,7 @@ class Trees:
                 since_boot = since + time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
                 tick = int(since_boot * os.sysconf("SC_CLK_TCK"))
                 # A lasting shell stops its own command, and knows which processes are earlier jobs'.
-                self._kill_others(tree, lambda pid, began: began < tick or _is_of_lasting_shell(pid))
+                _kill_until_none(lambda: _outside_lasting_shells(tree.others()), tick)
         finally:
             if signal_it:
                 tree.signal(tree.main, signal.SIGCONT)
@@ -162,17 +162,6 @@ class Trees:
             if not pid:
                 self._adopt_twin(tree, descriptor)
         end_children(spared={tree.main for tree in self.all.values() if tree.running})
-
-    def _kill_others(self, tree: Tree, spared: Callable[[int, int], bool] = lambda pid, began: False) -> None:
-        for _ in range(50):
-            living = [(pid, linux.stat(pid)) for pid in tree.others()]
-            victims = [
-                pid for pid, fields in living if fields and fields[0] != "Z" and not spared(pid, int(fields[19]))
-            ]
-            if not victims:
-                return
-            _kill_all(victims)
-            time.sleep(0.001)
 
     def _adopt_twin(self, twin: Tree, descriptor: int) -> None:
         assert twin.side is not None
@@ -241,6 +230,22 @@ def end_children(spared: set[int]) -> None:
         _kill_all(strays)
         for pid in strays:
             _reap(pid, 0)
+
+
+def _kill_until_none(find: Callable[[], list[int]], since_tick: int = 0) -> None:
+    for _ in range(50):
+        found = [(pid, linux.stat(pid)) for pid in find()]
+        victims = [pid for pid, fields in found if fields and fields[0] != "Z" and int(fields[19]) >= since_tick]
+        if not victims:
+            return
+        _kill_all(victims)
+        time.sleep(0.001)
+
+
+def _outside_lasting_shells(pids: list[int]) -> list[int]:
+    marked = set(filter(_is_of_lasting_shell, pids))
+    inside = marked.union(linux.descendants(list(marked), marked))  # A command may have changed its limit.
+    return [pid for pid in pids if pid not in inside]
 
 
 def _is_of_lasting_shell(pid: int) -> bool:

@@ -22,6 +22,7 @@ __all__ = ["BASE_PYTHON", "Build", "Needs", "activated", "build", "guest_package
 _SHARED_WITH_GUESTS = (
     "__init__",
     "bundling",
+    "calls",
     "environment",
     "errors",
     "hosted_layout",

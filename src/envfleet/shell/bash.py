@@ -82,6 +82,7 @@ class Bash:
         self._commands, self._codes = self._process.stdin, self._process.stdout
         os.set_blocking(self._commands.fileno(), False)
         self.pid, self.busy = self._process.pid, False
+        self.was_stuck = False  # Whether we killed it, since it did not drop a command.
         self._marks, self._mark = marks, marks[0]
 
     @property
@@ -128,6 +129,7 @@ class Bash:
                 self.run(b"! builtin jobs", self._mark, countdown.expired, printed)
         finally:
             if self.busy:
+                self.was_stuck = True
                 self._process.send_signal(signal.SIGSTOP)
                 processes.kill(self._started_by_command)
                 self.kill()

@@ -1,13 +1,15 @@
 """One shell for all of a rollout's commands."""
 
+import contextlib
 import threading
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
+from envfleet import calls
 from envfleet.marks import new_marks
 from envfleet.shell import processes, shortages
-from envfleet.shell.bash import STOP_SECONDS, Bash
-from envfleet.shell.countdown import Countdown
+from envfleet.shell.bash import Bash
+from envfleet.shell.countdown import TICK, Countdown
 from envfleet.shell.output import encode, ending, joined, timed_out
 from envfleet.shell.output_pipe import OutputPipe
 
@@ -20,32 +22,41 @@ class LastingShell:
 
     def __init__(self) -> None:
         self.set_aside = False  # While it is, commands are to run in new shells.
-        self._turn = threading.RLock()
+        self.latest_call: calls.Call | None = None
+        self._turn = threading.Lock()
         self._bash: Bash | None = None
         self._printed: OutputPipe | None = None
         self._marks = range(0)
         self._commands = self._kills_before = 0
-        self._closed = self._interrupted = False
+        self._closed = False
 
     def run(self, command: str, folder: Path, timeout: float, limit: int) -> str:
-        """What a command prints, up to `limit` bytes, and how it ended. Raises `TimeoutError` with the same."""
-        with self._turn:
-            self._interrupted = False
-            if self._bash is not None:  # It may have been killed since the last command.
+        """What a command prints, up to `limit` bytes, and how it ended. Raises `TimeoutError` with the same.
+
+        If the call that it runs for is cancelled, the command is stopped, and this raises `CallInterrupted`.
+        """
+        call = self._calling()
+        with call.in_shell(), self._turn_for(call):
+            if self._bash is not None and not self._bash.was_stuck:  # It may have been killed since the last command.
                 shortages.check(self._bash.exit_code, "", self._kills_before, folder)
             kills_before = self._kills_before = shortages.kills_for_memory()
             bash, printed, restarted = self._ready(folder, limit)
             self._commands += 1
-            code = None
+            # Earlier jobs count too: they may be what the command waits for, or what takes its CPU.
+            code, countdown = None, Countdown(timeout, self._everything)
+
+            def time_is_up() -> bool:
+                call.check()
+                return countdown.expired()
+
             try:
-                # Earlier jobs count too: they may be what the command waits for, or what takes its CPU.
-                time_is_up = partial(self._time_is_up, Countdown(timeout, self._everything))
                 code = bash.run(encode(command), self._marks[self._commands], time_is_up, printed)
             finally:
                 text, all_killed = printed.take(limit), True
                 if code is None or code < 0:
                     all_killed = bash.stop_command(printed)
                     printed.take(limit)  # Bash reports each kill, with a pid that a replay would not repeat.
+            call.check()  # No one reads this result, so it is for the next to tell if the shell has ended.
             if ended := bash.ended:
                 self._bash = None
                 bash.close()
@@ -55,12 +66,6 @@ class LastingShell:
         if code is None:
             raise TimeoutError(result)
         return result
-
-    def interrupt(self) -> None:
-        """Make a command that is running stop, and raise `InterruptedError`. If it is another thread's, wait for it."""
-        self._interrupted = True
-        if self._turn.acquire(timeout=STOP_SECONDS):
-            self._turn.release()
 
     def kill_if_busy(self) -> None:
         """Make a command that is running return. Safe from another thread."""
@@ -100,10 +105,22 @@ class LastingShell:
                 old.close()
         return self._bash, self._printed, restarted
 
-    def _time_is_up(self, countdown: Countdown) -> bool:
-        if self._interrupted:
-            raise InterruptedError("The call that ran this command has timed out.")
-        return countdown.expired()
+    def _calling(self) -> calls.Call:
+        """The call that this thread works for. A thread that is not told is taken to work for the latest one."""
+        if (call := calls.current.get()) is not None:
+            return call
+        latest = self.latest_call
+        return calls.Call() if latest is None or latest.cancelled else latest
+
+    @contextlib.contextmanager
+    def _turn_for(self, call: calls.Call) -> Iterator[None]:
+        while not self._turn.acquire(timeout=TICK):
+            call.check()
+        try:
+            call.check()
+            yield
+        finally:
+            self._turn.release()
 
     def _everything(self) -> list[int]:
         own = [] if self._bash is None or self._bash.ended else [self._bash.pid]

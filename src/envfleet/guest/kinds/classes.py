@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from envfleet import calls
 from envfleet.environment import Environment
 from envfleet.errors import SpecError
 from envfleet.guest import contract, schemas, values
@@ -142,6 +143,7 @@ class _LastingShellEpisode(_ClassEpisode):
 
     def call(self, tool: str, args: dict[str, Any]) -> Any:
         self._lasting_shell.set_aside = False
+        self._lasting_shell.latest_call = calls.current.get()
         return super().call(tool, args)
 
     def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
@@ -153,10 +155,6 @@ class _LastingShellEpisode(_ClassEpisode):
     ) -> Any:
         self._lasting_shell.set_aside = True
         return super().group_reward(rollouts, completions, ground_truths, extra)
-
-    def interrupt(self) -> None:
-        if self._instance is not None:
-            self._lasting_shell.interrupt()
 
     def stop_waiting(self) -> None:
         if self._instance is not None:
