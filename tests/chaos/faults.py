@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from chaos.bystanders import Bystanders
 from chaos.deployment import PATIENCE_SECONDS, Balancer, Deployment
 from chaos.network import Host
-from chaos.processes import alive, descendant, send
+from chaos.processes import alive, descendant, send, started_by_tool
 from support import eventually
 
 LONG_SECONDS = 25  # A balancer gives a silent node up after 20 s.
@@ -32,8 +32,11 @@ class Strike:
 
 
 async def kill_server(strike):
-    """Any three of the agent's descendants: a rollout's server, a spare, or the parent they are forked from."""
-    servers = await eventually(lambda: strike.agent.family()[1:])
+    """Any three of the agent's descendants: a rollout's server, a spare, a box's init, or their fork server.
+
+    A tool's child is none of these. No one could tell that kill from one by the rollout itself.
+    """
+    servers = await eventually(lambda: [each for each in strike.agent.family()[1:] if not started_by_tool(each)])
     send(strike.chance.sample(servers, min(len(servers), 3)), signal.SIGKILL)
 
 

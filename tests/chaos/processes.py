@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -13,6 +14,7 @@ from envfleet import auth
 from support import eventually
 
 _PR_SET_CHILD_SUBREAPER = 36
+_INIT = ["sleep", "2000000000"]
 
 
 class Server:
@@ -84,6 +86,15 @@ def command_of(process):
         return process.cmdline()
     except psutil.NoSuchProcess:
         return []
+
+
+def started_by_tool(process):
+    """Whether it is a server's child. A server leads a session, and marks itself first to go when memory runs out."""
+    try:
+        in_server = Path(f"/proc/{process.pid}/oom_score_adj").read_text() == "1000\n"
+        return in_server and os.getsid(process.pid) != process.pid and command_of(process) != _INIT
+    except OSError:
+        return False
 
 
 def send(processes, number):
