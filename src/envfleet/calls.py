@@ -13,10 +13,10 @@ class CallInterrupted(BaseException):
 class Call:
     """A request that a server works on. It is `cancelled` when it has timed out, or its rollout has ended."""
 
-    __slots__ = ("cancelled", "threads_in_shell")
+    __slots__ = ("answered", "cancelled", "threads_in_shell")
 
     def __init__(self) -> None:
-        self.cancelled = False
+        self.answered = self.cancelled = False
         self.threads_in_shell: set[int] = set()
 
     @property

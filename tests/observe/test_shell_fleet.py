@@ -16,6 +16,7 @@ from support import eventually, write_files
 
 CODE = """
 import asyncio
+import contextvars
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,17 @@ class Env(envfleet.ShellTools, envfleet.Environment):
     @envfleet.tool
     def pool_bash(self, command: str):
         return ThreadPoolExecutor().submit(self.bash, command).result()
+
+    @envfleet.tool
+    def pool_bash_thrice(self, command: str):
+        with ThreadPoolExecutor(2) as pool:
+            return [each.result() for each in [pool.submit(self.bash, command) for _ in range(3)]][0]
+
+    @envfleet.tool
+    async def worker_bash(self, command: str):
+        # As a task does that the first call starts, and later calls use.
+        first_context = vars(self).setdefault("first_context", contextvars.copy_context())
+        return await asyncio.create_task(asyncio.to_thread(self.bash, command), context=first_context)
 
     @envfleet.tool
     def start(self, command: str):
@@ -210,6 +222,18 @@ async def test_a_call_timeout_stops_its_command_alone_and_beside_another_call(la
         await time_out_and_keep_the_shell(rollout, tool)
         await bash(rollout, "touch go")
         assert not (await beside).is_error
+
+
+async def test_a_call_timeout_starts_no_command_that_its_threads_had_queued(lasting):
+    async with lasting.connect() as fleet, fleet.rollout() as rollout:
+        await time_out_and_keep_the_shell(rollout, "pool_bash_thrice")
+
+
+async def test_a_task_that_outlives_its_call_works_for_later_ones(lasting):
+    async with lasting.connect() as fleet, fleet.rollout() as rollout:
+        await time_out_and_keep_the_shell(rollout, "worker_bash")
+        assert (await rollout.call("worker_bash", {"command": "echo again"})).text == "again\n"
+        await time_out_and_keep_the_shell(rollout, "worker_bash")
 
 
 @pytest.mark.slow

@@ -199,6 +199,7 @@ def test_a_stuck_shell_that_we_killed_is_not_taken_for_a_kill_for_memory(shell, 
     threading.Thread(target=cancel_once_begun).start()
     with pytest.raises(calls.CallInterrupted):
         shell.bash("trap '' URG; touch began; read line < pipe")
+    call.answered = True
     kills = shortages.kills_for_memory()
     monkeypatch.setattr(shortages, "kills_for_memory", lambda: kills + 1)  # A neighbour has passed its limit.
     assert shell.bash("echo next") == f"{RESTARTED}\nnext\n"

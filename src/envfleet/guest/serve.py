@@ -263,6 +263,7 @@ class _Dispatcher:
         call = self._unanswered.pop(message["id"])
         while call.is_stopping:
             time.sleep(_STOPPING_PAUSE)
+        call.answered = True
         return reply_line(message, value)
 
     def _copy(self, request: contract.Copy) -> Any:

@@ -56,7 +56,7 @@ class LastingShell:
                 if code is None or code < 0:
                     all_killed = bash.stop_command(printed)
                     printed.take(limit)  # Bash reports each kill, with a pid that a replay would not repeat.
-            call.check()  # No one reads this result, so it is for the next to tell if the shell has ended.
+            call.check()  # If it is cancelled, `_bash` stays set, so that the next result tells of a restart.
             if ended := bash.ended:
                 self._bash = None
                 bash.close()
@@ -106,11 +106,11 @@ class LastingShell:
         return self._bash, self._printed, restarted
 
     def _calling(self) -> calls.Call:
-        """The call that this thread works for. A thread that is not told is taken to work for the latest one."""
-        if (call := calls.current.get()) is not None:
-            return call
-        latest = self.latest_call
-        return calls.Call() if latest is None or latest.cancelled else latest
+        """The call under way that this thread works for: its own, or else the latest. With neither, a new one."""
+        for call in (calls.current.get(), self.latest_call):
+            if call is not None and not call.answered:
+                return call
+        return calls.Call()
 
     @contextlib.contextmanager
     def _turn_for(self, call: calls.Call) -> Iterator[None]:
