@@ -25,6 +25,7 @@ MAX_NODES = 1000
 MAX_SERVERS = 4096  # On one node.
 MAX_NODE_PORTS = 1024
 NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}"
+SHELL_SERVICE = Path(__file__).resolve().parent / "shell_service"  # The environment of a spec that names none.
 RENTED_LIMITS = {"idle_timeout": 30 * 60.0, "max_lifetime": 24 * 3600.0}
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -46,7 +47,8 @@ def seconds(value: Any) -> float:
     return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(rf"({_NUMBER})\s*([dhms])", text))
 
 
-def _size(value: Any) -> int:
+def bytes_in(value: Any) -> int:
+    """The bytes in a size such as 4096, "512MB" or "2G". Raises ValueError."""
     match = re.fullmatch(rf"({_NUMBER})\s*([kmgt]?)i?b?", str(value).strip().lower())
     if not match:
         raise ValueError(f"{value!r} is not a size; write it like 512MB or 2GB")
@@ -146,7 +148,7 @@ Count = Annotated[int, BeforeValidator(_number)]
 Duration = Annotated[
     float, Field(gt=0), BeforeValidator(seconds), _number_or(rf"^(?:{_NUMBER}|(?:{_NUMBER} *{_UNIT} *)+)$")
 ]
-Size = Annotated[int, BeforeValidator(_size), _number_or(rf"^{_NUMBER} *[kmgtKMGT]?i?[bB]?$")]
+Size = Annotated[int, BeforeValidator(bytes_in), _number_or(rf"^{_NUMBER} *[kmgtKMGT]?i?[bB]?$")]
 Dollars = Annotated[
     float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_without_dollar_sign), _number_or(rf"^\$?{_NUMBER}$")
 ]
@@ -193,11 +195,25 @@ class Limits(_Section):
     workspace: Size = 10 * 2**30
 
 
+class Images(_Section):
+    """Where images come from, and how much room they may take."""
+
+    disk: Size | None = Field(default=None, description="The most that a node keeps. Default: half of its disk.")
+    mirrors: dict[str, str] = Field(default={}, description="For a registry such as docker.io, one to try first.")
+
+
 class Spec(_Section):
     """A fleet: its environment, its machines and its limits."""
 
     name: Annotated[str, AfterValidator(_name), WithJsonSchema({"type": "string", "pattern": f"^{NAME}$"})]
-    env: Folder = Field(description="The environment folder, relative to this file.")
+    env: Folder = Field(
+        default_factory=lambda: SHELL_SERVICE,
+        description="The environment folder, relative to this file. Default: the shell toolset.",
+    )
+    image: Annotated[str, BeforeValidator(_without_nul)] = Field(
+        default="", description="The image of a rollout that names none: a reference, or a folder with a Dockerfile."
+    )
+    images: Images = Images()
     provider: Literal["local", "skypilot", "ray", "attach"] = Field(
         default="local", description="Where nodes come from."
     )

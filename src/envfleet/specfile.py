@@ -24,7 +24,7 @@ MAX_SHOWN = 50
 _Key = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
 # Under these keys `1.10`, `007` and `no` are text, whatever YAML would make of them.
-_TEXT = {"name", "env", "envs", "secrets", "readable", "addresses", "listen"}
+_TEXT = {"name", "env", "image", "envs", "secrets", "readable", "addresses", "listen"}
 _ALSO_CALLED = {"num_nodes": "nodes", "workdir": "env", "environment": "env", "timeout": "call_timeout"}
 
 
@@ -84,7 +84,7 @@ class _Reader:
         except RecursionError:
             raise self._too_big() from None
         if not isinstance(root, yaml.MappingNode):
-            raise SpecError(f"{self.path}:1: a spec needs the keys `name` and `env`.", hint="See `envfleet init`.")
+            raise SpecError(f"{self.path}:1: a spec needs keys, such as `name` and `env`.", hint="See `envfleet init`.")
         # A key with nothing after it, as when its entries are commented out, keeps its default.
         keys = self._mapping(root, (), 0).items()
         return {key: value for key, value in keys if value is not None or key not in Spec.model_fields}

@@ -9,8 +9,8 @@ import pytest
 
 from envfleet import LimitExceeded, WorkspaceError
 from envfleet.client import saving, sources
-from envfleet.node import workspace
 from envfleet.node.outgoing import OutgoingFolder
+from envfleet.runtimes import workspace
 from envfleet.system.threads import finish_in_thread, outlast, share_in_thread
 from envfleet.wire import packing
 from envfleet.wire.packing import Entry, Kind

@@ -7,7 +7,7 @@ import sys
 from typing import IO
 
 from envfleet.node.blobs import Blobs
-from envfleet.node.workspace import Workspace
+from envfleet.runtimes.workspace import Workspace
 from envfleet.system import tree
 from envfleet.system.threads import finish_in_thread
 from envfleet.wire.protocol import PIECE

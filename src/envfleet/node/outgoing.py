@@ -9,7 +9,7 @@ import stat
 from blake3 import blake3
 
 from envfleet.errors import WorkspaceError
-from envfleet.node.workspace import ListingTimer, Workspace
+from envfleet.runtimes.workspace import ListingTimer, Workspace
 from envfleet.system.merging import OPEN_FOLDER
 from envfleet.wire import packing
 

@@ -10,11 +10,12 @@ from typing import Any, Protocol
 from envfleet import faults
 from envfleet.errors import CallTimeout, FleetError, LimitExceeded, RolloutLost
 from envfleet.guest import contract
-from envfleet.node import outcomes, workspace
+from envfleet.node import outcomes
 from envfleet.node import rollout_state as state
 from envfleet.node.history import Histories, RolloutHistory
 from envfleet.node.pool import Pool, PooledServer
 from envfleet.node.replies import LargeReplies, Replies
+from envfleet.runtimes import workspace
 from envfleet.runtimes.rpc import bad_reply
 from envfleet.runtimes.server import Outcome, Work
 from envfleet.system import tree

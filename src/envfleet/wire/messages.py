@@ -29,6 +29,7 @@ from envfleet.wire.status import (
 Reply = TypeVar("Reply")
 Seconds = Annotated[float, Meta(ge=0)]
 ContentBlock = dict[str, Any]  # As MCP defines it.
+MAX_CPUS = 4096
 
 
 class Request(Struct, Generic[Reply]):
@@ -73,6 +74,29 @@ class Done(Struct):
 # Opening and closing.
 
 
+class BoxRequest(Struct, frozen=True, omit_defaults=True):
+    """What one rollout asks of its box, in place of what its spec and its task say.
+
+    `image` is a key, as `envfleet.image_keys` explains. `variables` are for an image box's processes, and with no
+    `network` it has no way out.
+    """
+
+    image: str = ""
+    cpus: Annotated[float, Meta(gt=0, le=MAX_CPUS)] | None = None
+    memory: Annotated[int, Meta(gt=0)] | None = None
+    disk: Annotated[int, Meta(gt=0)] | None = None
+    network: bool = True
+    variables: dict[str, str] = {}
+
+
+class Needs(Struct, frozen=True, omit_defaults=True):
+    """What a node must have for a rollout: the keys of its images, and room. A 0 stands for no request."""
+
+    images: tuple[str, ...] = ()
+    cpus: float = 0
+    memory: int = 0
+
+
 class Opened(Struct):
     """A rollout that has its slot. The balancer adds `token` if it was asked for one."""
 
@@ -91,6 +115,7 @@ class Open(FleetRequest[Opened]):
 
     With `alias` every balancer learns the name, which can then be opened again, or used for the id, through any.
     A balancer marks such a `repeat`, so that a node which has forgotten the rollout does not open a blank one.
+    It also fills in `needs`. With `hold_setup` the reply comes before `setup`, which waits for a `SetUp`.
     """
 
     task: Any = None
@@ -99,6 +124,14 @@ class Open(FleetRequest[Opened]):
     wants_token: bool = False
     alias: bool = False
     repeat: bool = False
+    box: BoxRequest | None = None
+    needs: Needs | None = None
+    hold_setup: bool = False
+
+
+@_request("set_up", scope="trainer", once=True)
+class SetUp(RolloutRequest[Opened]):
+    """Run the `setup` of a rollout that was opened with `hold_setup`, now that its files have arrived."""
 
 
 @_request("withdraw", scope="trainer", once=False)
@@ -181,6 +214,36 @@ class Call(RolloutRequest[CallResult]):
     timeout: Seconds | None = None
 
 
+class Executed(Struct):
+    """How a command ended. One that was killed by a signal has 128 plus its number as its `exit_code`."""
+
+    stdout: str
+    stderr: str
+    exit_code: int
+    timed_out: bool = False
+
+
+@_request("exec", scope="trainer", once=True)
+class Exec(RolloutRequest[Executed]):
+    """Run a shell line or a list of arguments in the rollout's box, beside its tool calls.
+
+    The balancer sets `by_admin` from the token. Without it, the node runs commands only in an image box.
+    """
+
+    command: str | list[str]
+    cwd: str = ""
+    user: str = ""
+    env: dict[str, str] = {}
+    stdin: bytes = b""
+    timeout: Seconds | None = None
+    by_admin: bool = False
+
+
+@_request("solve", scope="trainer", once=True)
+class Solve(RolloutRequest[Executed]):
+    """Play the task's own solution, in an environment whose tasks have one."""
+
+
 class Scored(Struct):
     """A rollout's scores, and what its environment logged since the last reply."""
 
@@ -240,12 +303,13 @@ class ReadLogs(RolloutRequest[list[str]]):
 
 @_request("write", scope="rollout", once=True)
 class Write(RolloutRequest[Done]):
-    """Put a small file in the workspace."""
+    """Put a small file in the workspace. One that is `for_reward` is kept from the box until a reward runs."""
 
     path: str
     data: bytes
     digest: str
     executable: bool
+    for_reward: bool = False
 
 
 @_request("place", scope="trainer", once=True)
@@ -257,6 +321,7 @@ class Place(RolloutRequest[bool]):
     size: int
     executable: bool
     folder: bool = False
+    for_reward: bool = False
 
 
 class FileRead(Struct):
@@ -344,6 +409,28 @@ class FindRecord(FleetRequest[RolloutRecord]):
     rollout: str
 
 
+@_request("find_needs", scope="trainer", once=False)
+class FindNeeds(FleetRequest[Needs]):
+    """Ask any node that is serving what a rollout of this task would need."""
+
+    task: Any = None
+    box: BoxRequest | None = None
+
+
+class Prepared(Struct):
+    """The keys of the build folders that must be sent before their images can be made."""
+
+    unsent: list[str] = []
+
+
+@_request("prepare", scope="trainer", once=False)
+class Prepare(FleetRequest[Prepared]):
+    """Begin to fetch the images of a rollout that will soon be opened. The reply does not wait for them."""
+
+    task: Any = None
+    box: BoxRequest | None = None
+
+
 class NodeAddress(Struct, frozen=True):
     """Where a node listens. With an empty `id` it goes by the one that it reports."""
 
@@ -387,6 +474,34 @@ class Extend(NodeRequest[Done]):
 @_request("reload", scope="admin", once=False)
 class Reload(NodeRequest[Done]):
     """Read the spec and the environment again, and serve new rollouts from those."""
+
+
+@_request("fetch_image", scope="admin", once=False)
+class FetchImage(NodeRequest[Done]):
+    """Pull or build an image. `task` is one that needs it, by which a node finds the folder of a build."""
+
+    image: str
+    task: Any = None
+
+
+class Layers(Struct):
+    """The digests of layers, lowest first."""
+
+    digests: list[str]
+
+
+@_request("list_layers", scope="admin", once=False)
+class ListLayers(NodeRequest[Layers]):
+    """The layers of an image that the node holds."""
+
+    image: str
+
+
+@_request("find_lacking", scope="admin", once=False)
+class FindLacking(NodeRequest[Layers]):
+    """Those of an image's layers that the node must be sent. The image itself then streams over HTTP."""
+
+    layers: list[str]
 
 
 @_request("read_node_log", scope="admin", once=False)

@@ -1,0 +1,1 @@
+"""Image boxes: containers with a writable `/` and root inside, which crun runs."""

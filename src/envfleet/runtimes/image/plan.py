@@ -1,0 +1,23 @@
+"""What a rollout's image box is to be."""
+
+from dataclasses import dataclass, field
+
+from envfleet.images.image import ImageSource
+
+
+@dataclass(frozen=True)
+class BoxPlan:
+    """One image box. A limit that is None is the spec's, and an empty `user` or `workdir` is the image's.
+
+    `later_images` are those of boxes that the rollout will ask for when it is graded.
+    """
+
+    image: ImageSource
+    cpus: float | None = None
+    memory: int | None = None
+    disk: int | None = None
+    network: bool = True
+    variables: dict[str, str] = field(default_factory=dict)
+    user: str = ""
+    workdir: str = ""
+    later_images: tuple[ImageSource, ...] = ()
