@@ -10,6 +10,10 @@ from envfleet.textfile import read_text
 
 OPENENV_MANIFEST = "openenv.yaml"
 CLASS_FILE = "environment.py"
+MCP_CONFIGS = (
+    *("mcp_config.yaml", "mcp_config.yml", "mcp_config.json"),
+    *("mcp.json", ".mcp.json", "claude_desktop_config.json"),
+)
 _MAX_SCANNED = 4 * 2**20
 
 

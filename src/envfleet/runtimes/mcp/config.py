@@ -11,12 +11,9 @@ from typing import Any
 import yaml
 
 from envfleet.errors import SpecError
+from envfleet.hosted_layout import MCP_CONFIGS
 from envfleet.textfile import read_text
 
-NAMES = (
-    *("mcp_config.yaml", "mcp_config.yml", "mcp_config.json"),
-    *("mcp.json", ".mcp.json", "claude_desktop_config.json"),
-)
 MAX_SERVERS = 64
 _FOLDER = re.compile(r"\$\{\{\s*sync_workdir\s*\}\}")
 # It stands in while the text is parsed, so that no character of the real path is read as YAML.
@@ -51,7 +48,7 @@ class Entry:
 def find(folder: Path) -> Path | None:
     """The folder's config file, under any of the known names in any case, if it has one."""
     present = {path.name.lower(): path for path in folder.iterdir()}
-    return next((present[name] for name in NAMES if name in present), None)
+    return next((present[name] for name in MCP_CONFIGS if name in present), None)
 
 
 def parse(text: str, file: str) -> list[Entry]:
