@@ -3,13 +3,15 @@
 import contextlib
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from envfleet import client, entry
+from envfleet.client import boxes
 from envfleet.defaults import SLOT_WAIT
 from envfleet.system import exiting
 from envfleet.system.loop_thread import LoopThread
+from envfleet.wire import messages
 
 __all__ = ["connect", "launch"]
 _Path = str | os.PathLike[str]
@@ -57,9 +59,26 @@ class Fleet:
         """The fleet's state, as `envfleet status --json` prints it."""
         return self._loop.block(self._fleet.status())
 
-    def rollout(self, task: Any = None, *, wait: float = SLOT_WAIT) -> "Rollout":
-        """A new rollout. `task` goes to the environment's `setup`, and `wait` is the longest wait for a slot."""
-        return Rollout(self._loop, self._loop.block(self._fleet.rollout(task, wait=wait)))
+    def rollout(
+        self,
+        task: Any = None,
+        *,
+        wait: float = SLOT_WAIT,
+        image: boxes.Image | None = None,
+        cpus: float | None = None,
+        memory: int | str | None = None,
+        setup_files: boxes.Files | None = None,
+        reward_files: boxes.Files | None = None,
+    ) -> "Rollout":
+        """A new rollout. `task` goes to the environment's `setup`, and `wait` is the longest wait for a slot.
+
+        `image` is a reference, or a `Path` to a folder with a Dockerfile. `setup_files` and `reward_files` map paths in
+        the box to local files or folders: the first arrive before `setup`, and the second only for the reward.
+        """
+        opening = self._fleet.rollout(
+            task, wait=wait, image=image, cpus=cpus, memory=memory, setup_files=setup_files, reward_files=reward_files
+        )
+        return Rollout(self._loop, self._loop.block(opening))
 
     def group_reward(
         self,
@@ -116,6 +135,19 @@ class Rollout:
     def call(self, tool: str, args: Any = None, *, timeout: float | None = None) -> client.Result:
         """Run a tool. The model's mistake is a result with `is_error`, and a fault raises a FleetError."""
         return self._loop.block(self._rollout.call(tool, args, timeout=timeout))
+
+    def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: _Path | None = None,
+        user: str | int | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes | str = b"",
+        timeout: float | None = None,
+    ) -> messages.Executed:
+        """Run a shell line or a list of arguments in the box. A failure, or passing `timeout`, is a result."""
+        return self._loop.block(self._rollout.exec(command, cwd=cwd, user=user, env=env, stdin=stdin, timeout=timeout))
 
     def reward(
         self,

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from envfleet import faults
+from envfleet.client import boxes
 from envfleet.client.connection import Connection
 from envfleet.client.recovery import Attempts, OpenRollouts
 from envfleet.client.results import Tool
@@ -47,15 +48,30 @@ class Fleet:
         """The fleet's slots, queue and nodes, as `envfleet status --json` prints them."""
         return (await self._connection.request(messages.GetStatus())).as_json() | {"url": self.url}
 
-    def rollout(self, task: Any = None, *, wait: float = SLOT_WAIT) -> Opening:
+    def rollout(
+        self,
+        task: Any = None,
+        *,
+        wait: float = SLOT_WAIT,
+        image: boxes.Image | None = None,
+        cpus: float | None = None,
+        memory: int | str | None = None,
+        setup_files: boxes.Files | None = None,
+        reward_files: boxes.Files | None = None,
+    ) -> Opening:
         """A new rollout, once a slot is free, which `wait` seconds allow for.
 
-        `task` goes to the environment's setup, as `{}` if it is None.
+        `task` goes to the environment's setup, as `{}` if it is None. `image` is a reference, or a `Path` to a folder
+        with a Dockerfile. `setup_files` and `reward_files` map paths in the box to local files or folders: the first
+        arrive before setup, and the second only when the reward is asked for, out of the model's sight.
         """
 
         async def start() -> None:
             check_value(task, "task")
-            await attempts.open(task)
+            if (image, cpus, memory, setup_files, reward_files) == (None, None, None, None, None):
+                await attempts.open(task)
+            else:
+                await attempts.open(task, await boxes.order(image, cpus, memory, setup_files, reward_files))
 
         attempts = Attempts(self._rollouts, wait)
         return Opening(attempts, start)

@@ -24,6 +24,10 @@ class _Compared(msgspec.Struct):
     done: Any = None
     structured: Any = None
     scores: Any = None
+    stdout: Any = None
+    stderr: Any = None
+    exit_code: Any = None
+    timed_out: Any = None
 
 
 @dataclass(slots=True)
@@ -80,7 +84,9 @@ def describe(kind: type[messages.Request[Any]], request: bytes) -> str:
     """A packed request in words, for an error."""
     if kind is messages.Call:
         return f"the call of {unpack(request, messages.Call).tool!r}"
-    return "setup" if kind is messages.Open else f"the {kind.op}"
+    if kind is messages.Exec:
+        return f"the command {unpack(request, messages.Exec).command!r:.80}"
+    return "setup" if kind in (messages.Open, messages.SetUp) else f"the {kind.op}"
 
 
 def _digest(reply: bytes) -> str:

@@ -4,14 +4,15 @@ import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from envfleet import faults
-from envfleet.client import journal, transfer
+from envfleet.client import boxes, journal, transfer
+from envfleet.client.build_folders import BuildFolders
 from envfleet.client.connection import Connection
 from envfleet.client.renewer import LeaseRenewer
 from envfleet.errors import FleetError, LimitExceeded, RolloutLost, WorkspaceError, copy_of, to_wire
@@ -22,6 +23,7 @@ from envfleet.wire.status import ResourceUse
 
 MAX_RECOVERIES = 8
 MAX_OPENS = 10  # Of one attempt, when connections keep breaking.
+MAX_FOLDER_SENDS = 3  # For one attempt. The node that took its build folder may be lost before the build.
 MIN_REOPEN_WAIT = 5.0
 MAX_LOG_LINES = 10_000
 _NOT_OPEN = messages.Opened("", "", 0, replays=False)
@@ -37,6 +39,7 @@ class OpenRollouts:
 
     def __post_init__(self) -> None:
         self.renewer = LeaseRenewer(self.connection.endpoint, self.by_id)
+        self.build_folders = BuildFolders(self.connection)
 
 
 class Attempts:
@@ -53,6 +56,8 @@ class Attempts:
         self.resources: ResourceUse | None = None  # Of the last attempt, once that has been closed.
         self.logs: list[str] = []
         self.journal = journal.Journal()
+        self._order = boxes.PLAIN
+        self._is_setting_up = False
         self._rebuilds = self._self_inflicted = 0
         self._recovery: asyncio.Task[None] | None = None
         self._ended_by: FleetError | None = None
@@ -61,16 +66,22 @@ class Attempts:
         self._turns, self._names = itertools.count(), itertools.count(1)
         self._waiting: dict[int, asyncio.Future[None]] = {}  # Requests that a recovery holds up, by turn.
 
-    async def open(self, task: Any) -> None:
-        """Take a slot for the first attempt."""
-        request = messages.Open(task, self.wait, wants_token=not self.connection.endpoint.secret)
+    async def open(self, task: Any, order: boxes.BoxOrder = boxes.PLAIN) -> None:
+        """Take a slot for the first attempt, and see it through `setup`."""
+        self._order, wants_token = order, not self.connection.endpoint.secret
+        request = messages.Open(
+            task, self.wait, wants_token=wants_token, box=order.request, hold_setup=bool(order.setup_files)
+        )
         body, reply = await self._take_slot(request)
         self.journal.add(messages.Open, body, reply)
         self.add_logs(self.opened.logs)
+        if request.hold_setup:
+            await self._set_up()
 
     async def fork_from(self, origin: "Attempts") -> None:
         """Become a copy of another rollout: of its process if that can be done, and else by replay."""
         forked, self.journal = await origin.with_recovery(origin._ask_to_fork)
+        self._order = origin._order
         self.add_logs(origin.logs)
         if forked.twin is not None:
             forked.twin.observation = origin.opened.observation
@@ -105,22 +116,30 @@ class Attempts:
 
     async def upload(self, upload: transfer.Upload) -> None:
         """Put a file in the workspace, and in the journal."""
+        await self.with_recovery(partial(self._upload_once, upload))
 
-        async def send(rollout: str) -> None:
+    async def reward(self, request: messages.Reward) -> messages.Scored:
+        """Send the reward's files, if it has any, and then ask for it."""
+        if not self._order.reward_files:
+            return await self.step(request)
+        body, turn = pack(request), next(self._turns)
+
+        async def send_and_score(rollout: str) -> messages.Scored:
+            # Later requests wait, or they would pass the reward, and another reward's files would mix with these.
+            self._waiting[turn] = asyncio.get_running_loop().create_future()
             try:
-                await transfer.send(self.connection, rollout, upload)
-            except (FleetError, asyncio.CancelledError) as error:
-                if _effect_is_unknown(error):
-                    self._mark_unknown_effect(f"the upload of {upload.path!r}", error)
-                raise
-            self._check_present(rollout)
-            self.journal.add_upload(upload)
+                for upload in self._order.reward_files:
+                    await self._upload_once(replace(upload), rollout)
+                return await self.step_once(messages.Reward, body, body, rollout)
+            finally:
+                del self._waiting[turn]
+                self._wake_next()
 
-        await self.with_recovery(send)
+        return await self.with_recovery(send_and_score, turn)
 
-    async def with_recovery(self, act: Callable[[str], Awaitable[_T]]) -> _T:
+    async def with_recovery(self, act: Callable[[str], Awaitable[_T]], turn: int | None = None) -> _T:
         """Act on the present attempt's id, and again after each recovery. Actions begin in the order of their calls."""
-        turn = next(self._turns)
+        turn = next(self._turns) if turn is None else turn
         while True:
             if self._recovery is not None or self._waiting:
                 await self._wait_for(turn)
@@ -152,8 +171,48 @@ class Attempts:
         """Keep what the environment logged, up to a limit."""
         self.logs += lines[: MAX_LOG_LINES - len(self.logs)]
 
+    async def _set_up(self) -> None:
+        """Send the files that `setup` is held for, and run it. If that fails, the slot is given back."""
+        self._is_setting_up = True
+        try:
+            for upload in self._order.setup_files:
+                await self.upload(upload)
+            done = await self.step(messages.SetUp())
+        except BaseException:
+            if self._recovery is not None:
+                self._recovery.cancel()
+            self._abandon()
+            raise
+        self._is_setting_up, self.recoveries = False, 0
+        self.opened.observation = done.observation
+        self.add_logs(done.logs)
+
+    async def _upload_once(self, upload: transfer.Upload, rollout: str) -> None:
+        try:
+            await transfer.send(self.connection, rollout, upload)
+        except (FleetError, asyncio.CancelledError) as error:
+            if _effect_is_unknown(error):
+                self._mark_unknown_effect(f"the upload of {upload.path!r}", error)
+            raise
+        self._check_present(rollout)
+        self.journal.add_upload(upload)
+
     async def _take_slot(self, request: messages.Open) -> tuple[bytes, bytes]:
-        """Open an attempt, and give the packed request and reply. The balancer tries other nodes if need be."""
+        """Open an attempt, and give the packed request and reply. Its build folder is sent if the fleet lacks it."""
+        folder = self._order.folder
+        if folder is not None and request.box is not None:
+            for _ in range(MAX_FOLDER_SENDS):
+                asked_at = time.monotonic()
+                try:
+                    return await self._ask_for_slot(request)
+                except FleetError as error:
+                    if faults.of(error) is not faults.UNSENT:
+                        raise
+                await self.rollouts.build_folders.send(request.box.image, folder, asked_at)
+        return await self._ask_for_slot(request)
+
+    async def _ask_for_slot(self, request: messages.Open) -> tuple[bytes, bytes]:
+        """Send an `Open`, and again if the connection breaks. The balancer tries other nodes if need be."""
         body, deadline, opens = pack(request), time.monotonic() + self.wait, 0
         first_body = body
         while True:
@@ -226,7 +285,8 @@ class Attempts:
         if isinstance(loss, LimitExceeded) and not faults.of(loss).ends_fleet:
             self._ask_to_close()  # Its node is well, and the reply says what it used.
         self._abandon()
-        if not (self.opened.replays and faults.of(loss).recoverable):
+        # Until `setup` has run there is nothing to lose, so another slot is tried whatever the spec's `recovery`.
+        if not ((self.opened.replays or self._is_setting_up) and faults.of(loss).recoverable):
             self._ended_by = loss
             self.journal.mark_incomplete("it was lost")
             return
@@ -301,7 +361,9 @@ class Attempts:
                 _, reply = await self._take_slot(request)
             else:
                 ok, reply = await self.connection.submit(step.kind, self.opened.id, step.request)
-                read_reply(ok, reply, step.kind.reply_type)
+                answer = read_reply(ok, reply, step.kind.reply_type)
+                if step.kind is messages.SetUp:
+                    self.opened.observation = answer.observation
             if not step.matches(reply):
                 what = journal.describe(step.kind, step.request)
                 raise RolloutLost(

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from envfleet.client import transfer
 from envfleet.client.recovery import Attempts
 from envfleet.client.results import Result
 from envfleet.errors import FleetError, RewardError, SpecError
-from envfleet.wire import messages
+from envfleet.wire import checks, messages
 from envfleet.wire.endpoint import ROLLOUT_TOKEN_LIFETIME
 from envfleet.wire.values import check_value
 
@@ -20,6 +20,7 @@ from envfleet.wire.values import check_value
 class Rollout:
     """One episode: a slot on a node, with a server and a workspace of its own. Get one from `Fleet.rollout`.
 
+    In an image box, the path of a file may be absolute.
     Calls, rewards and forks that are sent together start in the order in which they were made.
     """
 
@@ -75,6 +76,22 @@ class Rollout:
             reply.structured_for_model,
         )
 
+    async def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: str | os.PathLike[str] | None = None,
+        user: str | int | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes | str = b"",
+        timeout: float | None = None,
+    ) -> messages.Executed:
+        """Run a shell line or a list of arguments in the box, and give `stdout`, `stderr`, `exit_code` and `timed_out`.
+
+        A command that fails, or that passes its `timeout`, is a result. The default is the spec's `call_timeout`.
+        """
+        return await self._attempts.step(checks.command(command, cwd, user, env, stdin, timeout))
+
     async def reward(
         self,
         completion: Any = None,
@@ -89,7 +106,7 @@ class Rollout:
         check_value(extra, "extra")
         attempts = self._attempts
         try:
-            reply = await attempts.step(messages.Reward(completion, ground_truth, extra or {}, timeout))
+            reply = await attempts.reward(messages.Reward(completion, ground_truth, extra or {}, timeout))
         except RewardError:
             with contextlib.suppress(FleetError):  # What it logged before it failed is what explains the failure.
                 self.logs[:] = await attempts.connection.request(messages.ReadLogs(), attempts.opened.id)

@@ -40,6 +40,7 @@ class Upload:
     content: Path | bytes
     digest: str = ""
     executable: bool = False
+    for_reward: bool = False
 
 
 def upload_of(local: Path, path: str) -> Upload:
@@ -56,7 +57,8 @@ async def send(connection: Connection, rollout: str, upload: Upload) -> None:
     """Put a file or a folder in a workspace. One that was sent before must not have changed."""
     if (data := _read_if_small(upload.content)) is not None:
         digest = _unchanged(upload, blake3(data).hexdigest())
-        await connection.request(messages.Write(upload.path, data, digest, upload.executable), rollout)
+        write = messages.Write(upload.path, data, digest, upload.executable, upload.for_reward)
+        await connection.request(write, rollout)
         upload.digest = digest
         return
     # Rollouts that are given the same content at once share the reading of it.
@@ -66,7 +68,7 @@ async def send(connection: Connection, rollout: str, upload: Upload) -> None:
 
     async def place() -> bool:
         key = streams.cache_key(source.outline, digest)
-        request = messages.Place(upload.path, key, source.size, upload.executable, is_folder)
+        request = messages.Place(upload.path, key, source.size, upload.executable, is_folder, upload.for_reward)
         return await connection.request(request, rollout)
 
     # Content is read an extra time only to check a replay, or if the node has something with the same outline.
@@ -164,7 +166,8 @@ async def _put(
         streams.STREAM_HEADER: streams.FOLDER if is_folder else streams.FILE,
         streams.CACHE_HEADER: streams.cache_key(source.outline, digest),
     }
-    url = _url(connection, rollout, upload.path).with_query({"executable": "1"} if upload.executable else {})
+    flags = {"executable": upload.executable, "for_reward": upload.for_reward}
+    url = _url(connection, rollout, upload.path).with_query({name: "1" for name, is_set in flags.items() if is_set})
     body = Body(source, digest, progress)
     try:
         async with connection.http.put(url, data=body, **connection.endpoint.options(headers)) as response:

@@ -1,0 +1,52 @@
+"""What envfleet's own commands and adapters ask of a fleet, and is not offered to trainers."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from envfleet.client import boxes
+from envfleet.client.fleet import Fleet
+from envfleet.client.recovery import Attempts
+from envfleet.client.rollout import Rollout
+from envfleet.errors import FleetError
+from envfleet.wire import checks, messages
+from envfleet.wire.values import check_value
+
+
+async def solve(rollout: Rollout) -> messages.Executed:
+    """Play the task's own solution."""
+    return await rollout._attempts.step(messages.Solve())
+
+
+async def prepare(fleet: Fleet, task: Any = None, *, image: boxes.Image | None = None) -> None:
+    """Have the fleet begin to fetch the images of a rollout that will soon be opened.
+
+    It is only a hint, and raises no fault: opening the rollout meets the same one.
+    """
+    with contextlib.suppress(FleetError):
+        check_value(task, "task")
+        order = await boxes.order(image)
+        request, asked_at = messages.Prepare(task, order.request), time.monotonic()
+        unsent = (await fleet._connection.request(request)).unsent
+        if order.request is not None and order.folder is not None and order.request.image in unsent:
+            await fleet._rollouts.build_folders.send(order.request.image, order.folder, asked_at)
+            await fleet._connection.request(request)
+
+
+async def open_box(
+    fleet: Fleet,
+    image: boxes.Image | None,
+    *,
+    wait: float,
+    cpus: float | None = None,
+    memory: int | str | None = None,
+    disk: int | str | None = None,
+    network: bool = True,
+    variables: Mapping[str, str] | None = None,
+) -> Rollout:
+    """Open a rollout with no task, for another framework's sandbox. The caller closes it."""
+    base = messages.BoxRequest(disk=checks.size(disk, "disk"), network=network, variables=checks.variables(variables))
+    attempts = Attempts(fleet._rollouts, wait)
+    await attempts.open(None, await boxes.order(image, cpus, memory, base=base))
+    return Rollout(attempts)
