@@ -25,6 +25,7 @@ PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 _DEBIAN = [
     "--variant=apt",
+    "--skip=output/dev",
     "--include=tmux,procps",
     *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")),
     '--aptopt=Acquire::Check-Valid-Until "false"',
@@ -35,7 +36,7 @@ _DEBIAN = [
     '--customize-hook=mkdir -p "$1/etc/ssl/certs" "$1/usr/local/share/ca-certificates"',
     f"--customize-hook=upload {_CERTIFICATES} {_CERTIFICATES}",
     "--customize-hook=sync-in /usr/local/share/ca-certificates /usr/local/share/ca-certificates",
-    '--customize-hook=rm -rf "$1"/dev/* "$1/etc/resolv.conf" "$1/etc/hostname" || true',
+    '--customize-hook=rm -f "$1/etc/resolv.conf" "$1/etc/hostname"',
 ]
 
 
