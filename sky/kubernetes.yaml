@@ -20,7 +20,7 @@ resources:
 # What the rollouts' sandbox needs. If the cluster refuses the pods, delete `config`.
 config:
   kubernetes:
-    pod_config: {spec: {containers: [{securityContext: {capabilities: {add: [SYS_ADMIN, NET_ADMIN, SYS_PTRACE]}, seccompProfile: {type: Unconfined}, appArmorProfile: {type: Unconfined}}}]}}
+    pod_config: {spec: {containers: [{securityContext: {capabilities: {add: [SYS_ADMIN, NET_ADMIN, SYS_PTRACE]}, seccompProfile: {type: Unconfined}, appArmorProfile: {type: Unconfined}}, volumeMounts: [{name: envfleet, mountPath: /var/lib/envfleet}]}], volumes: [{name: envfleet, emptyDir: {}}]}}
 # Your folder.
 workdir: sky/counter
 envs:

@@ -1,4 +1,7 @@
-"""Which files of an environment folder leave the user's machine."""
+"""Which files of an environment folder leave the user's machine.
+
+Of a set of Harbor tasks that is each task, exactly as it is. Of any other folder it is what Git would not ignore.
+"""
 
 import hashlib
 import os
@@ -9,10 +12,13 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
+from envfleet import exact_copy, harbor_tasks
 from envfleet.errors import SpecError
+from envfleet.harbor_tasks.listing import task_folders
 
 MAX_FILES = 200_000
 MAX_DEPTH = 64
+_FINGERPRINT_LENGTH = 20
 _ALWAYS = GitIgnoreSpec.from_lines([".git", ".env", ".env.*", "__pycache__/", ".DS_Store"])
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]
@@ -42,6 +48,11 @@ def shipped(folder: Path) -> list[Path]:
     return files
 
 
+def task_entries(folder: Path) -> list[exact_copy.Entry]:
+    """What is shipped of a set of Harbor tasks: the tasks, and the folders above them."""
+    return exact_copy.listed(folder, _task_entries(folder))
+
+
 def describe(folder: Path) -> dict[str, Shipped]:
     """The files to ship, by their relative names."""
     files = {}
@@ -54,6 +65,8 @@ def describe(folder: Path) -> dict[str, Shipped]:
 
 def fingerprint(folder: Path) -> str:
     """A short digest of the folder, which changes when a shipped file's name, content or executable bit does."""
+    if harbor_tasks.is_task_set(folder):
+        return exact_copy.digest(task_entries(folder))[:_FINGERPRINT_LENGTH]
     return fingerprint_of(describe(folder))
 
 
@@ -62,11 +75,14 @@ def fingerprint_of(files: dict[str, Shipped]) -> str:
     digest = hashlib.sha256()
     for name, file in files.items():
         digest.update(os.fsencode(name) + bytes([0, file.executable]) + file.digest)
-    return digest.hexdigest()[:20]
+    return digest.hexdigest()[:_FINGERPRINT_LENGTH]
 
 
 def copy_shipped(folder: Path, target: Path) -> None:
-    """Copy the shipped files. Links are followed, since what they point at does not exist on a node."""
+    """Copy the shipped files. Outside tasks, links are followed, since what they point at does not exist on a node."""
+    if harbor_tasks.is_task_set(folder):
+        exact_copy.copy(task_entries(folder), target)
+        return
     target.mkdir(parents=True, exist_ok=True)
     for name in shipped(folder):
         copy_file(folder / name, target / name)
@@ -77,6 +93,26 @@ def copy_file(file: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(file, target)
     target.chmod(0o755 if _executable(file) else 0o644)
+
+
+def _task_entries(top: Path) -> Iterator[exact_copy.Entry]:
+    """A link is followed if it stands for a task or for one of its parts, such as `tests`. Deeper ones stay links."""
+    listed: set[Path] = set()
+    for task in task_folders(top).values():
+        inside = task.relative_to(top)
+        for above in [*reversed(inside.parents), inside]:
+            if above not in listed:
+                listed.add(above)
+                yield exact_copy.Entry(str(above), str(top / above), (top / above).stat())
+        for part in sorted(task.iterdir()):
+            if task != top or not _stays_home(part):
+                yield from exact_copy.walk(str(part), str(inside / part.name), part.stat(follow_symlinks=part.exists()))
+
+
+def _stays_home(path: Path) -> bool:
+    if path.is_dir():
+        return _ALWAYS.match_file(f"{path.name}/") or (path / "pyvenv.cfg").exists()
+    return _ALWAYS.match_file(path.name)
 
 
 def _executable(path: Path) -> bool:
@@ -112,9 +148,9 @@ def _walk(folder: Path, rules: _Rules, trail: tuple[Path, ...]) -> Iterator[Path
     rules = rules + _rules(folder)
     for path in sorted(folder.iterdir()):
         is_folder = path.is_dir()
-        if _ALWAYS.match_file(_as_git_writes(path.name, is_folder)) or _ignored(path, is_folder, rules):
+        if _ignored(path, is_folder, rules) or _stays_home(path):
             continue
-        if is_folder and not (path / "pyvenv.cfg").exists():
+        if is_folder:
             yield from _walk(path, rules, (*trail, real))
         elif path.is_file():
             yield path

@@ -89,6 +89,8 @@ def _variable(text: str) -> str:
         raise ValueError("should be a variable's name alone: letters, digits and _, not starting with a digit")
     if text == "ENVFLEET_SECRET":
         raise ValueError("ENVFLEET_SECRET is the fleet's own secret, which environments must not see")
+    if text == "ENVFLEET_REGISTRY_AUTH":
+        raise ValueError("ENVFLEET_REGISTRY_AUTH reaches nodes by itself, and environments must not see it")
     return text
 
 
@@ -286,6 +288,13 @@ class Spec(_Section):
             raise ValueError("lists a node twice")
         return addresses
 
+    @field_validator("rollouts_per_server")
+    @classmethod
+    def _not_shared_with_an_image(cls, count: int, info: ValidationInfo) -> int:
+        if count > 1 and info.data.get("image"):
+            raise ValueError("should be 1 with `image`, since each rollout has its own box; raise `servers_per_node`")
+        return count
+
     @field_validator("node_ports")
     @classmethod
     def _need_a_way_out(cls, ports: list[int], info: ValidationInfo) -> list[int]:
@@ -297,6 +306,11 @@ class Spec(_Section):
     def slots_per_node(self) -> int:
         """How many rollouts one node holds at once."""
         return self.servers_per_node * self.rollouts_per_server
+
+    @property
+    def image_folder(self) -> Path | None:
+        """The folder that `image` is built from, or None if it is a reference or is not given."""
+        return Path(self.image) if self.image.startswith("/") else None
 
 
 def with_rented_limits(spec: Spec) -> Spec:

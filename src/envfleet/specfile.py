@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from envfleet import image_keys
 from envfleet.errors import SpecError
 from envfleet.spec import Spec
 from envfleet.textfile import read_text
@@ -25,20 +26,37 @@ _Key = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
 # Under these keys `1.10`, `007` and `no` are text, whatever YAML would make of them.
 _TEXT = {"name", "env", "image", "envs", "secrets", "readable", "addresses", "listen"}
-_ALSO_CALLED = {"num_nodes": "nodes", "workdir": "env", "environment": "env", "timeout": "call_timeout"}
+_ALSO_CALLED = {
+    "num_nodes": "nodes",
+    "workdir": "env",
+    "environment": "env",
+    "timeout": "call_timeout",
+    "docker_image": "image",
+    "dockerfile": "image",
+}
+_PATH_STARTS = (".", "/", "~")  # No reference begins with one of these.
 
 
-def load_spec(path: str | Path, *, check_folder: bool = False) -> Spec:
-    """The spec in this file, or in this folder's `fleet.yaml`, with `env` made absolute."""
+def load_spec(path: str | Path, *, check_folder: bool = False, base: Path | None = None) -> Spec:
+    """The spec in this file, or in this folder's `fleet.yaml`.
+
+    `env`, and an `image` that is a folder, are made absolute from `base`, which by default is the file's folder.
+    """
     path = Path(os.path.expanduser(path))
     if path.is_dir():
         path /= "fleet.yaml"
     reader = _Reader(path)
     keys = reader.parse(read_text(path))
-    if isinstance(keys.get("env"), str) and "\0" not in keys["env"]:
-        keys["env"] = _folder(path.parent, keys["env"])
-        if check_folder and keys.get("provider") != "attach" and not os.path.isdir(keys["env"]):
+    base, must_exist = base or path.parent, check_folder and keys.get("provider") != "attach"
+    if _is_text(keys.get("env")):
+        keys["env"] = _folder(base, keys["env"])
+        if must_exist and not os.path.isdir(keys["env"]):
             reader.add_mistake(("env",), f"{keys['env']} is not a folder; the path is relative to this file")
+    if _is_text(keys.get("image")) and keys["image"]:
+        try:
+            keys["image"] = _image(base, keys["image"], must_exist)
+        except SpecError as mistake:
+            reader.add_mistake(("image",), str(mistake))
     try:
         spec = Spec.model_validate(keys)
     except ValidationError as invalid:
@@ -48,6 +66,26 @@ def load_spec(path: str | Path, *, check_folder: bool = False) -> Spec:
     if reader.mistakes:
         raise reader.failure()
     return spec
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and "\0" not in value
+
+
+def _image(base: Path, text: str, must_exist: bool) -> str:
+    """A reference as it was typed, or a folder's absolute path. Raises SpecError."""
+    folder = _folder(base, text)
+    has_dockerfile = os.path.isfile(os.path.join(folder, "Dockerfile"))
+    if not text.startswith(_PATH_STARTS) and not has_dockerfile:
+        image_keys.of_reference(text)
+        return text
+    if has_dockerfile or not must_exist:
+        return folder
+    if os.path.isfile(folder):
+        raise SpecError(f"{folder} is a file; name the folder that holds the Dockerfile")
+    if os.path.isdir(folder):
+        raise SpecError(f"{folder} has no Dockerfile")
+    raise SpecError(f"{folder} is not a folder; the path is relative to this file")
 
 
 def _folder(base: Path, text: str) -> str:
@@ -86,8 +124,10 @@ class _Reader:
         if not isinstance(root, yaml.MappingNode):
             raise SpecError(f"{self.path}:1: a spec needs keys, such as `name` and `env`.", hint="See `envfleet init`.")
         # A key with nothing after it, as when its entries are commented out, keeps its default.
-        keys = self._mapping(root, (), 0).items()
-        return {key: value for key, value in keys if value is not None or key not in Spec.model_fields}
+        keys = self._mapping(root, (), 0)
+        if keys.get("env", "") is None:
+            self.add_mistake(("env",), "is empty; name a folder, or remove the key for a plain sandbox service")
+        return {key: value for key, value in keys.items() if value is not None or key not in Spec.model_fields}
 
     def add_mistake(self, key: _Key, message: str, line: int = 0) -> None:
         """Note a mistake, by default on the line of the key, or of the nearest key above it."""

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from control import write_schema
 from envfleet import SpecError
-from envfleet.spec import Spec, is_loopback, with_rented_limits
+from envfleet.spec import SHELL_SERVICE, Spec, is_loopback, with_rented_limits
 from envfleet.specfile import load_spec
-from support import ROOT
+from support import ROOT, write_files
 
 HEAD = "name: demo\nenv: .\n"
 FULL = f"""{HEAD}provider: skypilot
@@ -58,8 +58,15 @@ def test_every_mistake_comes_at_once_with_its_line_and_the_nearest_key(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", ":1: a spec needs the keys"),
-        ("name: demo", ":1: env: is required"),
+        ("", ":1: a spec needs keys"),
+        ("env: .", ":1: name: is required"),
+        ("name: demo\nevn: .", ":2: evn: .*Did you mean `env`"),
+        ("name: demo\nenv:", ":2: env: is empty"),
+        (HEAD + "image: Ubuntu 24.04", ":3: image: .*Ubuntu 24.04"),
+        (HEAD + "image: [ubuntu]", ":3: image: should be text"),
+        (HEAD + "docker_image: ubuntu", "Did you mean `image`"),
+        (HEAD + "image: ubuntu\nrollouts_per_server: 2", ":4: rollouts_per_server: should be 1 with `image`"),
+        (HEAD + "secrets: [ENVFLEET_REGISTRY_AUTH]", "must not see"),
         (HEAD + "total: 5", ":3: total: .*under `budget`"),
         (HEAD + "budget:\n  nodes: 2", ":4: budget.nodes: .*top level"),
         (HEAD + "budget: 20", "keys total, hourly"),
@@ -91,6 +98,30 @@ def test_a_secret_pasted_into_the_spec_is_not_printed(read, text):
     with pytest.raises(SpecError) as caught:
         read(HEAD + text)
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_spec_with_no_env_serves_the_shell(read):
+    assert read("name: demo", check_folder=True).env == SHELL_SERVICE
+
+
+@pytest.mark.parametrize(
+    ("typed", "folder"),
+    [("./built", "built"), ("built", "built"), ("built/../built/", "built"), ("python", None), ("a/b:1.10", None)],
+)
+def test_an_image_is_a_folder_beside_the_file_or_else_a_reference(tmp_path, typed, folder):
+    write_files(tmp_path, {"fleet.yaml": f"{HEAD}image: {typed}", "built/Dockerfile": "", "python/notes": ""})
+    spec = load_spec(tmp_path, check_folder=True)
+    assert (spec.image, spec.image_folder) == ((str(tmp_path / folder), tmp_path / folder) if folder else (typed, None))
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [("./nowhere", "is not a folder"), (".", "has no Dockerfile"), ("./built/Dockerfile", "name the folder")],
+)
+def test_an_images_folder_must_hold_a_dockerfile(tmp_path, typed, message):
+    write_files(tmp_path, {"fleet.yaml": f"{HEAD}image: {typed}", "built/Dockerfile": ""})
+    with pytest.raises(SpecError, match=f":3: image: .*{message}"):
+        load_spec(tmp_path, check_folder=True)
 
 
 def test_text_stays_as_typed_and_numbers_are_decimal(read):

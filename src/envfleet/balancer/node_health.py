@@ -187,6 +187,7 @@ class NodeHealth:
         """Its entry in the fleet's status."""
         status = NodeStatus(id=self.id, url=self._url, state=self.state, error=str(self.ended_because or self._trouble))
         status.opened, status.busy_seconds = self._load.opened, self._load.busy_seconds
+        status.reason = self.ended_because.reason if self.ended_because else ""
         status.under_pressure = self.under_pressure
         if (facts := self.facts) is not None:
             status.pid, status.fingerprint = facts.pid, facts.fingerprint

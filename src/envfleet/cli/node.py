@@ -3,21 +3,26 @@
 import os
 import secrets
 import socket
+import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
 import uvloop
 
-from envfleet import auth
+from envfleet import auth, faults
 from envfleet.cli.balancer import listening_arguments
+from envfleet.controller.providers import images
 from envfleet.controller.providers.skypilot import sealing
-from envfleet.errors import SpecError
+from envfleet.errors import LaunchError, SpecError
+from envfleet.images import credentials
 from envfleet.isolation.machine import Machine
 from envfleet.node.app import NodeServer, Options, machine_for_node
 from envfleet.node.public_hosts import PublicHosts
+from envfleet.skynode.job import UNFIT
 from envfleet.spec import MAX_SERVERS, Spec, with_rented_limits
 from envfleet.specfile import load_spec
+from envfleet.system import subordinate_ids
 from envfleet.system.tuning import prepare_process
 from envfleet.wire.serving import Address
 
@@ -34,6 +39,8 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--peer", action="append", default=[], metavar="URL", help="also run a balancer, over this node and that one"
     )
+    # A recipe's upload: it stands for any `env` that the spec has, and holds the folder of its `image`.
+    parser.add_argument("--workdir", type=Path, help=SUPPRESS)
     parser.add_argument("--on-skypilot", dest="cluster", action="store_const", const="SkyPilot", help=SUPPRESS)
     parser.add_argument("--on-ray", dest="cluster", action="store_const", const="Ray", help=SUPPRESS)
     listening_arguments(parser)
@@ -43,17 +50,42 @@ def main(args: Namespace) -> None:
     secret = auth.secret_from_environment()
     if sealed := os.environ.pop(sealing.SEALED_VARIABLE, None):
         os.environ.update(sealing.unseal(secret, sealed))
+    credentials.withhold_from_children()
     if args.servers is not None and not 1 <= args.servers <= MAX_SERVERS:
         raise SpecError(f"--servers is {args.servers}.", hint=f"Give 1 to {MAX_SERVERS}.")
-    prepare_process()
-    with machine_for_node(args.dir, args.cluster) as machine:
-        uvloop.run(_serve(args, secret, machine))
+    try:
+        if sys.platform == "linux" and os.geteuid():
+            _become_root_for_images(_spec(args))
+        prepare_process()
+        with machine_for_node(args.dir, args.cluster) as machine:
+            uvloop.run(_serve(args, secret, machine))
+    except LaunchError as error:
+        if args.cluster == "SkyPilot" and faults.of(error) is faults.SANDBOX:
+            print(error.message, error.hint, UNFIT, sep="\n", file=sys.stderr)
+            sys.exit(1)
+        raise
+
+
+def _become_root_for_images(spec: Spec) -> None:
+    """Only an agent that is root, if only of a user namespace, can run images."""
+    if not images.are_expected(spec):
+        return
+    if (obstacle := subordinate_ids.obstacle()) is None:
+        subordinate_ids.become_root()
+        return
+    why, step = obstacle
+    if images.are_needed(spec):
+        raise LaunchError(f"This machine cannot run images: {why}.", hint=step, reason="sandbox")
+    print(f"Rollouts cannot have images here: {why}. {step}", file=sys.stderr)
 
 
 def _spec(args: Namespace) -> Spec:
-    spec = load_spec(args.file)
-    changes = {"env": args.env and args.env.resolve(), "servers_per_node": args.servers}
+    spec = load_spec(args.file, base=args.workdir)
+    env = args.env or (args.workdir if "env" in spec.model_fields_set else None)
+    changes = {"env": env and env.resolve(), "servers_per_node": args.servers}
     spec = spec.model_copy(update={name: value for name, value in changes.items() if value})
+    if spec.provider == "attach":  # No launcher has done this.
+        spec = images.with_task_variables(spec)
     return with_rented_limits(spec) if args.rented else spec
 
 

@@ -4,7 +4,10 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
-from envfleet.controller.providers.skypilot.recipes import rendered
+from envfleet import harbor_tasks
+from envfleet.controller.providers import images
+from envfleet.controller.providers.skypilot import image_hosts, recipes
+from envfleet.images import credentials
 from envfleet.spec import Spec
 from envfleet.specfile import load_spec
 
@@ -16,10 +19,16 @@ def arguments(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> None:
     """Print the file, and on standard error the settings that it cannot keep."""
-    spec = load_spec(args.file, check_folder=True)
-    sys.stdout.write(rendered(spec))
+    spec = images.with_task_variables(load_spec(args.file, check_folder=True))
+    images.check_spec(spec)
+    image_hosts.require_workable(spec)
+    sys.stdout.write(recipes.rendered(spec, recipes.pack(spec) if _must_be_packed(spec) else None))
     for caveat in _caveats(spec):
         print(f"note: {caveat}", file=sys.stderr)
+
+
+def _must_be_packed(spec: Spec) -> bool:
+    return spec.image_folder is not None or harbor_tasks.is_task_set(spec.env)
 
 
 def _caveats(spec: Spec) -> Iterator[str]:
@@ -30,5 +39,9 @@ def _caveats(spec: Spec) -> Iterator[str]:
         yield f"scaling needs a controller, so this cluster stays at {max(spec.nodes.min, 1)} node(s)."
     if isinstance(spec.resources, list) and len(spec.resources) > 1:
         yield "a cluster is in one place, so every node gets the cheapest entry of `resources`."
-    if private := [path.name for path in sorted(spec.env.glob(".env*")) if path.is_file()]:
+    if images.are_expected(spec):
+        yield f"for a private registry, add `--secret {credentials.AUTH_VARIABLE}`, with your logins exported there."
+    if _must_be_packed(spec):
+        yield "the file names a copy of your folders, so run `envfleet render` again after an edit."
+    elif private := [path.name for path in sorted(spec.env.glob(".env*")) if path.is_file()]:
         yield f"SkyPilot uploads {', '.join(private)} unless the folder's own .gitignore or .skyignore lists it."

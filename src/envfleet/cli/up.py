@@ -9,7 +9,7 @@ from functools import partial
 from envfleet.cli.launching import consent, progress, say, yes_argument
 from envfleet.cli.text import counted
 from envfleet.client.admin import read_status
-from envfleet.controller import offer_choice, rules
+from envfleet.controller import offer_choice, rules, startup
 from envfleet.controller.control import Control
 from envfleet.controller.follower import Follower
 from envfleet.controller.record import FleetRecord, load
@@ -82,8 +82,9 @@ async def _start(spec: Spec, yes: bool) -> FleetRecord:
 
 async def _update(record: FleetRecord, spec: Spec, yes: bool) -> FleetRecord:
     record.require_same_protocol()
-    rules.check_update(record, spec)
     old = record.spec
+    spec = startup.as_update(spec, old)
+    rules.check_update(record, spec)
     size = old.nodes.max if record.pinned is None else record.pinned
     raised = any(getattr(spec, key) != getattr(old, key) for key in ("budget", "idle_timeout", "max_lifetime"))
     if spec.nodes.max > size or spec.nodes.min > old.nodes.min or raised:

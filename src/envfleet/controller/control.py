@@ -7,7 +7,7 @@ import math
 import signal
 import time
 
-from envfleet import folder
+from envfleet import folder, image_keys
 from envfleet.controller import events, rules, startup, store, teardown
 from envfleet.controller.commands import Apply, Command, CommandQueue, Scale
 from envfleet.controller.follower import Follower, Report
@@ -34,6 +34,7 @@ class Control:
     async def start(self, spec: Spec, *, owned: bool, confirm: startup.Confirm | None = None) -> FleetRecord:
         """Record the fleet and start its controller. An owned fleet ends when this process does."""
         last_down = store.last_down(self._name)
+        spec = startup.completed(spec)
         startup.check_secrets(spec)
         if (old := load(self._name)) and (old.orphaned or not old.live):
             await self.down(created=old.created)
@@ -46,9 +47,12 @@ class Control:
     async def apply(self, spec: Spec) -> FleetRecord:
         """Serve this spec and its environment. Returns once every node does, and raises if they went back."""
         record, serial = self._live_record(), time.time_ns()
-        rules.check_update(record, spec)
         old = record.spec
+        spec = startup.as_update(spec, old)
+        rules.check_update(record, spec)
         with_old_files = spec.model_copy(update={"env": old.env})
+        if old.image_folder and spec.image_folder:
+            with_old_files = with_old_files.model_copy(update={"image": old.image})
         if rules.needs_reload(old, with_old_files) or _files_differ(old, spec):
             command = Apply(serial, startup.freeze(spec, record.folder / "revisions" / str(serial)))
         else:  # No node reloads, unless another update comes first.
@@ -168,4 +172,6 @@ def _signal(process: ProcessId | None, *numbers: int) -> None:
 def _files_differ(old: Spec, new: Spec) -> bool:
     if new.provider == "attach":
         return True  # Its nodes' folders cannot be seen from here.
+    if old.image_folder and new.image_folder and image_keys.of_spec(old.image) != image_keys.of_spec(new.image):
+        return True
     return folder.fingerprint(old.env) != folder.fingerprint(new.env)

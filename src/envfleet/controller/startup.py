@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from envfleet import auth, folder
+from envfleet import auth, exact_copy, folder, harbor_tasks
 from envfleet.controller import offer_choice, rules, store
-from envfleet.controller.providers import provider_for
+from envfleet.controller.providers import images, provider_for
 from envfleet.controller.providers.base import Offer, Provider
 from envfleet.controller.record import FleetRecord, require
 from envfleet.errors import LaunchError, SpecError
@@ -66,7 +66,7 @@ def revive(name: str) -> bool:
 
 
 def freeze(spec: Spec, destination: Path) -> dict[str, Any]:
-    """Copy the environment to `destination`, and give the spec that names the copy.
+    """Copy the environment and the image's folder to `destination`, and give the spec that names the copies.
 
     A node launched hours from now must get the same files as the first, however the folder is edited meanwhile.
     """
@@ -74,7 +74,24 @@ def freeze(spec: Spec, destination: Path) -> dict[str, Any]:
         copy = destination / (spec.env.name or "env")
         folder.copy_shipped(spec.env, copy)
         spec = spec.model_copy(update={"env": copy})
+        if spec.image_folder:
+            image = destination / f"{copy.name}.image"
+            exact_copy.copy(exact_copy.entries_of(spec.image_folder), image)
+            spec = spec.model_copy(update={"image": str(image)})
     return spec.model_dump(mode="json")
+
+
+def completed(spec: Spec) -> Spec:
+    """The spec with the secrets that its tasks ask for. Raises if it rules those tasks out."""
+    images.check_spec(spec)
+    return spec if spec.provider == "attach" else images.with_task_variables(spec)
+
+
+def as_update(spec: Spec, old: Spec) -> Spec:
+    """`completed`, for a running fleet. Its nodes keep the variables that they were given for their tasks."""
+    if harbor_tasks.is_task_set(spec.env) and set(spec.secrets) <= set(old.secrets):
+        spec = spec.model_copy(update={"secrets": old.secrets})
+    return completed(spec)
 
 
 def check_secrets(spec: Spec) -> None:
@@ -113,6 +130,8 @@ async def _prepare(
     fleet_folder = store.create(spec.name, secret)
     if store.last_down(spec.name) != last_down:  # A later one finds the folder, and ends the preparation.
         raise _called_off(spec.name)
+    if spec.provider in ("skypilot", "ray"):
+        images.secrets_for_nodes(spec)  # Raises now, and not at each launch, if the logins cannot be read.
     spec_json = freeze(spec, fleet_folder / "revisions" / "0")
     provider = provider_for(spec, secret, fleet_folder)
     try:

@@ -173,7 +173,7 @@ class Steering:
                 node.rental.opened, node.rental.busy_seconds = each.opened, each.busy_seconds
             if each.state == "failed":
                 text = f"Node {node.id} failed while starting.\n{each.error}"
-                self._lose(node, LaunchError(text, reason="build"), now)
+                self._lose(node, LaunchError(text, reason="sandbox" if each.reason == "sandbox" else "build"), now)
             elif view.silent_since is None:
                 self._see_answering(node, each, now)
             elif view.given_up:

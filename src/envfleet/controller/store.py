@@ -12,7 +12,6 @@ import fcntl
 import json
 import os
 import re
-import shutil
 import time
 import weakref
 from pathlib import Path
@@ -20,9 +19,10 @@ from typing import IO, Any
 
 from envfleet.errors import LaunchError, SpecError
 from envfleet.spec import NAME
+from envfleet.system import tree
 from envfleet.system.home import home, open_private, write_atomically
 
-VERSION = 2
+VERSION = 3
 MAX_ENDED = 500
 _held_locks: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
@@ -112,7 +112,7 @@ def end_preparation(name: str) -> bool:
 def discard(name: str) -> None:
     """Remove a fleet's record, and then its folder."""
     record_file(name).unlink(missing_ok=True)
-    shutil.rmtree(folder(name), ignore_errors=True)
+    tree.remove(str(folder(name)))
 
 
 def forget_old() -> None:

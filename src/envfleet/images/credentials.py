@@ -8,6 +8,13 @@ from envfleet.errors import SpecError
 
 AUTH_VARIABLE = "ENVFLEET_REGISTRY_AUTH"
 _KEPT = ("auth", "identitytoken")
+_withheld: dict[str, str] = {}
+
+
+def withhold_from_children() -> None:
+    """Take AUTH_VARIABLE out of this process's variables, which a setup.sh inherits. `logins` still gives it."""
+    if AUTH_VARIABLE in os.environ:
+        _withheld[AUTH_VARIABLE] = os.environ.pop(AUTH_VARIABLE)
 
 
 def launcher_auth() -> str:
@@ -18,7 +25,7 @@ def launcher_auth() -> str:
 
 def logins() -> dict[str, dict[str, str]]:
     """The `auths` of a Docker config: those in AUTH_VARIABLE, or else in the user's file. Raises SpecError."""
-    if text := os.environ.get(AUTH_VARIABLE):
+    if text := os.environ.get(AUTH_VARIABLE) or _withheld.get(AUTH_VARIABLE):
         return _parse(text, AUTH_VARIABLE, is_whole_config=False)
     docker = os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
     file = Path(os.environ.get("REGISTRY_AUTH_FILE") or os.path.join(docker, "config.json"))

@@ -108,7 +108,9 @@ class NodeServer:
             await self.lifetime.run()
             await asyncio.sleep(0.05)  # For the last replies to leave.
         if (failure := self.lifetime.failure) is not None:
-            raise LaunchError(failure.message, hint=failure.hint)
+            raise LaunchError(
+                failure.message, hint=failure.hint, reason="sandbox" if failure.reason == "sandbox" else ""
+            )
 
     async def _link(self, request: web.Request) -> web.StreamResponse:
         request[GRANT].require("admin")

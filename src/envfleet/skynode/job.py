@@ -11,8 +11,10 @@ from pathlib import Path
 
 PORT = 8443
 LISTENING = "envfleet: the agent is listening"
+UNFIT = "envfleet: this machine cannot make the boxes that the fleet needs"
 POWER_OFF_AFTER = 600
 PORTS_VARIABLE = "ENVFLEET_PORTS"
+PACKED_VARIABLE = "ENVFLEET_PACKED"
 SYSTEM_PATH = "/usr/sbin:/sbin"
 # SkyPilot runs Kubernetes on the machines of an SSH pool.
 _POD_CLOUDS = ("kubernetes", "ssh")

@@ -13,11 +13,13 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from envfleet.skynode.job import PORT, SYSTEM_PATH, Job, StepError, as_root, claim
+from envfleet.skynode.job import PACKED_VARIABLE, PORT, SYSTEM_PATH, Job, StepError, as_root, claim, succeeds
 from envfleet.skynode.pod import Pod
 from envfleet.skynode.supervisor import Plan
+from envfleet.skynode.unpack import unpack
 
 KEY_FILE = "secret"
+NODE_DISK = Path("/var/lib/envfleet")  # If a disk is mounted there, as in a pod, boxes and images are kept on it.
 _MAIN = [sys.executable, "-I", str(Path(__file__).with_name("main.py"))]
 _CLOUDS_WITH_NOTICES = ("aws", "gcp", "azure")
 _COULD_NOT_START = (1, 2)  # The statuses of a failed build and of a bad spec.
@@ -36,6 +38,10 @@ def serve(job: Job, folder: Path, variables: Mapping[str, str]) -> int:
             fleet = [str(folder / "fleet" / "fleet.yaml")]
         else:
             fleet = _recipes_fleet(job, folder, variables)
+        if os.path.ismount(NODE_DISK):
+            succeeds([*as_root(), "chmod", "go-w", str(NODE_DISK)])  # Kubernetes lets every user write there.
+            variables.update(ENVFLEET_CACHE=str(NODE_DISK / "cache"))
+            fleet += ["--dir", str(NODE_DISK / "node")]
         start(plan(job, folder, fleet, status_file, owned=owned), log, variables)
     follow(log)
     try:
@@ -105,8 +111,15 @@ def _recipes_fleet(job: Job, folder: Path, variables: Mapping[str, str]) -> list
     """Write a recipe's spec, and give the agent's arguments for it. With peers, an agent also runs a balancer."""
     if not variables.get("ENVFLEET_SPEC"):
         raise StepError("ENVFLEET_SPEC is empty. Put the text of a fleet.yaml in it, under the recipe's `envs`.")
-    (folder / "fleet.yaml").write_text(variables["ENVFLEET_SPEC"] + "\n", encoding="utf-8")
-    arguments = [str(folder / "fleet.yaml"), "--env", os.getcwd()]
+    if variables.get(PACKED_VARIABLE):
+        if not Path("fleet.tar").exists():
+            raise StepError(f"The workdir has no fleet.tar. With a folder of your own, remove {PACKED_VARIABLE}.")
+        unpack(Path.cwd(), folder)
+        spec_file, arguments = folder / "fleet" / "fleet.yaml", []
+    else:
+        spec_file, arguments = folder / "fleet.yaml", ["--workdir", os.getcwd()]
+    spec_file.write_text(variables["ENVFLEET_SPEC"] + "\n", encoding="utf-8")
+    arguments.insert(0, str(spec_file))
     if variables.get("SERVERS_PER_NODE"):
         arguments.append(f"--servers={variables['SERVERS_PER_NODE']}")
     arguments += [f"--peer=https://{address}:{PORT}" for address in job.addresses]

@@ -4,27 +4,44 @@ import shutil
 import subprocess
 from pathlib import Path
 
+UPLOADS_KEPT = 4  # Open rollouts of Harbor tasks go on reading the upload that they began with.
+
 
 def unpack(upload: Path, folder: Path) -> None:
-    """Replace the spec and the environment. The first upload also holds envfleet and the fleet's secret."""
+    """Make `fleet` a link to a new spec and environment. The first upload also has envfleet and the fleet's secret."""
     folder.mkdir(mode=0o700, exist_ok=True)
     if (upload / "package.tar").exists():
         (upload / "secret").chmod(0o600)
         shutil.move(str(upload / "secret"), folder / "secret")
         _extract(upload / "package.tar", folder)
-    # Beside the old one first, so that a full disk leaves that whole.
-    draft = folder / "next"
-    shutil.rmtree(draft, ignore_errors=True)
-    (draft / "env").mkdir(parents=True)
-    _extract(upload / "fleet.tar", draft)
-    if (folder / "fleet").exists():
-        shutil.rmtree(folder / "fleet")
-    draft.rename(folder / "fleet")
+    earlier = sorted(folder.glob("uploads/*"), key=lambda path: int(path.name))
+    new = folder / "uploads" / str(int(earlier[-1].name) + 1 if earlier else 0)
+    (new / "env").mkdir(parents=True)
+    try:
+        _extract(upload / "fleet.tar", new)
+    except subprocess.SubprocessError:  # Such as a full disk. The upload in use is still whole.
+        _remove(new)
+        raise
+    link, draft = folder / "fleet", folder / "next"
+    _remove(draft)
+    draft.symlink_to(new.relative_to(folder))
+    if not link.is_symlink():
+        _remove(link)
+    draft.replace(link)
+    for old in [*earlier, new][:-UPLOADS_KEPT]:
+        _remove(old)
 
 
 def _extract(archive: Path, target: Path) -> None:
-    subprocess.run(["tar", "-xf", archive, "-C", target], check=True, timeout=900)
+    # With -p, since modes are part of an image's key.
+    subprocess.run(["tar", "-xpf", archive, "-C", target], check=True, timeout=900)
     archive.unlink()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():  # It may hold read-only folders.
+        subprocess.run(["chmod", "-R", "u+rwX", path], capture_output=True)
+    subprocess.run(["rm", "-rf", path], capture_output=True)
 
 
 if __name__ == "__main__":

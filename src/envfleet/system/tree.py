@@ -7,6 +7,8 @@ import stat
 import subprocess
 from typing import NamedTuple
 
+from envfleet.system import subordinate_ids
+
 
 def exists(path: str) -> bool:
     """Whether there is anything at a path, a broken link included."""
@@ -31,6 +33,8 @@ def remove(path: str) -> None:
         if os.geteuid() and not os.path.islink(path):
             subprocess.run(["chmod", "-R", "u+rwX", path], capture_output=True)
         subprocess.run(["rm", "-rf", path], capture_output=True)
+        if os.geteuid() and exists(path):  # A node with images leaves files of the user's subordinate ids.
+            subordinate_ids.run(["rm", "-rf", os.path.abspath(path)])
 
 
 def empty(*folders: str) -> None:

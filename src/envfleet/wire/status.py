@@ -84,6 +84,7 @@ class NodeStatus(Struct, kw_only=True):
     opened: int = 0
     busy_seconds: float = 0.0
     error: str = ""
+    reason: str = ""  # Of the fault with which it ended.
     fingerprint: str = ""
     sandbox: SandboxStatus = msgspec.field(default_factory=SandboxStatus)
     notes: list[str] = []

@@ -2,17 +2,20 @@
 
 import importlib.metadata
 import io
+import os
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import IO
 
-from envfleet import folder
+from envfleet import exact_copy, folder, harbor_tasks
+from envfleet.spec import Spec
 
 PACKAGE = Path(__file__).parents[2]
 
-# The content of an archive: for each name in it, a file to copy or the bytes themselves.
-Files = Mapping[str, Path | bytes]
+# The content of an archive: for each name in it, a file to copy, the bytes themselves, or an entry to keep exactly.
+Files = Mapping[str, Path | bytes | exact_copy.Entry]
+_IMAGE_FOLDER = "image"
 
 
 def requirements() -> list[str]:
@@ -26,15 +29,42 @@ def package_files(under: str) -> dict[str, Path]:
     return {f"{under}/{path.relative_to(PACKAGE)}": path for path in paths}
 
 
-def environment_files(env: Path, under: str) -> dict[str, Path]:
-    """The files of an environment folder that may leave this machine, named as in the folder `under`."""
-    return {f"{under}/{name}": env / name for name in folder.shipped(env)}
+def fleet_files(spec: Spec, under: str) -> Files:
+    """What may leave this machine of the environment, named as in the folder `under`, and the image's folder."""
+    files: dict[str, Path | exact_copy.Entry] = {}
+    if harbor_tasks.is_task_set(spec.env):
+        files |= {f"{under}/{entry.name}": entry for entry in folder.task_entries(spec.env)}
+    else:
+        files |= {f"{under}/{name}": spec.env / name for name in folder.shipped(spec.env)}
+    if spec.image_folder:
+        files |= {f"{_IMAGE_FOLDER}/{entry.name}": entry for entry in exact_copy.entries_of(spec.image_folder)}
+    return files
+
+
+def env_on_node(spec: Spec) -> str:
+    """Where a SkyPilot node has the environment. A folder that is itself a task keeps its name, which is the task's."""
+    return f"env/{spec.env.name}" if harbor_tasks.is_task_set(spec.env) else "env"
+
+
+def image_on_node(spec: Spec) -> str:
+    """The spec's `image`, for a spec file that lies beside the `fleet_files`."""
+    return f"./{_IMAGE_FOLDER}" if spec.image_folder else spec.image
+
+
+def size_of(files: Files) -> int:
+    """About how many bytes these hold."""
+    sizes = (each.details.st_size for each in files.values() if isinstance(each, exact_copy.Entry))
+    return sum(sizes) + sum(each.stat().st_size for each in files.values() if isinstance(each, Path))
 
 
 def pack(files: Files, target: IO[bytes]) -> None:
-    """Write a tar archive. Links are followed, and of a file's mode only the executable bit is kept."""
-    with tarfile.open(fileobj=target, mode="w") as archive:
+    """Write a tar archive. For a plain path a link is followed, and of the mode only the executable bit is kept."""
+    # In this format a name is bytes, which no locale changes.
+    with tarfile.open(fileobj=target, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for name, source in files.items():
+            if isinstance(source, exact_copy.Entry):
+                _add_exactly(archive, name, source)
+                continue
             entry = tarfile.TarInfo(name)
             if isinstance(source, bytes):
                 entry.size = len(source)
@@ -45,6 +75,21 @@ def pack(files: Files, target: IO[bytes]) -> None:
             entry.mode = 0o755 if facts.st_mode & 0o100 else 0o644
             with open(source, "rb") as file:
                 archive.addfile(entry, file)
+
+
+def _add_exactly(archive: tarfile.TarFile, name: str, source: exact_copy.Entry) -> None:
+    entry = tarfile.TarInfo(os.path.normpath(name))
+    entry.mode, entry.mtime = source.mode, int(source.details.st_mtime)
+    if source.is_link:
+        entry.type, entry.linkname = tarfile.SYMTYPE, os.readlink(source.path)
+        archive.addfile(entry)
+    elif source.is_folder:
+        entry.type = tarfile.DIRTYPE
+        archive.addfile(entry)
+    else:
+        entry.size = source.details.st_size
+        with open(source.path, "rb") as file:
+            archive.addfile(entry, file)
 
 
 def node_arguments(

@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 _LOG_TAIL = 256 * 1024
+_UPLOADS_KEPT = 4  # Open rollouts of Harbor tasks go on reading the upload that they began with.
 _SATISFIED = """\
 import sys, importlib.metadata as m
 from packaging.requirements import Requirement as R
@@ -35,6 +36,7 @@ class NodeActor:
     def __init__(self, start_within: float, linger: float) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="envfleet-node-"))
         self._agent: subprocess.Popen[bytes] | None = None
+        self._uploads: dict[str, list[Path]] = {}
         self._start_by = time.monotonic() + start_within
         self._started = threading.Event()
         threading.Thread(target=self._end_when_unused, args=(start_within, linger), daemon=True).start()
@@ -46,11 +48,20 @@ class NodeActor:
         return ray.util.get_node_ip_address(), str(self._folder), os.getpid()
 
     def unpack(self, name: str, archive: bytes) -> None:
-        """Replace the subfolder `name` with the content of a tar archive."""
-        shutil.rmtree(self._folder / name, ignore_errors=True)
+        """Make `name` a link to a new subfolder with the content of a tar archive."""
+        new = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self._folder))
+        new.chmod(0o755)
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4.
-            files.extractall(self._folder / name)
+            # The controller made it, and a filter would change the modes and links that are part of an image's key.
+            files.extraction_filter = lambda entry, _: entry
+            files.extractall(new)
+        draft = self._folder / "next"
+        draft.symlink_to(new.name)
+        draft.replace(self._folder / name)
+        uploads = self._uploads.setdefault(name, [])
+        uploads.append(new)
+        if len(uploads) > _UPLOADS_KEPT:
+            _remove(uploads.pop(0))
 
     def start(self, arguments: list[str], variables: dict[str, str], requirements: list[str]) -> int | None:
         """Run `python -m envfleet` from the subfolder `package`. Returns the agent's port, or None if it failed."""
@@ -89,7 +100,7 @@ class NodeActor:
             except subprocess.TimeoutExpired:
                 self._agent.kill()
                 self._agent.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        _remove(self._folder)
 
     def _end_when_unused(self, start_within: float, linger: float) -> None:
         if self._started.wait(start_within) and self._agent is not None:
@@ -97,6 +108,13 @@ class NodeActor:
         time.sleep(linger)
         self.stop()
         os._exit(0)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # It may hold read-only folders.
+        subprocess.run(["chmod", "-R", "u+rwX", folder], capture_output=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _interpreter(requirements: list[str], log: io.BufferedWriter, deadline: float) -> str | None:

@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from envfleet.auth import SECRET_VARIABLE
-from envfleet.controller.providers import shipping
+from envfleet.controller.providers import images, shipping
 from envfleet.controller.providers.base import Machine, Offer, Provider
 from envfleet.controller.providers.ray import node_actor
 from envfleet.errors import LaunchError, SpecError
@@ -84,7 +84,7 @@ class RayProvider(Provider):
         arguments = shipping.node_arguments(
             machine.id, remote / "fleet/fleet.json", remote, deadline=deadline, owner=pid, host=host
         )
-        variables = {name: os.environ[name] for name in self.spec.secrets} | {SECRET_VARIABLE: self.secret}
+        variables = await asyncio.to_thread(images.secrets_for_nodes, self.spec) | {SECRET_VARIABLE: self.secret}
         port = await actor.start.remote([*arguments, "--on-ray"], variables, shipping.requirements())
         if port is None:
             raise LaunchError(f"Its agent did not start.\n{(await self.logs(machine))[-4000:]}".rstrip())
@@ -124,8 +124,10 @@ class RayProvider(Provider):
         if actor is None:
             raise LaunchError(f"The actor of node {machine.id} is gone.")
         inside = Path("env", spec.env.name)
-        spec_text = spec.model_copy(update={"env": inside}).model_dump_json().encode()
-        files = await asyncio.to_thread(shipping.environment_files, spec.env, str(inside))
+        spec_text = (
+            spec.model_copy(update={"env": inside, "image": shipping.image_on_node(spec)}).model_dump_json().encode()
+        )
+        files = await asyncio.to_thread(shipping.fleet_files, spec, str(inside))
         await actor.unpack.remote("fleet", await asyncio.to_thread(_archive, {**files, "fleet.json": spec_text}))
 
     async def logs(self, machine: Machine) -> str:
@@ -220,8 +222,9 @@ def _demands(spec: Spec) -> dict[str, Any]:
 
 def _archive(files: shipping.Files) -> bytes:
     """The files as an archive in memory, since it travels as the argument of a Ray call."""
-    if sum(source.stat().st_size for source in files.values() if isinstance(source, Path)) > MAX_ARCHIVE:
-        raise LaunchError("The environment is over 1 GiB.", hint="Ignore its data in .gitignore; fetch it in setup.sh.")
+    if shipping.size_of(files) > MAX_ARCHIVE:
+        hint = "Ignore its data in .gitignore, and fetch it in setup.sh or a Dockerfile. Split a set of tasks."
+        raise LaunchError("The environment is over 1 GiB.", hint=hint)
     buffer = io.BytesIO()
     shipping.pack(files, buffer)
     return buffer.getvalue()

@@ -19,8 +19,9 @@ _UNPACK = f"{task.PYTHON} unpack.py"
 
 def pack_environment(spec: Spec, outbox: Path) -> None:
     """Put the spec and the environment in the outbox, as an archive, which SkyPilot's ignore rules cannot reach."""
-    files = shipping.environment_files(spec.env, "env")
-    settings = {"fleet.yaml": task.node_spec(spec, "env").encode(), "ports": task.extra_ports(spec).encode()}
+    env = shipping.env_on_node(spec)
+    files = shipping.fleet_files(spec, env)
+    settings = {"fleet.yaml": task.node_spec(spec, env).encode(), "ports": task.extra_ports(spec).encode()}
     with open(outbox / "fleet.tar", "wb") as archive:
         shipping.pack({**files, **settings}, archive)
     shutil.copyfile(unpack.__file__, outbox / "unpack.py")

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from envfleet import faults
 from envfleet.controller import offer_choice
-from envfleet.controller.providers.skypilot import market, resources
+from envfleet.controller.providers.skypilot import image_hosts, market, resources
 from envfleet.controller.providers.skypilot.bridge import INSTALL, interpreter, temporary_bridge
 from envfleet.controller.providers.skypilot.driver.messages import Check, Finding
 from envfleet.spec import Spec
@@ -18,6 +18,8 @@ async def findings(spec: Spec) -> AsyncIterator[Finding]:
 
     A machine with no SkyPilot or no credentials gets only a note, since a spec is often checked far from its launch.
     """
+    image_hosts.require_workable(spec)
+    sandbox = image_hosts.sandbox_wanted(spec)
     if interpreter() is None:
         yield Finding(verdict="note", text=f"not asked, since SkyPilot is not installed. {INSTALL}")
         return
@@ -34,6 +36,6 @@ async def findings(spec: Spec) -> AsyncIterator[Finding]:
         places = {(offer.entry, offer.cloud, offer.whole_region): offer for offer in chosen}
         for offer in list(places.values())[:_MAX_PLACES]:
             choices = resources.choices(spec, resources.entries(spec)[offer.entry])
-            request = Check(op="check", choices=choices, target=market.target(offer), sandbox=spec.sandbox)
+            request = Check(op="check", choices=choices, target=market.target(offer), sandbox=sandbox)
             for finding in await bridge.ask(request, _WAIT):
                 yield finding

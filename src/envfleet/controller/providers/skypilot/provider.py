@@ -3,20 +3,21 @@
 import asyncio
 import contextlib
 import hmac
-import os
 import re
 import socket
 from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from envfleet.controller.providers import images
 from envfleet.controller.providers.base import Machine, Offer, Provider
-from envfleet.controller.providers.skypilot import market, payload, resources, sealing, task
+from envfleet.controller.providers.skypilot import image_hosts, market, payload, resources, sealing, task
 from envfleet.controller.providers.skypilot.bridge import Bridge, interpreter, temporary_bridge
 from envfleet.controller.providers.skypilot.driver import messages
 from envfleet.controller.providers.skypilot.ports import is_reached_directly, wait_until_open
 from envfleet.controller.providers.skypilot.tunnel import Tunnel
 from envfleet.errors import LaunchError
+from envfleet.skynode.job import UNFIT
 from envfleet.spec import Spec, url_of
 
 _PREFIX = "envfleet-"
@@ -44,6 +45,7 @@ class SkyProvider(Provider):
 
     async def offers(self) -> list[Offer]:
         """The catalog's offers on the clouds that have credentials."""
+        image_hosts.require_workable(self.spec)
         found = await market.survey(self._bridge, self.spec)
         if found.problem:
             raise found.problem
@@ -55,7 +57,7 @@ class SkyProvider(Provider):
 
     async def launch(self, machine: Machine, deadline: float | None, report: Callable[[str], None]) -> None:
         """Launch a cluster of one machine, and wait until its agent's port answers."""
-        sealed = sealing.seal(self.secret, {name: os.environ[name] for name in self.spec.secrets})
+        sealed = sealing.seal(self.secret, await asyncio.to_thread(images.secrets_for_nodes, self.spec))
         cluster = machine.handle["cluster"] = self._cluster(machine)
         report("provisioning")
         outbox = await self._fill_outbox(machine)
@@ -67,7 +69,7 @@ class SkyProvider(Provider):
             choices=resources.choices(self.spec, resources.entries(self.spec)[machine.offer.entry]),
             target=market.target(machine.offer),
             port=resources.PORT,
-            sandbox=self.spec.sandbox,
+            sandbox=await asyncio.to_thread(image_hosts.sandbox_wanted, self.spec),
             lock=self._lock(),
         )
         launched = await self._bridge.ask(request, _LAUNCH_WAIT, report)
@@ -83,7 +85,7 @@ class SkyProvider(Provider):
         state = await self._job_state(machine)
         why = await self._explain(machine, state)
         if why and state == _AGENT_FAILED:
-            raise LaunchError(why, reason="build")
+            raise LaunchError(why, reason=_agents_reason(why))
         return why
 
     async def remove(self, machine: Machine) -> None:
@@ -197,7 +199,8 @@ class SkyProvider(Provider):
         with contextlib.suppress(LaunchError):  # Not being able to ask says nothing about the node.
             state = await self._job_state(machine)
         if why := await self._explain(machine, state):
-            raise LaunchError(f"It did not start. {why}", reason="build" if state == _AGENT_FAILED else "launch")
+            reason = _agents_reason(why) if state == _AGENT_FAILED else "launch"
+            raise LaunchError(f"It did not start. {why}", reason=reason)
 
     async def _job_state(self, machine: Machine) -> str:
         job, place = machine.handle.get("job"), machine.handle.get("place")
@@ -231,6 +234,11 @@ class SkyProvider(Provider):
 
     def _lock(self) -> str:
         return str(self.folder / "skypilot.lock")
+
+
+def _agents_reason(log: str) -> str:
+    """The reason for an agent's giving up. With `sandbox`, no other machine is tried."""
+    return "sandbox" if UNFIT in log else "build"
 
 
 async def strays(known: set[str]) -> list[str]:

@@ -1,15 +1,19 @@
 """SkyPilot files for people to launch themselves. Run this module in a checkout to write `sky/` again."""
 
+import hashlib
+import os
 import shlex
 import textwrap
 from pathlib import Path
 from typing import Any
 
 from envfleet.auth import SECRET_VARIABLE
+from envfleet.controller.providers import shipping
 from envfleet.controller.providers.skypilot import task
 from envfleet.controller.providers.skypilot.resources import AUTODOWN, PORT
-from envfleet.skynode.job import PORTS_VARIABLE
+from envfleet.skynode.job import PACKED_VARIABLE, PORTS_VARIABLE
 from envfleet.spec import Spec
+from envfleet.system.home import home
 
 _NO_UPLOAD = "--config aws.remote_identity=NO_UPLOAD --config gcp.remote_identity=NO_UPLOAD"
 _ORIGIN = "Run it from the root of the checkout. docs/recipes.md says more."
@@ -37,13 +41,25 @@ _COMMENTS = {
     "ENVFLEET_SPEC": "A fleet.yaml, for every other setting. Times are in seconds, or as in 30m.",
     "ENVFLEET_SPOT": "1 with `use_spot`, to drain on the cloud's notice.",
     PORTS_VARIABLE: "Repeat here any port that you add to `ports`, since a node drops all else.",
+    PACKED_VARIABLE: "The folder holds an archive of your files. After an edit to them, run `envfleet render` again.",
     "file_mounts": "The rest installs and runs envfleet, and needs no editing.",
 }
 
 
-def rendered(spec: Spec) -> str:
-    """The file that `envfleet render` prints for a spec."""
-    return _fleet(f"The fleet {spec.name}, with no controller.", f"{spec.name}.yaml", spec, checkout=False)
+def rendered(spec: Spec, packed: Path | None = None) -> str:
+    """The file that `envfleet render` prints for a spec. `packed` is what `pack` gave for it."""
+    return _fleet(f"The fleet {spec.name}, with no controller.", f"{spec.name}.yaml", spec, packed=packed)
+
+
+def pack(spec: Spec) -> Path:
+    """Put the spec's folders in an archive, which SkyPilot's ignore rules cannot reach. Gives the folder to upload."""
+    # Two projects may give their fleets one name.
+    place = hashlib.sha256(os.fsencode(f"{spec.env}\0{spec.image}")).hexdigest()[:8]
+    folder = home() / "rendered" / f"{spec.name}-{place}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "fleet.tar", "wb") as archive:
+        shipping.pack(shipping.fleet_files(spec, shipping.env_on_node(spec)), archive)
+    return folder
 
 
 def recipes() -> dict[str, str]:
@@ -56,7 +72,7 @@ def recipes() -> dict[str, str]:
     return files | {"trainer.yaml": _trainer()}
 
 
-def _fleet(summary: str, file: str, spec: Spec, *, checkout: bool) -> str:
+def _fleet(summary: str, file: str, spec: Spec, *, checkout: bool = False, packed: Path | None = None) -> str:
     secrets = " ".join(f"--secret {name}" for name in (SECRET_VARIABLE, *spec.secrets))
     header = f"""{summary}
 
@@ -67,7 +83,7 @@ def _fleet(summary: str, file: str, spec: Spec, *, checkout: bool) -> str:
 
 Any node serves the whole fleet: envfleet.connect("https://ADDRESS:{PORT}", secret=...).
 Edit the values below, or pass --num-nodes M, --env SERVERS_PER_NODE=K and --workdir ENVIRONMENT_FOLDER."""
-    return _file(header, task.cluster_task(spec, checkout=checkout))
+    return _file(header, task.cluster_task(spec, checkout=checkout, packed=packed))
 
 
 def _trainer() -> str:

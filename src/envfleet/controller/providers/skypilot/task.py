@@ -1,19 +1,20 @@
 """The one template behind the provider's launches, `envfleet render` and the recipes."""
 
 import shlex
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from envfleet.auth import SECRET_VARIABLE
-from envfleet.controller.providers.shipping import PACKAGE, requirements
+from envfleet.controller.providers.shipping import PACKAGE, env_on_node, image_on_node, requirements
 from envfleet.controller.providers.skypilot import clouds
 from envfleet.controller.providers.skypilot.driver.pod_config import FOR_SANDBOX
 from envfleet.controller.providers.skypilot.driver.price_messages import MACHINE_CLOUDS, POD_CLOUDS
 from envfleet.controller.providers.skypilot.resources import PORT, choices, entries, machine_share
 from envfleet.errors import SpecError
 from envfleet.skynode.job import LISTENING as LISTENING
-from envfleet.skynode.job import PORTS_VARIABLE
+from envfleet.skynode.job import PACKED_VARIABLE, PORTS_VARIABLE
 from envfleet.spec import Spec, with_rented_limits
 
 # The command for the steps in `envfleet.skynode`, once the package is on the node.
@@ -27,6 +28,7 @@ _PLACE_KEYS = ("infra", "cloud", "region", "zone", "instance_type", "image_id")
 def node_spec(spec: Spec, env: str) -> str:
     """The part of the spec that an agent reads, with the time limits that a rented machine must have."""
     launcher_only = {"provider", "nodes", "resources", "budget", "env", "addresses", "listen"}
+    spec = spec.model_copy(update={"image": image_on_node(spec)})
     values = with_rented_limits(spec).model_dump(mode="json", exclude=launcher_only, exclude_defaults=True)
     limits = {key: values.pop(key) for key in ("idle_timeout", "max_lifetime")}
     return dump(values | {"env": env} | limits)
@@ -52,8 +54,11 @@ def launch_choices(spec: Spec) -> list[dict[str, Any]]:
     return found
 
 
-def cluster_task(spec: Spec, *, checkout: bool = False) -> dict[str, Any]:
-    """A whole fleet as one cluster with no controller, in which every node also runs a balancer."""
+def cluster_task(spec: Spec, *, checkout: bool = False, packed: Path | None = None) -> dict[str, Any]:
+    """A whole fleet as one cluster with no controller, in which every node also runs a balancer.
+
+    `packed` is a folder with an archive of the fleet's files, to upload in place of the environment's own.
+    """
     count = max(spec.nodes.min, 1)
     options = launch_choices(spec)
     if spec.budget.hourly:
@@ -68,7 +73,10 @@ def cluster_task(spec: Spec, *, checkout: bool = False) -> dict[str, Any]:
     default_servers = spec.model_copy(update={"servers_per_node": Spec.model_fields["servers_per_node"].default})
     named = {clouds.named(each) or "kubernetes" for each in options}
     config = {cloud: {"pod_config": OneLine(FOR_SANDBOX)} for cloud in POD_CLOUDS if cloud in named}
-    variables = {"SERVERS_PER_NODE": str(spec.servers_per_node), "ENVFLEET_SPEC": node_spec(default_servers, ".")}
+    on_node = node_spec(default_servers, env_on_node(spec) if packed else ".")
+    variables = {"SERVERS_PER_NODE": str(spec.servers_per_node), "ENVFLEET_SPEC": on_node}
+    if packed:
+        variables[PACKED_VARIABLE] = "1"
     if not named <= config.keys():  # These mean nothing to a pod.
         variables["ENVFLEET_SPOT"] = str(int(all(each.get("use_spot") for each in options)))
         variables[PORTS_VARIABLE] = extra_ports(spec)
@@ -77,7 +85,7 @@ def cluster_task(spec: Spec, *, checkout: bool = False) -> dict[str, Any]:
         "num_nodes": count,
         "resources": resources,
         **({"config": config} if config else {}),
-        "workdir": str(spec.env),
+        "workdir": str(packed or spec.env),
         "envs": variables,
         "secrets": dict.fromkeys([SECRET_VARIABLE, *spec.secrets]),
         **_installation(checkout),

@@ -113,9 +113,9 @@ def _pods(wanted: Check, resources: Any) -> Iterator[Finding]:
     context = resources.region
     namespace = kubernetes_utils.get_namespace(context)
 
-    def dry_run(container: dict[str, Any]) -> None:
+    def dry_run(container: dict[str, Any], **more: Any) -> None:
         containers = [container | {"name": "node", "image": "never-pulled"}]
-        pod = {"metadata": {"generateName": "envfleet-check-"}, "spec": {"containers": containers}}
+        pod = {"metadata": {"generateName": "envfleet-check-"}, "spec": {"containers": containers, **more}}
         kubernetes.core_api(context).create_namespaced_pod(
             namespace, pod, dry_run="All", _request_timeout=kubernetes.API_TIMEOUT
         )
@@ -126,12 +126,15 @@ def _pods(wanted: Check, resources: Any) -> Iterator[Finding]:
     dry_run(requests)
     yield Finding(verdict="ok", text=f"the namespace {namespace} of {context} admits a pod; no image was pulled")
     if wanted["sandbox"] != "none":
+        asked = pod_config.FOR_SANDBOX["spec"]
         try:
-            dry_run(requests | pod_config.FOR_SANDBOX["spec"]["containers"][0])
+            dry_run(requests | asked["containers"][0], volumes=asked["volumes"])
         except kubernetes.api_exception() as error:
             if wanted["sandbox"] == "required":
                 raise
             words = causes.find([_text(error)])[1]
+            if wanted["sandbox"] == "images":
+                raise Refusal("sandbox", f"{words.rstrip('.')}.", pod_config.IMAGES_NEED) from None
             yield Finding(verdict="note", text=f"rollouts will be only partly confined, since {words}")
         else:
             yield Finding(verdict="ok", text="it grants what the sandbox needs")

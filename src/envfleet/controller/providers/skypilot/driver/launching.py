@@ -43,6 +43,8 @@ def launch(wanted: Launch, report: Callable[[str], None]) -> Launched:
         try:
             return _launch(wanted, {target["cloud"]: {"pod_config": copy.deepcopy(pod_config.FOR_SANDBOX)}}, report)
         except _PodRefused as refusal:
+            if sandbox == "images":
+                raise Refusal("sandbox", str(refusal), f"{pod_config.IMAGES_NEED} {refusal.hint}") from None
             if sandbox == "required":
                 raise Refusal("sandbox", str(refusal), f"{refusal.hint} `sandbox: auto` goes on without.") from None
             _no_sandbox_in.add(target["region"])  # The node will say what it lacks.

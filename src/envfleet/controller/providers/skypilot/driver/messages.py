@@ -12,7 +12,7 @@ from .price_messages import GetPrices, Resources, Target
 
 # In SkyPilot's own YAML format.
 Task = dict[str, Any]
-Sandbox = Literal["auto", "required", "none"]  # As in a spec.
+Sandbox = Literal["auto", "required", "none", "images"]  # As in a spec, or required because the fleet needs images.
 
 # Each is the reason of a LaunchError in `envfleet.faults`.
 Reason = Literal["launch", "capacity", "quota", "credentials", "cloud_refused", "sandbox", "spec", "extra"]
