@@ -89,6 +89,13 @@ def test_no_capacity_anywhere_is_its_own_error(new_world):
     assert world.run(100).record.cause().reason == "capacity"
 
 
+@pytest.mark.parametrize(("reason", "rented", "serving"), [("sandbox", 2, 0), ("launch", 3, 2)])
+def test_only_a_node_that_cannot_make_boxes_ends_the_launch_at_once(new_world, reason, rented, serving):
+    world = new_world(nodes=2)
+    world.refusing = {"n1": reason}
+    assert (len(world.run(600).hosts), len(world.billing())) == (rented, serving)
+
+
 def test_replacements_that_keep_failing_end_the_fleet(new_world):
     world = new_world(nodes=2)
     world.demand = 1

@@ -197,6 +197,7 @@ class World:
         self.no_capacity, self.undeletable = set(), set()
         self.shortage = "capacity"  # The reason given for an offer with no capacity.
         self.failing, self.gave_up = {}, set()  # Why each of these launches fails, and the agents that have exited.
+        self.refusing = {}  # The reason that each of these agents gives for its failure to start.
         self.launch_seconds, self.answer_seconds = STEP, 0
         self.broken_offers = set()
         self.tried, self.ending_soon = [], []
@@ -289,3 +290,5 @@ class World:
             host.busy = min(self.waiting, room)
             self.waiting -= host.busy
             self.statuses.append(NodeStatus(id=name, state=state, busy=host.busy, slots=4))
+            if state == "ready" and name in self.refusing:
+                self.statuses[-1] = NodeStatus(id=name, state="failed", error="No.", reason=self.refusing[name])

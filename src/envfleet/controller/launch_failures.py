@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from envfleet import faults
 from envfleet.cost.offer import Offer
-from envfleet.errors import FleetError
+from envfleet.errors import FleetError, LaunchError
 
 MAX_FAILURES = 5
 MAX_FAILURES_AT_START = 3
@@ -26,6 +26,13 @@ _LASTING = (
 def is_shortage(error: FleetError) -> bool:
     """Whether the offer had no machine to give, which is the only reason to move on to another."""
     return faults.of(error) in (faults.CAPACITY, faults.QUOTA)
+
+
+def of_failed_node(node: str, said: str, reason: str) -> LaunchError:
+    """The error for a node that says it has failed to start. Unless its machine is the cause, its build is."""
+    text = f"Node {node} failed while starting.\n{said}"
+    is_unfit = faults.of(LaunchError(text, reason=reason)) is faults.SANDBOX
+    return LaunchError(text, reason="sandbox" if is_unfit else "build")
 
 
 def rules_out(error: FleetError, tried: Offer, other: Offer) -> bool:

@@ -172,8 +172,7 @@ class Steering:
             if each.opened and (each.opened >= node.rental.opened or each.state == "ready"):
                 node.rental.opened, node.rental.busy_seconds = each.opened, each.busy_seconds
             if each.state == "failed":
-                text = f"Node {node.id} failed while starting.\n{each.error}"
-                self._lose(node, LaunchError(text, reason="sandbox" if each.reason == "sandbox" else "build"), now)
+                self._lose(node, launch_failures.of_failed_node(node.id, each.error, each.reason), now)
             elif view.silent_since is None:
                 self._see_answering(node, each, now)
             elif view.given_up:

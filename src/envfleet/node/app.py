@@ -13,6 +13,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from envfleet import faults
 from envfleet.errors import LaunchError
 from envfleet.guest.contract import NOBODY
 from envfleet.isolation.machine import Cluster, Machine, spare_the_agent
@@ -108,9 +109,8 @@ class NodeServer:
             await self.lifetime.run()
             await asyncio.sleep(0.05)  # For the last replies to leave.
         if (failure := self.lifetime.failure) is not None:
-            raise LaunchError(
-                failure.message, hint=failure.hint, reason="sandbox" if failure.reason == "sandbox" else ""
-            )
+            reason = "sandbox" if faults.of(failure) is faults.SANDBOX else ""
+            raise LaunchError(failure.message, hint=failure.hint, reason=reason)
 
     async def _link(self, request: web.Request) -> web.StreamResponse:
         request[GRANT].require("admin")
