@@ -15,6 +15,7 @@ import uv
 
 from envfleet.controller.providers.base import Machine, Offer
 from envfleet.controller.providers.shipping import PACKAGE
+from envfleet.controller.providers.shipping import SharedArchive
 from envfleet.controller.providers.skypilot import payload, resources, sealing
 from envfleet.skynode import credentials, install, pod, serve
 from envfleet.skynode.job import LISTENING, PORT, Job, StepError, claim
@@ -198,6 +199,10 @@ def in_own_network(command):
     return ["unshare", "--net", "sh", "-c", f"ip link set lo up; {command}"]
 
 
+def add_fleet(spec, outbox):
+    payload.add_fleet(SharedArchive(outbox.with_suffix(".tar"), payload.fleet_files).of(spec), outbox)
+
+
 def test_a_controllers_upload_serves_with_its_secrets_and_outlives_its_job(tmp_path):
     env = write_files(tmp_path / "env", {"stale": ""})
     # The node serves only if this can be imported.
@@ -207,7 +212,7 @@ def test_a_controllers_upload_serves_with_its_secrets_and_outlives_its_job(tmp_p
     spec = Spec.model_validate(keys)
     outbox, folder = tmp_path / "outbox", tmp_path / "envfleet"
     outbox.mkdir()
-    payload.pack_environment(spec, outbox)
+    add_fleet(spec, outbox)
     payload.pack_agent(SECRET, outbox)
     machine = Machine("n1", Offer(0.1))
     task = payload.launch_task(machine, outbox, sealing.seal(SECRET, {"API_KEY": AWKWARD}), None)
@@ -229,7 +234,7 @@ def test_a_controllers_upload_serves_with_its_secrets_and_outlives_its_job(tmp_p
         assert any(b"Serving" in line for line in second.stdout)
 
         (env / "stale").rename(env / "fresh")
-        payload.pack_environment(spec, outbox)
+        add_fleet(spec, outbox)
         subprocess.run(unpacking, shell=True, cwd=outbox, env=given, check=True)
         assert {"stale", "fresh"} & set(os.listdir(folder / "fleet/env")) == {"fresh"}
     finally:

@@ -60,7 +60,8 @@ def by_freezing(spec, place):
 
 def by_skypilot(spec, place):
     (place / "outbox").mkdir(parents=True, exist_ok=True)
-    payload.pack_environment(by_freezing(spec, place / os.urandom(4).hex()), place / "outbox")
+    archive = shipping.SharedArchive(place / "fleet.tar", payload.fleet_files)
+    payload.add_fleet(archive.of(by_freezing(spec, place / os.urandom(4).hex())), place / "outbox")
     unpack.unpack(place / "outbox", place / "envfleet")
     return load_spec(place / "envfleet/fleet/fleet.yaml")
 
@@ -144,6 +145,14 @@ def test_the_fingerprint_follows_the_tasks_and_nothing_beside_them(project):
         edit()
         seen.add(folder.fingerprint(tasks))
     assert len(seen) == len(edits) + 1
+
+
+def test_an_archive_is_made_once_for_each_spec(tmp_path):
+    packed = []
+    archive = shipping.SharedArchive(tmp_path / "a.tar", lambda spec: packed.append(spec.name) or {})
+    for name in "aabb":
+        archive.of(Spec(name=name))
+    assert packed == ["a", "b"]
 
 
 def test_what_is_shipped_is_measured(project):

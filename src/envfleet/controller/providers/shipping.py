@@ -4,7 +4,8 @@ import importlib.metadata
 import io
 import os
 import tarfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import IO
 
@@ -75,6 +76,26 @@ def pack(files: Files, target: IO[bytes]) -> None:
             entry.mode = 0o755 if facts.st_mode & 0o100 else 0o644
             with open(source, "rb") as file:
                 archive.addfile(entry, file)
+
+
+class SharedArchive:
+    """The archive of a fleet's files, made once for each spec: for thousands of tasks that takes seconds."""
+
+    def __init__(self, file: Path, files_of: Callable[[Spec], Files]) -> None:
+        self._file, self._files_of = file, files_of
+        self._spec: Spec | None = None
+        self._packing = threading.Lock()
+
+    def of(self, spec: Spec) -> Path:
+        """The archive for a spec that names the fleet's own copies, which never change. Blocking."""
+        with self._packing:
+            if spec != self._spec or not self._file.exists():
+                draft = self._file.with_suffix(".draft")  # An upload of the last one may be under way.
+                with open(draft, "wb") as target:
+                    pack(self._files_of(spec), target)
+                draft.replace(self._file)
+                self._spec = spec
+        return self._file
 
 
 def _add_exactly(archive: tarfile.TarFile, name: str, source: exact_copy.Entry) -> None:

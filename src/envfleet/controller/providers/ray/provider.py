@@ -42,6 +42,7 @@ class RayProvider(Provider):
         self._joined = False
         self._address = ""  # The one that it joined, unless Ray found the cluster by itself.
         self._actors: dict[str, Any] = {}
+        self._archive = shipping.SharedArchive(folder / "fleet.tar", _fleet_files)
 
     async def offers(self) -> list[Offer]:
         """One offer, of unknown price."""
@@ -76,7 +77,7 @@ class RayProvider(Provider):
                 reason="capacity",
             ) from None
         report("copying")
-        package = await asyncio.to_thread(lambda: _archive(shipping.package_files("envfleet")))
+        package = await asyncio.to_thread(_package)
         await actor.unpack.remote("package", package)
         await self.update(machine)
         report("starting")
@@ -123,12 +124,7 @@ class RayProvider(Provider):
         spec, actor = self.spec, await self._actor(machine)
         if actor is None:
             raise LaunchError(f"The actor of node {machine.id} is gone.")
-        inside = Path("env", spec.env.name)
-        spec_text = (
-            spec.model_copy(update={"env": inside, "image": shipping.image_on_node(spec)}).model_dump_json().encode()
-        )
-        files = await asyncio.to_thread(shipping.fleet_files, spec, str(inside))
-        await actor.unpack.remote("fleet", await asyncio.to_thread(_archive, {**files, "fleet.json": spec_text}))
+        await actor.unpack.remote("fleet", await asyncio.to_thread(lambda: self._archive.of(spec).read_bytes()))
 
     async def logs(self, machine: Machine) -> str:
         """The end of the agent's log, from its actor."""
@@ -220,11 +216,18 @@ def _demands(spec: Spec) -> dict[str, Any]:
     }
 
 
-def _archive(files: shipping.Files) -> bytes:
-    """The files as an archive in memory, since it travels as the argument of a Ray call."""
+def _fleet_files(spec: Spec) -> shipping.Files:
+    """The spec and its folders. They travel as the argument of a Ray call, so they must fit in memory."""
+    inside = Path("env", spec.env.name)
+    files = shipping.fleet_files(spec, str(inside))
     if shipping.size_of(files) > MAX_ARCHIVE:
         hint = "Ignore its data in .gitignore, and fetch it in setup.sh or a Dockerfile. Split a set of tasks."
         raise LaunchError("The environment is over 1 GiB.", hint=hint)
+    on_node = spec.model_copy(update={"env": inside, "image": shipping.image_on_node(spec)})
+    return {**files, "fleet.json": on_node.model_dump_json().encode()}
+
+
+def _package() -> bytes:
     buffer = io.BytesIO()
-    shipping.pack(files, buffer)
+    shipping.pack(shipping.package_files("envfleet"), buffer)
     return buffer.getvalue()

@@ -1,5 +1,6 @@
 """What the controller sends to a node, and the tasks that unpack it there."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,19 @@ from envfleet.system.home import write_atomically
 _UNPACK = f"{task.PYTHON} unpack.py"
 
 
-def pack_environment(spec: Spec, outbox: Path) -> None:
-    """Put the spec and the environment in the outbox, as an archive, which SkyPilot's ignore rules cannot reach."""
+def fleet_files(spec: Spec) -> shipping.Files:
+    """The spec and its folders. They travel as an archive, which SkyPilot's ignore rules cannot reach."""
     env = shipping.env_on_node(spec)
-    files = shipping.fleet_files(spec, env)
     settings = {"fleet.yaml": task.node_spec(spec, env).encode(), "ports": task.extra_ports(spec).encode()}
-    with open(outbox / "fleet.tar", "wb") as archive:
-        shipping.pack({**files, **settings}, archive)
+    return {**shipping.fleet_files(spec, env), **settings}
+
+
+def add_fleet(archive: Path, outbox: Path) -> None:
+    """Put an archive of the `fleet_files` in the outbox, with the script that unpacks it."""
+    try:
+        os.link(archive, outbox / "fleet.tar")
+    except OSError:  # A disk that has no hard links.
+        shutil.copyfile(archive, outbox / "fleet.tar")
     shutil.copyfile(unpack.__file__, outbox / "unpack.py")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from envfleet.controller.providers import images
+from envfleet.controller.providers import images, shipping
 from envfleet.controller.providers.base import Machine, Offer, Provider
 from envfleet.controller.providers.skypilot import image_hosts, market, payload, resources, sealing, task
 from envfleet.controller.providers.skypilot.bridge import Bridge, interpreter, temporary_bridge
@@ -42,6 +42,7 @@ class SkyProvider(Provider):
         super().__init__(spec, secret, folder)
         self._bridge = Bridge(folder / "skypilot.log")
         self._tunnel = Tunnel(folder)
+        self._archive = shipping.SharedArchive(folder / "fleet.tar", payload.fleet_files)
 
     async def offers(self) -> list[Offer]:
         """The catalog's offers on the clouds that have credentials."""
@@ -221,7 +222,7 @@ class SkyProvider(Provider):
         outbox = self._outbox(machine)
         payload.discard(outbox)
         outbox.mkdir(mode=0o700)
-        await asyncio.to_thread(payload.pack_environment, self.spec, outbox)
+        await asyncio.to_thread(lambda: payload.add_fleet(self._archive.of(self.spec), outbox))
         return outbox
 
     def _cluster(self, machine: Machine) -> str:
