@@ -14,8 +14,7 @@ import pytest
 import uv
 
 from envfleet.controller.providers.base import Machine, Offer
-from envfleet.controller.providers.shipping import PACKAGE
-from envfleet.controller.providers.shipping import SharedArchive
+from envfleet.controller.providers.shipping import PACKAGE, SharedArchive
 from envfleet.controller.providers.skypilot import payload, resources, sealing
 from envfleet.skynode import credentials, install, pod, serve
 from envfleet.skynode.job import LISTENING, PORT, Job, StepError, claim
