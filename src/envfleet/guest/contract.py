@@ -57,6 +57,7 @@ class Setup(TypedDict):
     rollout: str
     workspace: str
     task: Any
+    image: NotRequired[bool]
 
 
 class Call(TypedDict):

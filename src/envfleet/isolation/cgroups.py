@@ -1,4 +1,4 @@
-"""A cgroup for each box, which caps its memory and processes and gives it an equal share of the CPU."""
+"""A cgroup for each box, which caps its memory and processes and gives it its share of the CPU."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from envfleet.isolation.hierarchy import MAX_THREADS, Position, field, number, r
 EMPTYING_TIMEOUT = 10
 _PREFIX = "envfleet-"
 _DEFAULT_WEIGHT = {"v1": ("cpu.shares", 1024), "v2": ("cpu.weight", 100)}
-_MAX_WEIGHTS = 100
+_MIN_WEIGHT, _MAX_WEIGHTS = 2, 100
 _NEARLY = 0.95  # A box that was refused something with this much of its limit in use had met that limit.
 # Once its input ends, this empties and removes the groups that it is given. So that is done even for a killed agent.
 _REMOVE = """read _
@@ -35,11 +35,15 @@ done"""
 
 
 class Caps(NamedTuple):
-    """The most that a box may hold: bytes of memory, processes, and threads of all of those together."""
+    """The most that a box may hold: bytes of memory, processes, and threads of all of those together.
+
+    `cpus` is its weight against other boxes when the CPU is short.
+    """
 
     memory: int
     processes: int
     threads: int
+    cpus: float = 1
 
 
 class Strike(NamedTuple):
@@ -62,6 +66,7 @@ class Cgroup:
         self._version = owner.version
         self._folders = {controller: f"{top}/{name}" for controller, top in owner.tops.items()}
         self._memory, self._pids = self._folders["memory"], self._folders["pids"]
+        self.members_files = [f"{folder}/{owner.members_file}" for folder in set(self._folders.values())]
         self._open_files: dict[str, int] = {}
         self._left_over = 0  # Cached files of earlier boxes.
         try:
@@ -104,6 +109,17 @@ class Cgroup:
                 _write(f"{self._memory}/memory.{name}", self._memory_limit)
             except OSError as error:  # Version 1 refuses a limit below what is held, where version 2 kills.
                 self._over_memory_limit |= error.errno == errno.EBUSY
+
+    def set_cpus(self, cpus: float) -> None:
+        """Set its weight. Unless that is the one in its `caps`, it is never used for another box after that."""
+        self.reusable &= cpus == self.caps.cpus
+        if "cpu" in self._folders:
+            name, weight = _DEFAULT_WEIGHT[self._version]
+            _write(f"{self._folders['cpu']}/{name}", max(round(weight * min(cpus, _MAX_WEIGHTS)), _MIN_WEIGHT))
+
+    def pids(self) -> list[int]:
+        """Its processes."""
+        return list(filter(None, map(int, read(f"{self._pids}/cgroup.procs").split())))
 
     def memory(self) -> int:
         """The bytes that it holds now, without cached files."""
@@ -166,6 +182,8 @@ class Cgroup:
         for folder in set(self._folders.values()):
             os.mkdir(folder)
         _write(f"{self._pids}/pids.max", self.caps.threads)
+        if self.caps.cpus != 1:
+            self.set_cpus(self.caps.cpus)
         if self._version == "v1":
             limit, events = "limit_in_bytes", "oom_control"
             # Inherited from a container, `oom_control` can make a process wait at its limit for ever.

@@ -4,10 +4,12 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from envfleet import faults
 from envfleet.errors import FleetBusy, FleetError, RolloutLost, SpecError, copy_of, to_wire
+from envfleet.images.store import ImageStore
 from envfleet.isolation.machine import Machine
 from envfleet.node import forking
 from envfleet.node.history import Histories, RolloutHistory
@@ -38,6 +40,7 @@ class Agent:
         self.pool: Pool | None = None
         self.histories, self.large_replies, self.leases = Histories(), LargeReplies(), Leases()
         self.reporter = Reporter(self._facts, self._load)
+        self.images = ImageStore(machine.directory / "images", self.reporter.facts_changed)
         self.last_used = time.monotonic()  # When a slot was last taken or freed.
         self.empty = asyncio.Event()
         self.empty.set()
@@ -115,9 +118,12 @@ class Agent:
             raise FleetBusy(f"Node {self.id} has no free slot.", reason="full")
         else:
             alias = messages.Alias(name, rollout_id, retries) if request.alias else None
-            rollout = self._admit(rollout_id, name, self.pool, self.pool.take, request.recovered, alias)
+            if request.box is not None:
+                self.pool.check(request.box)
+            take = partial(self.pool.take, request.task, request.box)
+            rollout = self._admit(rollout_id, name, self.pool, take, request.recovered, alias)
         if (once := rollout.replies.first(_OPEN_KEY, respond)) is not None:
-            rollout.set_up(request.task, once)
+            rollout.open(request.task, request.hold_setup, once)
 
     async def fork(self, origin: Rollout, name: str) -> messages.Forked:
         """Copy a rollout that is between two requests into a new one, or say why that cannot be done."""
@@ -259,7 +265,7 @@ class Agent:
     def _advance_leases(self, seconds: float, timeout: float) -> None:
         # A running call renews nothing, or a vanished trainer's would hold its slot for as long as it ran.
         for rollout in self._rollouts.values():
-            if rollout.state.phase == "opening" or rollout.transfers:
+            if rollout.keeps_owner_waiting or rollout.transfers:
                 self.leases.touch(rollout.id)
         for rollout_id in self.leases.advance(seconds, timeout):
             message = f"The lease of rollout {rollout_id} ran out: its owner was silent for {timeout:g}s."

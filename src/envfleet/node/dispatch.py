@@ -10,7 +10,7 @@ from envfleet.node.agent import Agent
 from envfleet.node.files import Files
 from envfleet.node.lifetime import Lifetime
 from envfleet.node.monitoring import LogBuffer, stats
-from envfleet.node.rollout import Rollout
+from envfleet.node.rollout import AgentWork, Rollout
 from envfleet.wire import messages
 from envfleet.wire.access import as_fleet_error
 from envfleet.wire.link import Link
@@ -85,7 +85,13 @@ class Dispatcher:
                 ask = contract.Ask(method="ask", rollout=rollout.id, verb=request.verb, body=request.body)
                 rollout.run_alone(ask, None, respond)
             case messages.Fork():
-                rollout.run_alone(partial(self._agent.fork, rollout, request.name), None, respond)
+                rollout.run_alone(AgentWork("fork", partial(self._agent.fork, rollout, request.name)), None, respond)
+            case messages.Exec():
+                rollout.execute(request, respond)
+            case messages.Solve():
+                rollout.solve(respond)
+            case messages.SetUp():
+                rollout.set_up(respond)
             case messages.Touch():
                 respond(True, DONE)
             case messages.ReadLogs():

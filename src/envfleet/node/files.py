@@ -38,7 +38,10 @@ class Files:
     async def write(self, rollout: Rollout, request: messages.Write) -> messages.Done:
         """Put a small file in a workspace."""
         path, data = request.path, request.data
-        with self._transfer(rollout, path, len(data)), self._draft_for(rollout, len(data), folder=False) as draft:
+        with (
+            self._transfer(rollout, path, len(data)),
+            self._draft_for(rollout, len(data), False, request.for_reward) as draft,
+        ):
             _verify(path, request.digest, blake3(data).hexdigest())
             if len(data) > PIECE:
                 await finish_in_thread(draft.write, data)
@@ -63,7 +66,7 @@ class Files:
                 return self._blobs.may_have(outline, request.size)
             if (cached := await self._blobs.open(request.digest, request.size)) is None:
                 return False
-            with cached, self._draft_for(rollout, request.size, request.folder) as draft:
+            with cached, self._draft_for(rollout, request.size, request.folder, request.for_reward) as draft:
                 # Piece by piece, so that many large copies leave threads for the node's other work.
                 while await finish_in_thread(draft.copy_some, cached):
                     _check_size(rollout, 0)
@@ -109,7 +112,8 @@ class Files:
             if cached := bool(key) and size <= self._blobs.limit:
                 self._blobs.expect(key)
                 waiters.callback(self._blobs.stop_expecting, key)
-            draft = stack.enter_context(self._draft_for(rollout, size, stream == streams.FOLDER))
+            for_reward = bool(request.query.get("for_reward"))
+            draft = stack.enter_context(self._draft_for(rollout, size, stream == streams.FOLDER, for_reward))
             spare = stack.enter_context(self._spare()) if cached and size <= CACHED_AT_ONCE else None
             sinks: Sequence[streams.Sink] = [draft] if spare is None else [draft, spare]
             size, digest = await streams.receive(request.content, sinks, check, ends_in_digest=bool(stream))
@@ -132,7 +136,7 @@ class Files:
 
     async def send(self, rollout: Rollout, request: web.Request) -> web.StreamResponse:
         """Stream a workspace's file or folder as an HTTP response."""
-        path, limit = request.query.get("path", ""), rollout.pool.spec.limits.workspace
+        path, limit = request.query.get("path", ""), rollout.pooled.limits.workspace
         response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
         with self._transfer(rollout, path, 0):
             if request.headers.get(streams.STREAM_HEADER) == streams.FOLDER:
@@ -167,12 +171,14 @@ class Files:
         finally:
             rollout.transfers -= 1
 
-    def _draft_for(self, rollout: Rollout, size: int, folder: bool) -> contextlib.closing[FileDraft | FolderDraft]:
+    def _draft_for(
+        self, rollout: Rollout, size: int, folder: bool, for_reward: bool
+    ) -> contextlib.closing[FileDraft | FolderDraft]:
         self._blobs.give_way(size)
+        target = rollout.reward_files() if for_reward else rollout.workspace
         if folder:
-            limit = rollout.pool.spec.limits.workspace
-            return contextlib.closing(FolderDraft(next(self._drafts), rollout.workspace, limit))
-        return contextlib.closing(FileDraft(next(self._drafts), rollout.workspace))
+            return contextlib.closing(FolderDraft(next(self._drafts), target, rollout.pooled.limits.workspace))
+        return contextlib.closing(FileDraft(next(self._drafts), target))
 
     def _spare(self) -> contextlib.closing[Spare]:
         return contextlib.closing(Spare(next(self._drafts), self._blobs))
@@ -218,7 +224,7 @@ def _verify(path: str, claimed: str | None, digest: str) -> None:
 def _check_size(rollout: Rollout, size: int) -> None:
     if not rollout.state.live:
         raise _ended(rollout)
-    if size > (limit := rollout.pool.spec.limits.workspace):
+    if size > (limit := rollout.pooled.limits.workspace):
         message = f"The upload is over the workspace limit of {limit:,} bytes."
         raise LimitExceeded(message, hint="Raise `limits.workspace` in the spec.", reason="size")
 

@@ -11,6 +11,8 @@ from envfleet.runtimes.server import GuestServer
 
 def obstacle(origin: Rollout, free_slots: int) -> str | None:
     """The reason why a rollout cannot be copied, or None if there is none that can be told without trying."""
+    if origin.pooled.server.box_tools is not None:
+        return "an image box is not copied"
     if origin.pool.shared or not origin.pooled.server.copies or sys.platform != "linux":
         return "only a class environment with a process of its own is copied, on Linux"
     return None if free_slots else "its node has no free slot"
@@ -27,6 +29,7 @@ async def copy(origin: Rollout, twin: Rollout) -> str | None:
             await target.start()
         if not (origin.state.live and twin.state.live):
             return "it ended meanwhile"
+        twin.pool.resize(twin.pooled, origin.pooled.limits, origin.pooled.cpus)
         twin.pool.watch(twin.pooled)
         twin.inherit(origin)
         return None

@@ -48,6 +48,7 @@ class Lifetime:
             starting.cancel()
             await asyncio.wait([starting])
             await asyncio.gather(*(pool.close() for pool in self._pools))
+            await self._agent.images.close()
 
     def drain(self, why: str) -> None:
         """Take no more rollouts, and end when the open ones have, or after `DRAIN_TIMEOUT`."""
@@ -119,7 +120,7 @@ class Lifetime:
     async def _serve(self, spec: Spec) -> None:
         agent = self._agent
         async with self._building:
-            pool = Pool(spec, agent.machine, agent.reporter.load_changed, agent.shortages.check)
+            pool = Pool(spec, agent.machine, agent.images, agent.reporter.load_changed, agent.shortages.check)
             self._pools = [*(old for old in self._pools if old.servers or old is agent.pool), pool]
             try:
                 await pool.start(agent.show_progress)

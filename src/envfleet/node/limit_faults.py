@@ -33,7 +33,8 @@ def over_limit(resource: Resource, limits: Limits) -> LimitExceeded:
     key = _KEYS[resource]
     limit = f"{limits.processes:,} processes" if key == "processes" else _amount(resource, getattr(limits, key))
     message = f"The rollout passed its limit of {limit}, and was ended.{_ALSO_COUNTED.get(key, '')}"
-    return LimitExceeded(message, hint=f"Raise `limits.{key}` in the spec if it needs more.", reason=key)
+    own = ", or the rollout's own `memory`," if key == "memory" else ""
+    return LimitExceeded(message, hint=f"Raise `limits.{key}` in the spec{own} if it needs more.", reason=key)
 
 
 def held_the_most(resource: Resource, held: int) -> LimitExceeded:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from envfleet.node import limit_faults
 from envfleet.node.pool import Pool, PooledServer
+from envfleet.runtimes.box import caps_of
 from envfleet.system import tree
 
 PERIOD = 0.5
@@ -56,20 +57,20 @@ class LimitChecker:
         for (pool, pooled), usage in zip(servers, usages, strict=True):
             if pooled.removal is not None or pool.discard_if_struck(pooled):
                 continue
-            self._unnamed[pooled], caps = usage.unnamed, pool.runtime.allowance.caps
+            self._unnamed[pooled], caps = usage.unnamed, caps_of(pooled.limits, pool.spec.rollouts_per_server)
             waiting.append(self._part_spent_waiting(pooled))
             if usage.memory > caps.memory and pool.runtime.sandbox.cgroups == "none":
-                pool.discard(pooled, limit_faults.over_limit("memory", pool.spec.limits))
+                pool.discard(pooled, limit_faults.over_limit("memory", pooled.limits))
             elif usage.processes > caps.processes or usage.threads > caps.threads:
-                pool.discard(pooled, limit_faults.over_limit("threads", pool.spec.limits))
-            elif usage.unnamed > _disk_limit(pool):
-                pool.discard(pooled, limit_faults.over_limit("disk", pool.spec.limits))
+                pool.discard(pooled, limit_faults.over_limit("threads", pooled.limits))
+            elif usage.unnamed > _disk_limit(pool, pooled):
+                pool.discard(pooled, limit_faults.over_limit("disk", pooled.limits))
         self.crowded = sum(waiting) > len(waiting) * CROWDED_ABOVE
 
     async def _check_disk(self, servers: InUse) -> None:
         for (pool, pooled), used in zip(servers, await disk_use(servers), strict=True):
-            if pooled.removal is None and used.size + self._unnamed.get(pooled, 0) > _disk_limit(pool):
-                pool.discard(pooled, limit_faults.over_limit("disk", pool.spec.limits))
+            if pooled.removal is None and used.size + self._unnamed.get(pooled, 0) > _disk_limit(pool, pooled):
+                pool.discard(pooled, limit_faults.over_limit("disk", pooled.limits))
 
     def _part_spent_waiting(self, pooled: PooledServer) -> float:
         now, waited = time.monotonic(), pooled.server.box.totals().cpu_wait_seconds
@@ -80,9 +81,9 @@ class LimitChecker:
 
 async def disk_use(servers: InUse) -> list[tree.DiskUse]:
     """What each server's named files take."""
-    folders = [pooled.server.box.folder for _, pooled in servers]
-    return await asyncio.to_thread(lambda: [tree.disk_use(folder) for folder in folders]) if folders else []
+    folders = [pooled.server.box.folders for _, pooled in servers]
+    return await asyncio.to_thread(lambda: [tree.disk_use(*each) for each in folders]) if folders else []
 
 
-def _disk_limit(pool: Pool) -> int:
-    return pool.spec.limits.workspace * pool.spec.rollouts_per_server
+def _disk_limit(pool: Pool, pooled: PooledServer) -> int:
+    return pooled.limits.workspace * pool.spec.rollouts_per_server

@@ -13,7 +13,13 @@ from envfleet.wire.status import Scores
 from envfleet.wire.values import printable_all
 
 Reply = (
-    messages.Opened | messages.CallResult | messages.Scored | messages.GroupScored | messages.Answer | messages.Forked
+    messages.Opened
+    | messages.CallResult
+    | messages.Scored
+    | messages.GroupScored
+    | messages.Answer
+    | messages.Forked
+    | messages.Executed
 )
 
 

@@ -23,7 +23,7 @@ class OutgoingFolder:
     def __init__(self, workspace: Workspace, path: str, limit: int) -> None:
         self._workspace, self._path, self._limit = workspace, path, limit
         self._timer = ListingTimer(path)
-        self._top = workspace.resolve(path)
+        self._top = workspace.resolve_for_listing(path)
         self._contents = packing.Contents(limit)
         self._followed: dict[bytes, list[str]] = {}
         with workspace.open_folder(path, self._top) as folder:
@@ -83,13 +83,13 @@ class OutgoingFolder:
         if packing.stays_inside(path, target):
             return self._contents.add_link(path, target)
         with contextlib.suppress(WorkspaceError):  # It leads out of the workspace, or to no file.
-            parts = self._workspace.resolve("/".join(self._parts(path)))
+            parts = self._workspace.resolve(self._workspace.path_of(self._parts(path)))
             if parts == self._parts(path):  # It has just been replaced by something that is no link.
                 return
             if parts[: len(self._top)] == self._top:
                 target = os.fsencode("/" + "/".join(parts[len(self._top) :]))
                 return self._contents.add_link(path, posixpath.relpath(target, b"/" + posixpath.dirname(path)))
-            with self._workspace.open("/".join(parts)) as file:
+            with self._workspace.open(self._workspace.path_of(parts)) as file:
                 self._contents.add_file(path, os.fstat(file.fileno()), followed=True)
             self._followed[path] = parts
 

@@ -6,16 +6,23 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from envfleet.errors import FleetError, LaunchError, RolloutLost, SpecError
 from envfleet.guest.contract import Order
+from envfleet.images.store import ImageStore
 from envfleet.isolation.machine import Machine, Resource
 from envfleet.node import limit_faults
+from envfleet.runtimes.box import caps_of
+from envfleet.runtimes.forked_box import ForkedBox
+from envfleet.runtimes.image.boxes import ImageBoxes
+from envfleet.runtimes.image.server import start_image_box
 from envfleet.runtimes.runtime import Runtime
 from envfleet.runtimes.server import Server
-from envfleet.spec import Spec
+from envfleet.spec import Limits, Spec
 from envfleet.system.tasks import background
-from envfleet.wire.messages import Description
+from envfleet.wire.access import as_fleet_error
+from envfleet.wire.messages import BoxRequest, Description
 
 START_TIMEOUT = 300
 MAX_BACKOFF = 30.0
@@ -26,10 +33,11 @@ _log = logging.getLogger(__name__)
 class PooledServer:
     """A server with its rollouts."""
 
-    def __init__(self, server: Server) -> None:
-        self.server = server
+    def __init__(self, server: Server, limits: Limits) -> None:
+        self.server, self.limits, self.cpus = server, limits, 1.0  # Those of each of its rollouts.
         self.rollouts: dict[str, Callable[[FleetError], None]] = {}  # What ends each of them, by id.
         self.starting: asyncio.Task[None] | None = None
+        self.preparing: asyncio.Task[None] | None = None  # Makes its box what its rollout has asked for.
         self.removal: asyncio.Task[None] | None = None
         # What its node ran out of while it worked. It is then suspect, and nothing more that it says is believed.
         self.ran_out: Resource | None = None
@@ -47,8 +55,8 @@ class PooledServer:
         return self.removal
 
     async def _remove(self) -> None:
-        if self.starting is not None:
-            self.starting.cancel()
+        for task in filter(None, (self.starting, self.preparing)):
+            task.cancel()
         await self.server.stop()
 
 
@@ -59,9 +67,14 @@ class Pool:
     """
 
     def __init__(
-        self, spec: Spec, machine: Machine, changed: Callable[[], None], check_node: Callable[[], None]
+        self,
+        spec: Spec,
+        machine: Machine,
+        images: ImageStore,
+        changed: Callable[[], None],
+        check_node: Callable[[], None],
     ) -> None:
-        self.spec, self.runtime = spec, Runtime(spec, machine)
+        self.spec, self.runtime = spec, Runtime(spec, machine, images)
         self.shared = spec.rollouts_per_server > 1
         self.orders: dict[str, Order] = {}
         self.overlaps = False  # Whether any tool's calls may run beside others.
@@ -94,24 +107,45 @@ class Pool:
 
     def room(self) -> int | None:
         """How many more rollouts it can take, or None if only the slots limit that."""
-        if self.runtime.build.services_replaced():
+        if self.runtime.services_replaced():
             self._wait_for_services()  # It is only by being asked that a pool learns of this.
             return 0
         if self._backoff is None:
             return None
         return sum(self.spec.rollouts_per_server - len(pooled.rollouts) for pooled in self._available)
 
-    def take(self) -> PooledServer:
-        """The server for a new rollout. It may still be starting."""
+    def check(self, asked: BoxRequest) -> None:
+        """Raise SpecError unless a rollout can have what it asks for."""
+        if self.shared:
+            message = "A rollout on a shared server has no box of its own, so it can ask for no image, cpus or memory."
+            raise SpecError(message, hint="Set `rollouts_per_server: 1`.")
+        if (asked.variables or not asked.network) and not self.runtime.has_image(asked):
+            raise SpecError("Only a rollout with an image can have variables or a network setting of its own.")
+
+    def take(self, task: Any = None, asked: BoxRequest | None = None) -> PooledServer:
+        """The server for a new rollout. It may still be starting, or preparing its box."""
         if self.shared:
             return min(self._available, key=lambda pooled: len(pooled.rollouts))
-        return self._available.popleft() if self._available else self._launch()
+        if self.runtime.needs_no_process(asked):
+            pooled = self._add(self.runtime.server(asked))
+            self.watch(pooled)
+        else:
+            pooled = self._available.popleft() if self._available else self._launch()
+        if has_image := self.runtime.has_image(asked):
+            self.runtime.make_room_for_image(pooled.server)
+        if has_image or asked is not None:
+            pooled.preparing = background(self._prepare(pooled, task, asked))
+        return pooled
+
+    def resize(self, pooled: PooledServer, limits: Limits, cpus: float) -> None:
+        """Give a server that has started other limits than the spec's."""
+        pooled.limits, pooled.cpus = limits, cpus
+        if isinstance(box := pooled.server.box, ForkedBox) and (limits, cpus) != (self.spec.limits, 1):
+            box.resize(caps_of(limits, cpus=cpus))
 
     def make_twin(self) -> PooledServer:
         """A server with no process, for another to be copied into."""
-        twin = PooledServer(self.runtime.server())
-        self.servers.add(twin)
-        return twin
+        return self._add(self.runtime.server())
 
     def watch(self, pooled: PooledServer) -> None:
         """From now on, end a server's rollouts if it dies, or if its box is refused anything."""
@@ -181,10 +215,12 @@ class Pool:
     async def close(self) -> None:
         """End every server now."""
         self._retired = True
+        with_images = [pooled for pooled in self.servers if isinstance(pooled.server.box, ImageBoxes)]
+        await asyncio.gather(*(pooled.remove() for pooled in with_images))  # The others end with their fork servers.
         await self.runtime.close()
 
     async def _describe(self) -> Description:
-        pooled = PooledServer(self.runtime.server())
+        pooled = PooledServer(self.runtime.server(), self.spec.limits)
         try:
             async with asyncio.timeout(START_TIMEOUT):
                 await pooled.server.start()
@@ -199,10 +235,10 @@ class Pool:
             await asyncio.shield(pooled.remove())
 
     def _strike(self, pooled: PooledServer) -> FleetError | None:
-        if pooled.rollouts and self.runtime.build.services_replaced():
+        if pooled.rollouts and self.runtime.services_replaced():
             return RolloutLost("An update stopped the services of this rollout's setup.sh.", reason="server_died")
         strike = pooled.server.box.strike()
-        return None if strike is None else limit_faults.of_strike(strike, self.spec.limits)
+        return None if strike is None else limit_faults.of_strike(strike, pooled.limits)
 
     def _remove(self, pooled: PooledServer) -> asyncio.Task[None]:
         if pooled.removal is None:
@@ -234,10 +270,12 @@ class Pool:
         self._changed()
 
     def _fill(self) -> None:
-        if not self._retired and self.runtime.build.services_replaced():
+        if not self._retired and self.runtime.services_replaced():
             self._wait_for_services()
         while self._backoff is None and not self._retired:
             if len(self._available if self.shared else self.servers) >= self.spec.servers_per_node:
+                return
+            if len(self._available) >= self.runtime.spare_servers:
                 return
             try:
                 self._available.append(self._launch())
@@ -245,9 +283,28 @@ class Pool:
                 _log.warning("A server's folder could not be made: %s", error)
                 self._backoff = asyncio.get_running_loop().call_later(5, self._resume)
 
+    def _add(self, server: Server) -> PooledServer:
+        self.servers.add(pooled := PooledServer(server, self.spec.limits))
+        return pooled
+
+    async def _prepare(self, pooled: PooledServer, task: Any, asked: BoxRequest | None) -> None:
+        try:
+            if pooled.starting is not None:
+                await asyncio.wait([pooled.starting])
+            plan = await self.runtime.plan(task, asked)
+            wanted, limits = plan or asked or BoxRequest(), self.spec.limits
+            sizes = {"memory": wanted.memory or limits.memory, "workspace": wanted.disk or limits.workspace}
+            self.resize(pooled, limits.model_copy(update=sizes), wanted.cpus or 1)
+            if plan is not None:
+                await start_image_box(pooled.server, plan)
+            if not self.discard_if_struck(pooled):
+                pooled.preparing = None
+        except Exception as error:
+            if pooled.removal is None:
+                self.discard(pooled, self._strike(pooled) or as_fleet_error(error))
+
     def _launch(self) -> PooledServer:
-        pooled = PooledServer(self.runtime.server())
-        self.servers.add(pooled)
+        pooled = self._add(self.runtime.server())
         self.watch(pooled)
         pooled.starting = background(self._start(pooled))
         return pooled

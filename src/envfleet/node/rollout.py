@@ -2,20 +2,24 @@
 
 import asyncio
 import itertools
+import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from envfleet import faults
-from envfleet.errors import CallTimeout, FleetError, LimitExceeded, RolloutLost
+from envfleet.errors import CallTimeout, FleetError, LimitExceeded, RolloutLost, SpecError, Unauthorized
 from envfleet.guest import contract
 from envfleet.node import outcomes
 from envfleet.node import rollout_state as state
+from envfleet.node.commands import checked_command
 from envfleet.node.history import Histories, RolloutHistory
 from envfleet.node.pool import Pool, PooledServer
 from envfleet.node.replies import LargeReplies, Replies
+from envfleet.node.reward_files import RewardFiles, RewardWithFiles
 from envfleet.runtimes import workspace
+from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.runtimes.rpc import bad_reply
 from envfleet.runtimes.server import Outcome, Work
 from envfleet.system import tree
@@ -32,7 +36,12 @@ CLOSE_TIMEOUT = 10.0
 SHORT_TIMEOUT = 2.0
 _folder_numbers = itertools.count(1)
 
-ForkWork = Callable[[], Awaitable[messages.Forked]]
+
+class AgentWork(NamedTuple):
+    """What the agent itself does in a rollout's turn. `name` is what an error calls it."""
+
+    name: Literal["fork", "opening", "command", "solution"]
+    run: Callable[[], Coroutine[Any, Any, outcomes.Reply]]
 
 
 class Node(Protocol):
@@ -52,13 +61,30 @@ class Node(Protocol):
 class _Operation(state.Operation):
     """An operation, with what it takes to run it and to answer it."""
 
-    __slots__ = ("arrived", "internal_error", "packed", "reply", "request", "respond", "started", "timer", "work")
+    __slots__ = (
+        "arrived",
+        "has_timeout",
+        "internal_error",
+        "packed",
+        "reply",
+        "request",
+        "respond",
+        "started",
+        "timer",
+        "work",
+    )
 
     def __init__(
-        self, request: contract.EpisodeRequest | ForkWork, order: contract.Order, timeout: float, respond: Respond
+        self,
+        request: contract.EpisodeRequest | AgentWork,
+        order: contract.Order,
+        timeout: float | None,
+        respond: Respond,
     ) -> None:
-        if callable(request):
-            super().__init__("fork", order, timeout)
+        """With no `timeout`, it gets one as it starts, by when its task may have set one."""
+        self.has_timeout, timeout = timeout is not None, timeout or 0.0
+        if isinstance(request, AgentWork):
+            super().__init__("fork" if request.name == "fork" else "play", order, timeout)
         else:
             super().__init__("setup" if request["method"] == "setup" else "play", order, timeout)
         self.request, self.respond = request, respond
@@ -70,8 +96,8 @@ class _Operation(state.Operation):
         self.reply: outcomes.Reply | None = None
 
     def __str__(self) -> str:
-        if callable(self.request):
-            return "The fork"
+        if isinstance(self.request, AgentWork):
+            return f"The {self.request.name}"
         if self.request["method"] == "call":
             return f"The tool {self.request['tool'][:100]!r}"
         return f"The {self.request['method']}"
@@ -85,9 +111,13 @@ class Rollout:
         self.state: state.RolloutState[_Operation] = state.RolloutState(self.id, pool.shared)
         inner = f"/{next(_folder_numbers)}" if pool.shared else ""
         box = server.server.box
-        self.workspace = workspace.Workspace(
-            f"{box.folder}/workspace{inner}", box.workspace + inner, pool.owner, made=not pool.shared
-        )
+        self._folder: workspace.Workspace | None = None  # Its workspace, unless it has an image box.
+        if not isinstance(box, ImageBoxes):
+            root = f"{box.folder}/workspace{inner}"
+            self._folder = workspace.Workspace(root, box.workspace + inner, pool.owner, made=not pool.shared)
+        self._inside = box.workspace + inner
+        self._reward_files: RewardFiles | None = None
+        self._held: contract.Setup | None = None  # Until its owner has sent the files that this needs.
         history.box = None if pool.shared else box
         self.replies = Replies(node.large_replies)
         self.transfers = 0
@@ -103,20 +133,56 @@ class Rollout:
         replays = spec.recovery == "replay"
         return messages.Opened(self.id, self._node.id, spec.lease_timeout, replays, observation, logs or [])
 
-    def set_up(self, task: Any, respond: Respond) -> None:
-        """Run the environment's `setup` as soon as the server has started."""
+    @property
+    def workspace(self) -> workspace.Workspace:
+        """Its files: a folder, or all of its image box."""
+        if self._folder is not None:
+            return self._folder
+        assert isinstance(self.pooled.server.box, ImageBoxes)
+        return self.pooled.server.box.in_use.files
+
+    @property
+    def keeps_owner_waiting(self) -> bool:
+        """Whether it is opening, and not waiting for its owner's files. Its lease then stands still."""
+        return self.state.phase == "opening" and (self._held is None or self.state.operations > 0)
+
+    def reward_files(self) -> RewardFiles:
+        """Where files wait that only its reward may see. Raises OSError if that cannot be made."""
+        if self.pool.shared:
+            message = "A rollout on a shared server has no box of its own, so its reward can be given no files."
+            raise SpecError(message, hint="Set `rollouts_per_server: 1`.")
+        if self._reward_files is None:
+            self._reward_files = RewardFiles(self.pooled.server.box.private_folder(), self.workspace)
+        return self._reward_files
+
+    def open(self, task: Any, hold_setup: bool, respond: Respond) -> None:
+        """As soon as its server and its box are ready, run the environment's `setup`, or else just reply."""
+
+        async def without_setup() -> messages.Opened:
+            return self.opened()
+
         task = {} if task is None else task
-        setup = contract.Setup(method="setup", rollout=self.id, workspace=self.workspace.inside, task=task)
-        self._handle(state.Arrived(self._operation(setup, "exclusive", None, respond)))
+        setup = contract.Setup(method="setup", rollout=self.id, workspace=self._inside, task=task)
+        if self._folder is None:
+            setup["image"] = True
+        self.run_alone(AgentWork("opening", without_setup) if hold_setup else setup, None, respond)
+        self._held = setup if hold_setup else None
         try:
             if self.pool.shared and not self.pooled.server.makes_workspaces:
-                workspace.make_folder(self.workspace.root, self.pool.owner)
+                workspace.make_folder(self.workspace.root, self.workspace.ids)
         except OSError as error:
             self.end(RolloutLost(f"The workspace could not be made: {error.strerror}.", reason="no_workspace"))
-        if self.pooled.starting is None:
+        if (waiting := self.pooled.preparing or self.pooled.starting) is None:
             self._handle(state.ServerReady())
         else:
-            self.pooled.starting.add_done_callback(lambda _: self._handle(state.ServerReady()))
+            waiting.add_done_callback(lambda _: self._handle(state.ServerReady()))
+
+    def set_up(self, respond: Respond) -> None:
+        """Run the `setup` that was held."""
+        if (setup := self._held) is None:
+            raise SpecError(f"Rollout {self.id} has already been set up.")
+        self._held = None
+        self.run_alone(setup, None, respond)
 
     def inherit(self, origin: "Rollout") -> None:
         """Open a twin, whose server now holds a copy of its origin's, with the origin's history."""
@@ -138,7 +204,23 @@ class Rollout:
         operation.packed = packed
         self._handle(state.Arrived(operation))
 
-    def run_alone(self, request: contract.EpisodeRequest | ForkWork, timeout: float | None, respond: Respond) -> None:
+    def execute(self, request: messages.Exec, respond: Respond) -> None:
+        """Run a command in its box, beside its tool calls."""
+        if self._folder is not None and not request.by_admin:
+            message = "Outside an image box, `exec` needs an `admin` token."
+            raise Unauthorized(message, hint="Give the rollout an `image`, or use such a token.", reason="scope")
+        seconds = self.pool.spec.call_timeout if request.timeout is None else timer_seconds(request.timeout)
+        command = checked_command(request, seconds, self._inside if self.pool.shared else "")
+        work = AgentWork("command", partial(self.pooled.server.box.execute, command))
+        # The command keeps its own time, since passing that is a result.
+        self._handle(state.Arrived(self._operation(work, "concurrent", math.inf, respond)))
+
+    def solve(self, respond: Respond) -> None:
+        """Play the task's own solution."""
+        server = self.pooled.server
+        self.run_alone(AgentWork("solution", server.solve), server.timeout_of("solve"), respond)
+
+    def run_alone(self, request: contract.EpisodeRequest | AgentWork, timeout: float | None, respond: Respond) -> None:
         """Run a request, or the agent's own work, after those before it and beside none."""
         self._handle(state.Arrived(self._operation(request, "exclusive", timeout, respond)))
 
@@ -159,15 +241,16 @@ class Rollout:
 
     def _operation(
         self,
-        request: contract.EpisodeRequest | ForkWork,
+        request: contract.EpisodeRequest | AgentWork,
         order: contract.Order,
         timeout: float | None,
         respond: Respond,
     ) -> _Operation:
         if self.state.operations >= MAX_OPERATIONS:
             raise LimitExceeded(f"A rollout has at most {MAX_OPERATIONS:,} requests at once.", reason="requests")
-        seconds = self.pool.spec.call_timeout if timeout is None else timer_seconds(timeout)
-        return _Operation(request, order, seconds, respond)
+        if self._held is not None:
+            raise SpecError(f"Rollout {self.id} still waits for its setup.", hint="Ask for that first.")
+        return _Operation(request, order, None if timeout is None else timer_seconds(timeout), respond)
 
     def _handle(self, event: state.Event[_Operation]) -> None:
         """An event that an action causes waits until the actions before it are all carried out."""
@@ -227,16 +310,25 @@ class Rollout:
     def _start(self, operation: _Operation) -> None:
         request, on_outcome = operation.request, partial(self._take_outcome, operation)
         operation.started = time.monotonic()
+        server = self.pooled.server
+        if not operation.has_timeout:
+            own = None if isinstance(request, AgentWork) else server.timeout_of(request["method"])
+            operation.timeout = self.pool.spec.call_timeout if own is None else timer_seconds(own)
         if operation.timeout < SHORT_TIMEOUT:
             self._set_timer(operation)
-        if callable(request):
-            background(self._fork(request, operation))
+        if isinstance(request, AgentWork):
+            if operation.kind == "fork":
+                background(self._fork(request, operation))
+            else:
+                operation.work = server.start_work(request.run(), on_outcome)
+        elif request["method"] == "reward" and self._reward_files is not None:
+            operation.work = RewardWithFiles(server, request, self._reward_files, on_outcome)
         elif request["method"] == "call" and self.state.episode_over:
             on_outcome(Outcome(contract.tool_error("The episode has ended, and takes no more calls.")))
         elif request["method"] == "call" and not isinstance(request["args"], dict):
             on_outcome(Outcome(contract.tool_error("A tool's arguments must be a JSON object.")))
         else:
-            operation.work = self.pooled.server.request(request, on_outcome)
+            operation.work = server.request(request, on_outcome)
 
     def _set_timer(self, operation: _Operation) -> None:
         left = operation.started + operation.timeout - time.monotonic()
@@ -246,9 +338,9 @@ class Rollout:
         self.pool.discard_if_suspect(self.pooled)  # Its reply may have been dropped, which is not the tool's doing.
         self._handle(state.TimerFired(operation))
 
-    async def _fork(self, work: ForkWork, operation: _Operation) -> None:
+    async def _fork(self, work: AgentWork, operation: _Operation) -> None:
         try:
-            operation.reply = await work()
+            operation.reply = await work.run()
         except Exception as error:
             self._handle(state.Replied(operation, as_fleet_error(error)))
         else:
@@ -256,7 +348,12 @@ class Rollout:
 
     def _take_outcome(self, operation: _Operation, outcome: Outcome) -> None:
         request, fault = operation.request, outcome.fault
-        assert not callable(request)
+        if isinstance(request, AgentWork):
+            operation.reply = outcome.result
+            self._handle(
+                state.Replied(operation, fault, ends_rollout=fault is not None and faults.of(fault).ends_rollout)
+            )
+            return
         logs: dict[str, list[str]] = printable_all(outcome.logs) if outcome.logs else {}
         if logs:
             self.history.add_logs(logs.get(self.id, []))
@@ -285,6 +382,7 @@ class Rollout:
             operation.internal_error = reply.is_error and bool(result.get("internal_error"))
             return reply
         if request["method"] == "setup":
+            self.pooled.server.box.mark_setup_done()
             return self.opened(outcomes.observation(result), own_logs)
         if request["method"] == "reward":
             return messages.Scored(outcomes.scores(result), own_logs)
@@ -318,7 +416,7 @@ class Rollout:
         operation.respond(True, packed)
 
     def _fail(self, operation: _Operation, fault: FleetError) -> None:
-        if not callable(operation.request) and not self.history.ended:
+        if not isinstance(operation.request, AgentWork) and not self.history.ended:
             self.history.error = fault.with_traceback(None)
             if operation.request["method"] == "reward":
                 self._node.histories.count_reward(ok=False)
@@ -331,7 +429,7 @@ class Rollout:
     def _note_call(self, operation: _Operation, text: str, is_error: bool) -> ToolCounts:
         """Put a call in the rollout's record and in its tool's counts, and give those."""
         call = operation.request
-        assert not callable(call) and call["method"] == "call"
+        assert not isinstance(call, AgentWork) and call["method"] == "call"
         queued, running = operation.started - operation.arrived, time.monotonic() - operation.started
         self.history.add_call(call, operation.packed, text, is_error, queued, running)
         # The model may make up any number of unknown names, so those share a label.

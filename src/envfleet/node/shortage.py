@@ -138,7 +138,7 @@ class Shortages:
                     pooled.server.box.pause()  # Or it could fill the disk between the last check and its death.
                     strike = pooled.server.box.strike()
                     if strike is not None and strike.own_limit:
-                        pool.discard(pooled, limit_faults.of_strike(strike, pool.spec.limits))
+                        pool.discard(pooled, limit_faults.of_strike(strike, pooled.limits))
                     else:
                         pool.discard(pooled, limit_faults.held_the_most(resource, holdings[index]))
                 removals.append(pooled.remove())

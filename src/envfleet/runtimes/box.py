@@ -1,14 +1,22 @@
 """What every kind of box provides. Leases, limits, files and faults are written once, above this."""
 
+import tempfile
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from envfleet.guest import contract
-from envfleet.isolation.cgroups import Strike
+from envfleet.isolation.cgroups import Caps, Cgroup, Strike
+from envfleet.isolation.hierarchy import MAX_THREADS
+from envfleet.isolation.network.networks import Network
 from envfleet.runtimes.rpc import RpcProcess
 from envfleet.runtimes.stdio import Tail
+from envfleet.spec import Limits
+from envfleet.wire.messages import Executed
 from envfleet.wire.status import ResourceUse
+
+_THREADS_PER_PROCESS, _SPARE_THREADS = 8, 1000
 
 
 @dataclass(eq=False)
@@ -20,6 +28,18 @@ class Program:
     env: dict[str, str]
     entrypoint: contract.Entrypoint
     imports_file: Path | None = None  # Where what it imports is remembered.
+
+
+@dataclass(frozen=True)
+class Command:
+    """A shell line or a list of arguments. An empty `cwd` or `user` is the box's own."""
+
+    line: str | list[str]
+    cwd: str = ""
+    user: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    stdin: bytes = b""
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -43,13 +63,44 @@ class Box(ABC):
     workspace: str
     had_transfer = False  # A transfer may outlast the box, so its folder must then pass to no other.
 
+    @property
+    def folders(self) -> list[str]:
+        """The folders that count as its use of the disk."""
+        return [self.folder]
+
+    @property
+    def private(self) -> Path:
+        """The folder that holds each `private_folder`."""
+        return Path(self.folder, "private")
+
+    def private_folder(self) -> Path:
+        """A new folder on the node, which the box cannot see, and which is removed with it."""
+        self.had_transfer = True
+        self.private.mkdir(exist_ok=True)
+        (folder := Path(tempfile.mkdtemp(dir=self.private))).chmod(0o755)
+        return folder
+
     @abstractmethod
     async def start(self) -> None:
         """Make it ready for `run`. Raises OSError if the node cannot."""
 
-    @abstractmethod
     async def run(self, program: Program, tail: Tail) -> RpcProcess:
         """Start a program beside those that already run in it. Raises `RolloutLost` once it has been killed."""
+        raise NotImplementedError("The environment's own code runs only in a forked box.")
+
+    @abstractmethod
+    async def execute(self, command: Command) -> Executed:
+        """Run a command. One that fails or times out gives a result, and what it starts in the background lives on.
+
+        If this is cancelled, the command is killed.
+        """
+
+    def mark_setup_done(self) -> None:  # noqa: B027
+        """Processes that begin from now on are the model's."""
+
+    @abstractmethod
+    def grading(self, files: Path) -> AbstractAsyncContextManager[None]:
+        """A block in which a reward sees the `private_folder` `files` in the box, and the model's processes do not."""
 
     @abstractmethod
     async def usage(self) -> Usage:
@@ -74,3 +125,17 @@ class Box(ABC):
     @abstractmethod
     async def kill(self) -> None:
         """End all that runs in it, and remove it with its files. It may be at any point of starting."""
+
+
+def caps_of(limits: Limits, rollouts: int = 1, cpus: float | None = None) -> Caps:
+    """What a box may hold that has this many rollouts, each with these limits."""
+    processes = limits.processes * rollouts
+    threads = min(_THREADS_PER_PROCESS * processes + _SPARE_THREADS, MAX_THREADS)
+    return Caps(limits.memory * rollouts, processes, threads, cpus or 1)
+
+
+def strike_of(cgroup: Cgroup | None, network: Network | None) -> Strike | None:
+    """What a box with this cgroup and network has ever been refused, if anything."""
+    if network is not None and network.trouble is not None:
+        return Strike("connections", own_limit=False)
+    return cgroup.strike() if cgroup else None

@@ -4,17 +4,20 @@ import asyncio
 import socket
 import sys
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from pathlib import Path
 
 from envfleet.errors import RolloutLost
 from envfleet.guest import contract
 from envfleet.isolation.cgroups import Caps, Cgroup, Strike
 from envfleet.isolation.network.networks import Network
-from envfleet.runtimes.box import Box, Program, Usage
+from envfleet.runtimes.box import Box, Command, Program, Usage, strike_of
 from envfleet.runtimes.fork_server import ForkedProcess, ForkServer, Site
 from envfleet.runtimes.rpc import RpcProcess
 from envfleet.runtimes.stdio import Tail
 from envfleet.system import tree
+from envfleet.wire.messages import Executed
 from envfleet.wire.status import ResourceUse
 
 
@@ -108,9 +111,20 @@ class ForkedBox(Box):
         return ResourceUse(cpu_seconds=round(cpu, 4), cpu_wait_seconds=round(wait, 4), peak_memory_bytes=peak)
 
     def strike(self) -> Strike | None:
-        if self._network is not None and self._network.trouble is not None:
-            return Strike("connections", own_limit=False)
-        return self._cgroup.strike() if self._cgroup else None
+        return strike_of(self._cgroup, self._network)
+
+    async def execute(self, command: Command) -> Executed:
+        raise NotImplementedError
+
+    def grading(self, files: Path) -> AbstractAsyncContextManager[None]:
+        raise NotImplementedError
+
+    def resize(self, caps: Caps) -> None:
+        """Once it has started: give it another limit on memory, and another share of the CPU."""
+        if self._cgroup is not None:
+            self._cgroup.add_to_memory_limit(caps.memory - self._allowance.caps.memory)
+            self._cgroup.set_cpus(caps.cpus)
+        self._allowance = Allowance(caps, self._allowance.owner)
 
     def has_jobs(self) -> bool:
         return self._cgroup is not None and self._cgroup.has_more_than(len(self._processes))

@@ -13,7 +13,7 @@ from envfleet.errors import LaunchError, SpecError
 from envfleet.guest import contract
 from envfleet.isolation import file_modes
 from envfleet.isolation.machine import Machine, is_killed_first, landlock_version, may_act_for_others
-from envfleet.isolation.network import closed_ports, firewall
+from envfleet.isolation.network import closed_ports, firewall, netlink
 from envfleet.isolation.network.access import Access, Rules, rules_here, tcp_listeners
 from envfleet.isolation.network.networks import Networks
 from envfleet.runtimes import build, gaps, trial
@@ -24,6 +24,8 @@ from envfleet.system.home import cache, home
 from envfleet.wire.status import Fallback, SandboxStatus
 
 _MAX_NOTES = 16
+# Root in an image box has no capability over its network, and yet may want a port such as 22.
+_LOWEST_PORT_IN_IMAGE = netlink.CLOSED_PORT + 1
 _log = logging.getLogger(__name__)
 
 
@@ -89,6 +91,22 @@ class Protection:
             why = "" if self.status.namespaces else ", since there is no sandbox"
             self._notes.insert(0, f"`network: false` is not in force{why}.")
         return site
+
+    async def networks_for_images(self, way_out: bool) -> Networks | None:
+        """New networks for image boxes, or None if they are to have the node's. Raises OSError if they cannot be."""
+        if not way_out:
+            return Networks(None, _LOWEST_PORT_IN_IMAGE)
+        if self._spec.network == "host":
+            if self._machine.cluster:  # What closes a cluster's ports on its own network holds only forked boxes.
+                raise OSError(f"with `network: host` a box could send jobs to {self._machine.cluster}")
+            return None
+        networks = Networks(Access(await self._rules(), self._note_refusal), _LOWEST_PORT_IN_IMAGE)
+        try:
+            await networks.try_out()
+        except OSError as error:
+            await networks.close()
+            raise OSError(f"a box can have no network of its own ({error}), and `network` is not `host`") from None
+        return networks
 
     async def close(self) -> None:
         """Remove the boxes' networks."""

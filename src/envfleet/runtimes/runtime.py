@@ -5,36 +5,46 @@ import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from envfleet import folder as folders
+from envfleet import harbor_tasks
 from envfleet.errors import SpecError
 from envfleet.guest import contract
+from envfleet.images.store import ImageStore
 from envfleet.isolation.cgroups import Caps
 from envfleet.isolation.hierarchy import MAX_THREADS
 from envfleet.isolation.machine import Machine
 from envfleet.runtimes import build, detect
-from envfleet.runtimes.box import Box, Program
+from envfleet.runtimes.box import Box, Program, caps_of
 from envfleet.runtimes.box_folders import BoxFolders
 from envfleet.runtimes.fork_server import ForkServer
 from envfleet.runtimes.forked_box import Allowance, ForkedBox
+from envfleet.runtimes.harbor import HarborTasks
+from envfleet.runtimes.image.boxes import ImageBoxes
+from envfleet.runtimes.image.plan import BoxPlan
+from envfleet.runtimes.image.planner import Planner, source_in_spec
+from envfleet.runtimes.image.server import BoxEpisode, ImageServer
+from envfleet.runtimes.image.site import ImageSite
 from envfleet.runtimes.mcp import commands, config
 from envfleet.runtimes.mcp.server import McpFolderServer
 from envfleet.runtimes.protection import Protection
 from envfleet.runtimes.server import GuestServer, Server, checked
-from envfleet.spec import Spec
-from envfleet.wire.messages import Description
+from envfleet.spec import SHELL_SERVICE, Spec
+from envfleet.wire.messages import BoxRequest, Description, Needs
 from envfleet.wire.values import printable_all
 
 # What benchmax installs before setup.sh. Its fastmcp does not import beside a later pydantic.
 BENCHMAX_PACKAGES = ("fastmcp~=2.12.0", "pydantic<2.14", "pyyaml", "psutil", "expt-logger")
 _INHERITED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "SHELL", "TERM", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_THREADS_PER_PROCESS, _SPARE_THREADS = 8, 1000
+_SPARE_SHELLS = 4  # The plain service may have room for a thousand rollouts, most of which need no server.
 
 
 class Runtime:
     """One version of an environment on one node: its build, its sandbox and the fork servers that make its servers."""
 
-    def __init__(self, spec: Spec, machine: Machine) -> None:
+    def __init__(self, spec: Spec, machine: Machine, images: ImageStore) -> None:
         self.spec = spec
         self.fingerprint = ""
         self.notes: list[str] = []
@@ -46,6 +56,11 @@ class Runtime:
         self._guest: Program | None = None
         self._fork_servers: dict[Program, ForkServer] = {}
         self._boxes = BoxFolders(machine.directory / "boxes")
+        self._build: build.Build | None = None
+        self._images = ImageSite(spec, machine, images, self._protection)
+        self._planner = Planner(None, None, {})
+        self._is_shell_service = False
+        images.configure(spec.images)
 
     @property
     def fork_servers(self) -> list[ForkServer]:
@@ -59,22 +74,76 @@ class Runtime:
 
     @property
     def _caps(self) -> Caps:
-        limits, rollouts = self.spec.limits, self.spec.rollouts_per_server
-        processes = limits.processes * rollouts
-        threads = min(_THREADS_PER_PROCESS * processes + _SPARE_THREADS, MAX_THREADS)
-        return Caps(limits.memory * rollouts, processes, threads)
+        return caps_of(self.spec.limits, self.spec.rollouts_per_server)
+
+    @property
+    def spare_servers(self) -> int:
+        """The most servers that are started ahead of need."""
+        if not self._fork_servers:
+            return 0
+        return _SPARE_SHELLS if self._is_shell_service else self.spec.servers_per_node
+
+    @property
+    def default_needs(self) -> Needs:
+        """What a rollout needs that asks for nothing, unless `needs_vary`."""
+        return Needs((self._planner.default.key,)) if self._planner.default else Needs()
+
+    @property
+    def needs_vary(self) -> bool:
+        """Whether a rollout's task decides what it needs."""
+        return self._planner.tasks is not None
+
+    def has_image(self, asked: BoxRequest | None) -> bool:
+        """Whether a rollout that asks for this gets an image box."""
+        return self._planner.always or (asked is not None and bool(asked.image))
+
+    def needs_no_process(self, asked: BoxRequest | None) -> bool:
+        """Whether the agent itself plays a rollout that asks for this."""
+        return self.needs_vary or (self._is_shell_service and self.has_image(asked))
+
+    async def needs(self, task: Any, asked: BoxRequest | None) -> Needs:
+        """What a node must have for a rollout. Raises SpecError if its task cannot be played."""
+        return await self._planner.needs(task, asked)
+
+    async def plan(self, task: Any, asked: BoxRequest | None) -> BoxPlan | None:
+        """A rollout's image box, if it has one."""
+        return await self._planner.plan(task, asked)
+
+    async def fetch(self, key: str, task: Any) -> None:
+        """Pull or build an image that a rollout of this task needs."""
+        (await self._images.image(await self._planner.source_for(key, task))).release()
+
+    def services_replaced(self) -> bool:
+        """Whether an update has stopped the services that its setup.sh started."""
+        return self._build is not None and self._build.services_replaced()
 
     async def prepare(self, progress: Callable[[str], None]) -> None:
         """Recognise and build the environment, and start its fork servers. Raises with the cause if that fails."""
         spec, variables = self.spec, _variables(self.spec)
-        entries, guest, needs = self._recognise(spec.env)
+        self._is_shell_service = _is_shell_service(spec.env)
+        tasks = HarborTasks(spec.env, spec) if await asyncio.to_thread(harbor_tasks.is_task_set, spec.env) else None
+        # Secrets are for the environment's code, which is outside an image box. The plain service has none.
+        in_images = variables if self._is_shell_service else spec.envs
+        self._planner = Planner(await source_in_spec(spec.image), tasks, in_images)
         await self._protection.try_out()
+        if self._planner.always:
+            await self._images.prepare(progress)
+        if self.needs_no_process(None):
+            self.fingerprint = await asyncio.to_thread(folders.fingerprint, spec.env)
+        else:
+            await self._prepare_programs(variables, progress)
+        if (image := self._planner.default) is not None:
+            self.fingerprint = hashlib.sha256(f"{self.fingerprint} {image.key}".encode()).hexdigest()[:20]
+
+    async def _prepare_programs(self, variables: dict[str, str], progress: Callable[[str], None]) -> None:
+        spec = self.spec
+        entries, guest, needs = self._recognise(spec.env)
         if "$" in spec.envs.get("PATH", ""):
             self.notes.append(
                 "`envs.PATH` holds a `$`, which is not expanded. Write out its folders, as /usr/bin:/bin."
             )
         built = await build.build(spec.env, needs, variables, progress, fleet=spec.name, secrets=spec.secrets)
-        self.build = built
+        self._build = built
         self.fingerprint = built.fingerprint
         env = self._environment(built.venv) | variables
         package = await build.guest_package(built.venv)
@@ -94,16 +163,25 @@ class Runtime:
         self._fork_servers = {program: self._fork_server(program) for program in programs}
         await asyncio.gather(*(fork_server.ready() for fork_server in self.fork_servers))
 
-    def server(self) -> Server:
+    def server(self, asked: BoxRequest | None = None) -> Server:
         """A new server in a new box, neither of them started. Raises OSError if the box's folders cannot be made."""
+        if self.needs_no_process(asked):
+            return ImageServer(self._images, self._planner.tasks.episode if self._planner.tasks else BoxEpisode)
         box: Box = ForkedBox(self.site, self._fork_servers, self.allowance)
         if self._tools or self._guest is None:
             return McpFolderServer(box, self._tools, self._guest)
         return GuestServer(box, self._guest)
 
+    def make_room_for_image(self, server: Server) -> None:
+        """Let a server have an image box, beside its own if it has one."""
+        if not isinstance(server.box, ImageBoxes):
+            server.box = ImageBoxes(self._images, server.box, server.died)
+
     async def describe(self, first: Server) -> Description:
         """Ask a first server for the environment's tools. It also shows the fork servers what to preload."""
         described = printable_all(await first.describe())
+        if self._planner.tasks is not None:
+            described["system_prompt"] = self._planner.tasks.system_prompt
         for fork_server in self.fork_servers:
             await fork_server.learn(described.get("schemas", []))
         tools = [tool | {"description": str(tool.get("description") or "")} for tool in described["tools"]]
@@ -114,6 +192,7 @@ class Runtime:
         """End the fork servers, and so every server."""
         self._boxes.close()
         await asyncio.gather(*(fork_server.close() for fork_server in self.fork_servers))
+        await self._images.close()
         await self._protection.close()
 
     def _recognise(self, folder: Path) -> tuple[list[config.Entry], str, build.Needs]:
@@ -148,6 +227,12 @@ class Runtime:
             key = repr((program.python, program.entrypoint, self.spec.envs, self.site.package)).encode(errors="replace")
             program.imports_file = self.site.folder.parent / f"imports-{hashlib.sha256(key).hexdigest()[:16]}.json"
         return ForkServer(program, self.site)
+
+
+def _is_shell_service(folder: Path) -> bool:
+    """Whether this is the environment of a spec that names none. It may have been copied here."""
+    file = folder / "environment.py"
+    return file.is_file() and file.read_bytes() == (SHELL_SERVICE / "environment.py").read_bytes()
 
 
 def _variables(spec: Spec) -> dict[str, str]:

@@ -1,18 +1,23 @@
 """A server: the processes that play one slot, or several that share them."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from envfleet.errors import FleetError, RolloutLost, from_wire
+from envfleet.errors import FleetError, RolloutLost, SpecError, from_wire
 from envfleet.guest import contract
 from envfleet.runtimes.box import Box, Program
 from envfleet.runtimes.forked_box import ForkedBox
 from envfleet.runtimes.rpc import JsonLine, RpcProcess, bad_reply
 from envfleet.runtimes.stdio import Tail
+from envfleet.system.tasks import background
+from envfleet.wire.access import as_fleet_error
+from envfleet.wire.messages import Executed
 
+_TASKS_TIMEOUT = 10
 _T = TypeVar("_T")
 
 
@@ -45,6 +50,32 @@ class Work(ABC):
         """
 
 
+class _TaskWork(Work):
+    """Work that the agent does itself. It cleans up after itself when it is cancelled, so no force is needed."""
+
+    __slots__ = ("_task",)
+
+    def __init__(self, task: asyncio.Task[Any]) -> None:
+        self._task = task
+
+    def cancel(self) -> None:
+        if not self._task.cancelling():
+            self._task.cancel()
+
+    def interrupt(self, since: float, done: Callable[[], None]) -> None:
+        asyncio.get_running_loop().call_soon(done)
+
+
+class Tools(Protocol):
+    """The shell toolset, acting in a rollout's image box."""
+
+    async def call(self, tool: str, args: dict[str, Any]) -> contract.ToolResult:
+        """Run one of the tools."""
+
+    def close(self) -> None:
+        """Let go of what it holds in the box."""
+
+
 class Server(ABC):
     """One environment's processes in one box.
 
@@ -61,11 +92,13 @@ class Server(ABC):
         self.processes: list[RpcProcess] = []
         self.on_death: Callable[[RolloutLost], None] | None = None
         self.is_believed: Callable[[], bool] | None = None
+        self.box_tools: Tools | None = None  # Once its rollout's image box has started.
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
     def busy(self) -> bool:
         """Whether it is in a request."""
-        return any(process.busy for process in self.processes)
+        return bool(self._tasks) or any(process.busy for process in self.processes)
 
     @abstractmethod
     async def start(self) -> None:
@@ -83,9 +116,42 @@ class Server(ABC):
     def forget(self, rollout: str) -> None:
         """Drop an idle rollout's state, in place of a `Close` that would do nothing else."""
 
+    def timeout_of(self, method: str) -> float | None:
+        """The seconds that its task allows for a request, or None if that is up to the spec."""
+        return None
+
+    async def solve(self) -> Executed:
+        """Play the task's own solution."""
+        raise no_solution()
+
+    def start_work(self, work: Coroutine[Any, Any, Any], on_outcome: OnOutcome) -> Work:
+        """Do something in its box from the agent. As with a reply, an outcome that is not believed is dropped."""
+
+        def finished(task: asyncio.Task[Any]) -> None:
+            if task.cancelled():
+                outcome = Outcome(fault=FleetError("The request was stopped."))
+            elif isinstance(error := task.exception(), Exception):
+                outcome = Outcome(fault=as_fleet_error(error))
+            else:
+                outcome = Outcome(task.result())
+            believed = self.is_believed is None or self.is_believed()
+            self._tasks.discard(task)  # Only now, since a shortage makes suspects of the servers that are busy.
+            if believed:
+                on_outcome(outcome)
+
+        self._tasks.add(task := background(work))
+        task.add_done_callback(finished)
+        return _TaskWork(task)
+
     async def stop(self) -> None:
         """Kill its box, and return when nothing of that is left."""
         self.on_death = self.is_believed = None
+        for task in self._tasks:
+            task.cancel()
+        if self.box_tools is not None:
+            self.box_tools.close()
+        if self._tasks:  # They may be writing to the box's folder.
+            await asyncio.wait(self._tasks, timeout=_TASKS_TIMEOUT)
         await self.box.kill()
 
     async def _run(self, program: Program) -> RpcProcess:
@@ -93,11 +159,12 @@ class Server(ABC):
 
     def _own(self, process: RpcProcess) -> RpcProcess:
         self.processes.append(process)
-        process.on_death = self._died
+        process.on_death = self.died
         process.is_believed = lambda: self.is_believed is None or self.is_believed()
         return process
 
-    def _died(self, error: RolloutLost) -> None:
+    def died(self, error: RolloutLost) -> None:
+        """One of its processes or boxes has ended by itself."""
         notify, self.on_death = self.on_death, None
         if notify is not None:
             notify(error)
@@ -160,6 +227,11 @@ class GuestServer(Server):
                 raise FleetError(str(why_not), reason="uncopied")
 
         twin._own(await twin.box.copy_from(self.box, twin.tail, copy))
+
+
+def no_solution() -> SpecError:
+    """The fault of asking for a solution in an environment whose tasks have none."""
+    return SpecError("This environment's tasks have no solutions to play.", hint="Harbor tasks do.")
 
 
 async def ask_guest(process: RpcProcess, request: contract.ServerRequest) -> Any:

@@ -35,19 +35,21 @@ class ListingTimer:
 class Workspace:
     """One rollout's folder: `root` on the node, and `inside` to its server.
 
-    `owner` is the user that its files are given to, if that is not the agent's own.
+    `owner` is the user that its files are given to, if that is not the agent's own. `ids` is that with its group.
     """
 
-    __slots__ = ("_made", "inside", "owner", "root")
+    __slots__ = ("_made", "ids", "inside", "owner", "root")
+    called = "the workspace"
 
     def __init__(self, root: str, inside: str, owner: int | None, made: bool = True) -> None:
         self.root, self.inside, self.owner, self._made = root, inside, owner, made
+        self.ids = (-1, -1) if owner is None else (owner, owner)
 
     def make_once(self) -> None:
         """Make the folder before its first use from here, unless its server has."""
         if not self._made:
             with contextlib.suppress(FileExistsError):
-                make_folder(self.root, self.owner)
+                make_folder(self.root, self.ids)
             self._made = True
 
     def check(self, path: str) -> list[str]:
@@ -60,6 +62,14 @@ class Workspace:
                 reason="path",
             )
         return parts
+
+    def path_of(self, parts: list[str]) -> str:
+        """The path that has these parts."""
+        return "/".join(parts)
+
+    def resolve_for_listing(self, path: str) -> list[str]:
+        """As `resolve`, for a folder that is to be walked."""
+        return self.resolve(path)
 
     def put(self, path: str, draft: str, executable: bool) -> None:
         """Move a finished file into place."""
@@ -104,7 +114,7 @@ class Workspace:
 
     def listing(self, path: str) -> Listing:
         """Files, links to files in the workspace, and folders, all the way down."""
-        parts = self.resolve(path) or ["."]
+        parts = self.resolve_for_listing(path) or ["."]
         entries: list[ListedEntry] = []
         timer = ListingTimer(path)
 
@@ -119,7 +129,7 @@ class Workspace:
                     if entry.is_dir(follow_symlinks=False):
                         entries.append(ListedEntry(prefix + entry.name, folder=True, size=0))
                         visit(inner, entry.name, f"{prefix}{entry.name}/")
-                    elif (size := self._size_of("/".join([*parts, prefix + entry.name]), entry)) is not None:
+                    elif (size := self._size_of(self.path_of([*parts, prefix + entry.name]), entry)) is not None:
                         entries.append(ListedEntry(prefix + entry.name, folder=False, size=size))
             finally:
                 os.close(inner)
@@ -149,12 +159,22 @@ class Workspace:
             if (target := "/" if part == ".." else self._link_at(path, done, part)) is None:
                 done.append(part)
                 continue
-            if f"{target}/".startswith(f"{self.inside}/"):
-                done, target = [], target[len(self.inside) + 1 :]
-            if target.startswith("/") or (links := links + 1) > _MAX_LINKS:
-                raise WorkspaceError(f"{path!r} is a link that leads outside the workspace.", reason="path")
+            done, target = self._follow(path, done, target)
+            if (links := links + 1) > _MAX_LINKS:
+                raise WorkspaceError(f"{path[:200]!r} leads through over {_MAX_LINKS} links.", reason="path")
             left += [part for part in target.split("/")[::-1] if part not in ("", ".")]
         return done
+
+    def _follow(self, path: str, done: list[str], target: str) -> tuple[list[str], str]:
+        """The folder from which the way goes on after a link in the folder `done`, and that way."""
+        if f"{target}/".startswith(f"{self.inside}/"):
+            done, target = [], target[len(self.inside) + 1 :]
+        if target.startswith("/"):
+            raise WorkspaceError(f"{path!r} is a link that leads outside the workspace.", reason="path")
+        return done, target
+
+    def _open_top(self) -> int:
+        return os.open(self.root, OPEN_FOLDER)
 
     def _link_at(self, path: str, parts: list[str], name: str) -> str | None:
         # The quick look may pass through a link that was swapped in, so it is not what reads the target.
@@ -168,11 +188,11 @@ class Workspace:
         """Open the folder with these parts, following no link. An `OSError` in the block is a fault about `path`."""
         folder = -1
         try:
-            folder = os.open(self.root, OPEN_FOLDER)
+            folder = self._open_top()
             for part in parts:
                 if create:
                     with contextlib.suppress(FileExistsError):
-                        make_folder(part, self.owner, folder)
+                        make_folder(part, self.ids, folder)
                 outer, folder = folder, os.open(part, OPEN_FOLDER, dir_fd=folder)
                 os.close(outer)
             yield folder
@@ -180,14 +200,14 @@ class Workspace:
             reason = "missing" if isinstance(error, FileNotFoundError) else ""
             cause = getattr(error, "strerror", error)
             where = error.filename if isinstance(error, MergeError) else path
-            raise WorkspaceError(f"{where[:200]!r} in the workspace: {cause}.", reason=reason) from None
+            raise WorkspaceError(f"{where[:200]!r} in {self.called}: {cause}.", reason=reason) from None
         finally:
             if folder >= 0:
                 os.close(folder)
 
 
-def make_folder(path: str, owner: int | None, parent: int | None = None) -> None:
-    """Make a folder that belongs to `owner`."""
+def make_folder(path: str, ids: tuple[int, int], parent: int | None = None) -> None:
+    """Make a folder that belongs to this user and group, where -1 stands for the agent's."""
     os.mkdir(path, dir_fd=parent)
-    if owner is not None:
-        os.chown(path, owner, owner, dir_fd=parent, follow_symlinks=False)
+    if ids != (-1, -1):
+        os.chown(path, *ids, dir_fd=parent, follow_symlinks=False)

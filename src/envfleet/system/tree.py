@@ -55,9 +55,9 @@ class DiskUse(NamedTuple):
     files: int
 
 
-def disk_use(path: str) -> DiskUse:
-    """What a folder takes. An entry with no blocks counts as one, and a file with several names counts once."""
-    size, files, queue = 0, 0, [path]
+def disk_use(*paths: str) -> DiskUse:
+    """What these folders take. An entry with no blocks counts as one, and a file with several names counts once."""
+    size, files, queue = 0, 0, list(paths)
     linked: set[int] = set()
     while queue:
         try:
@@ -74,7 +74,7 @@ def disk_use(path: str) -> DiskUse:
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:  # A folder without permissions, or a path too long for the kernel.
-            size = max(size, _size_by_du(path))
+            size = max(size, sum(map(_size_by_du, paths)))
             break
     return DiskUse(size, files)
 

@@ -20,7 +20,7 @@ from typing import NamedTuple, TypedDict
 DEVICE = "eth0"
 RELAY_PORT = 1  # No process of a box may bind so low a port.
 MTU = 65520
-_LOWEST_OWN_PORT = 54  # Above DNS, so that a model cannot answer the name lookups of its reward.
+LOWEST_OWN_PORT = 54  # Above DNS, so that a model cannot answer the name lookups of its reward.
 _NEWNS, _NEWUSER, _NEWNET = 0x20000, 0x10000000, 0x40000000
 _ALL_PRIVATE = 0x44000  # The flags of mount(2) that keep later mounts from spreading to other namespaces.
 _SET_FLAGS, _SET_ADDRESS, _SET_MASK, _SET_MTU, _MAKE_TUN = 0x8914, 0x8916, 0x891C, 0x8922, 0x400454CA
@@ -34,6 +34,7 @@ class Request(TypedDict):
     """Set up a network: a new one, or the one whose descriptor is attached. With no `address` it has no way out."""
 
     address: str
+    lowest_port: int
 
 
 class Reply(TypedDict):
@@ -126,7 +127,7 @@ def _make(request: Request, given: list[int], made: list[int]) -> Reply:
     if request["address"]:
         _connect(request["address"], made)
     try:
-        _set("ipv4/ip_unprivileged_port_start", _LOWEST_OWN_PORT)
+        _set("ipv4/ip_unprivileged_port_start", request["lowest_port"])
         _set("ipv4/tcp_max_tw_buckets", 0)  # A socket in TIME_WAIT would keep its port from the next rollout.
     except OSError:  # Containers mount these settings read-only.
         return Reply(error="", reusable=False)

@@ -45,9 +45,9 @@ class Networks:
     For an agent that is not root they belong to `user_namespace`, which whoever enters one must join first.
     """
 
-    def __init__(self, access: Access | None) -> None:
+    def __init__(self, access: Access | None, lowest_port: int = maker.LOWEST_OWN_PORT) -> None:
         self.user_namespace: int | None = None
-        self._access = access
+        self._access, self._lowest_port = access, lowest_port
         self._spare: list[Network] = []
         self._maker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._asking = threading.Lock()
@@ -97,8 +97,9 @@ class Networks:
 
     async def _make(self, given: int | None) -> Network:
         address = "" if self._access is None else _node_address()
+        request = maker.Request(address=address, lowest_port=self._lowest_port)
         try:
-            reply, (namespace, *rest) = await asyncio.to_thread(self._ask, maker.Request(address=address), given)
+            reply, (namespace, *rest) = await asyncio.to_thread(self._ask, request, given)
         finally:
             if given is not None:
                 os.close(given)

@@ -1,0 +1,311 @@
+"""The box that is a container from an image, with a writable `/` and root inside."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import os
+import posixpath
+import stat
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from envfleet.errors import RolloutLost, SpecError, WorkspaceError
+from envfleet.images.image import Image
+from envfleet.isolation.cgroups import Caps, Cgroup, Cgroups, Strike
+from envfleet.isolation.network.networks import Network, Networks
+from envfleet.marks import new_marks
+from envfleet.runtimes.box import Box, Command, Usage, strike_of
+from envfleet.runtimes.image import configs, container, kit, users, variables
+from envfleet.runtimes.image import processes as box_processes
+from envfleet.runtimes.image.commands import TIMED_OUT_CODE, BoxProcess
+from envfleet.runtimes.image.container import Container, Host
+from envfleet.runtimes.image.crun import Running, file_of
+from envfleet.runtimes.image.files import BoxFiles
+from envfleet.runtimes.image.meter import Meter
+from envfleet.runtimes.image.places import Places
+from envfleet.runtimes.image.plan import BoxPlan
+from envfleet.runtimes.image.printed import Printed
+from envfleet.shell import processes
+from envfleet.system import tree
+from envfleet.system.tasks import background
+from envfleet.system.threads import finish_in_thread, outlast
+from envfleet.wire.messages import Executed
+from envfleet.wire.status import ResourceUse
+
+ENTRYPOINT_WAIT = 2.0
+MAX_USERS_FILE = 2**20
+_ENTRYPOINT_PAUSE = 0.01
+_BASHES = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash")
+_first_cores = itertools.count()
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What one box is given by its node. `folder` is its own, and does not exist yet."""
+
+    host: Host
+    folder: str
+    settings: Path
+    caps: Caps
+    cgroups: Cgroups | None
+    networks: Networks | None
+
+
+class ImageBox(Box):
+    """A container, with a cgroup and a network as far as the node has them. It releases its image when it is killed.
+
+    `on_death` is called if it ends by itself. `user`, `variables`, `files` and `bash` are there once it has started.
+    """
+
+    def __init__(self, plan: BoxPlan, image: Image, given: Surroundings) -> None:
+        self.plan, self.folder, self.cpus = plan, given.folder, plan.cpus
+        self.workspace = posixpath.normpath(posixpath.join("/", image.workdir, plan.workdir))
+        self.on_death: Callable[[RolloutLost], None] | None = None
+        self.cores = sorted(os.sched_getaffinity(0))
+        if plan.cpus is not None:
+            first = next(_first_cores) % len(self.cores)
+            self.cores = sorted((self.cores[first:] + self.cores[:first])[: math.ceil(plan.cpus)])
+        self._image, self._given = image, given
+        self._cgroup: Cgroup | None = None
+        self._network: Network | None = None
+        self._container: Container | None = None
+        self._files: BoxFiles | None = None
+        self._meter = Meter(None)
+        self._starting: asyncio.Task[None] | None = None
+        self._killing: asyncio.Task[None] | None = None
+        self._shown: list[Places] = []
+        self._last_strike: Strike | None = None  # Kept, since its rollout may go on in another box.
+
+    @property
+    def files(self) -> BoxFiles:
+        """Its files, which the agent may read and write with no link leading out of them."""
+        if self._files is None:
+            raise container.ended()
+        return self._files
+
+    @property
+    def owner(self) -> int:
+        """The node's id of its root. Any other user's is that plus its id inside."""
+        return self._given.host.ids.first
+
+    @property
+    def is_grading(self) -> bool:
+        """Whether commands now see a reward's files."""
+        return bool(self._shown)
+
+    async def start(self) -> None:
+        self._starting = background(self._start())
+        await asyncio.shield(self._starting)  # `kill` waits for it.
+
+    async def start_entrypoint(self) -> None:
+        """Start the image's ENTRYPOINT with an endless sleep for its CMD, and give it a moment to get that far."""
+        if not self._image.entrypoint:
+            return
+        sleep = [*kit.command("sleep"), "2000000000"]
+        with open(os.devnull, "r+b") as nothing:
+            streams = [nothing.fileno()] * 3
+            process = await self.spawn([*self._image.entrypoint, *sleep], *streams, user=self._image.user or "0")
+        for _ in range(round(ENTRYPOINT_WAIT / _ENTRYPOINT_PAUSE)):
+            if process.exited.done():
+                if complaint := (await process.ending()).complaint:
+                    raise RolloutLost(f"The image's ENTRYPOINT could not start: {complaint.strip()}.", reason="image")
+                return
+            if any(processes.read(f"/proc/{pid}/cmdline").startswith(kit.LOADER.encode()) for pid in self.pids()):
+                return
+            await asyncio.wait([process.exited], timeout=_ENTRYPOINT_PAUSE)
+
+    def kit(self, program: str) -> list[str]:
+        """How to start one of the kit's programs."""
+        return kit.command(program)
+
+    def find_user(self, name: str) -> users.User:
+        """The user that `user[:group]` now stands for. Raises SpecError if there is none."""
+        passwd, group = (self._read(f"/etc/{file}") for file in ("passwd", "group"))
+        return users.find(name, passwd, group, self._given.host.ids.count)
+
+    async def execute(self, command: Command) -> Executed:
+        argv = [*self._shell, "-c", command.line] if isinstance(command.line, str) else command.line
+        with _as_fault(), contextlib.ExitStack() as ends:
+            ends.callback(os.close, stdin := file_of(command.stdin))
+            ends.callback(os.close, (stdout := Printed()).writer)
+            ends.callback(os.close, (stderr := Printed()).writer)
+            streams = stdin, stdout.writer, stderr.writer
+            process = await self.spawn(argv, *streams, cwd=command.cwd, user=command.user, env=command.env)
+        try:
+            ending = await process.follow(command.timeout)
+        finally:
+            printed, complaints = stdout.take(), stderr.take()
+        if ending is None:
+            return Executed(printed, complaints, TIMED_OUT_CODE, timed_out=True)
+        return Executed(printed, complaints + ending.complaint, ending.code)
+
+    async def spawn(
+        self,
+        argv: Sequence[str],
+        stdin: int,
+        stdout: int,
+        stderr: int,
+        *,
+        cwd: str = "",
+        user: str = "",
+        env: Mapping[str, str] = {},
+        mark: int | None = None,
+    ) -> BoxProcess:
+        """Start a command with these streams, which stay the caller's to close."""
+        running_in, streams = self._live(), (stdin, stdout, stderr)
+        who = self.find_user(user) if user else self.user
+        mark = new_marks()[0] if mark is None else mark
+        env = {"HOME": who.home, **self.variables, **env}
+        process = configs.process(argv, who, posixpath.join(self.workspace, cwd), env, mark, self.is_grading)
+        with _as_fault():
+            for stream in streams:
+                if stat.S_ISFIFO(os.fstat(stream).st_mode):  # So that /dev/stdout can be opened.
+                    os.fchown(stream, self.owner + who.uid, self.owner + who.gid)
+            if not self.is_grading:
+                return BoxProcess(running_in, running_in.run(process, streams, self.cores), mark)
+            sources = {place: source for places in self._shown for place, source in places.sources.items()}
+            running: Running = await running_in.run_grader(process, streams, self.private, sources)
+        return BoxProcess(running_in, running, mark)
+
+    def pids(self) -> list[int]:
+        """The node's pids of its processes, besides its init."""
+        return [] if self._container is None else self._container.pids()
+
+    def set_cores(self, cores: list[int]) -> None:
+        """Move its processes to these cores of the node."""
+        self.cores = cores
+        for thread in (thread for pid in self.pids() for thread in processes.threads(pid)):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(int(os.path.basename(thread)), cores)
+
+    @contextlib.asynccontextmanager
+    async def grading(self, files: Path, whole: Sequence[str] = ()) -> AsyncIterator[None]:
+        """`files` is a `private_folder` that mirrors `/`. The folders in `whole` replace the box's, and are not merged.
+
+        Commands can write to what is shown, which can then be read in `files`. Its owner becomes the box's root.
+        """
+        places = Places(self.files, files, whole)
+        try:
+            await finish_in_thread(_give_away, files, self.owner)
+            await finish_in_thread(places.make)
+            self._shown.append(places)
+            try:
+                yield
+            finally:
+                self._shown.remove(places)
+                await finish_in_thread(processes.kill, self._graders)
+            if self._killing is None:
+                places.check()
+        finally:
+            await finish_in_thread(places.remove)
+
+    async def usage(self) -> Usage:
+        return self._meter.usage([] if self._killing else self.pids())
+
+    def totals(self) -> ResourceUse:
+        return self._meter.totals()
+
+    def strike(self) -> Strike | None:
+        return self._last_strike or strike_of(self._cgroup, self._network)
+
+    def has_jobs(self) -> bool:
+        return self._cgroup is not None and self._cgroup.has_more_than(1)
+
+    def pause(self) -> None:
+        if self._cgroup is not None:
+            self._cgroup.pause()
+
+    async def kill(self) -> None:
+        self.on_death = None
+        self._killing = self._killing or background(self._kill())
+        await asyncio.shield(self._killing)
+
+    async def _start(self) -> None:
+        given, plan = self._given, self.plan
+        os.mkdir(self.folder)
+        if given.cgroups is not None:
+            self._cgroup = given.cgroups.take(given.caps)
+            self._meter = Meter(self._cgroup)
+        if given.networks is not None:
+            self._network = await given.networks.take()
+        network = self._network.namespace if self._network else None
+        self._container = Container(given.host, self.folder, self._cgroup, network, self._died)
+        top = await self._container.start(self._image, given.settings, given.caps.memory)
+        self._files = BoxFiles(top, self.workspace, self.owner)
+        try:
+            self.user = self.find_user(plan.user or self._image.user)
+            self._files.ids = self.owner + self.user.uid, self.owner + self.user.gid
+            with self._files.open_folder(self.workspace, self._files.resolve(self.workspace), create=True):
+                pass
+        except (SpecError, WorkspaceError) as error:
+            raise RolloutLost(f"The box could not start. {error.message}", hint=error.hint, reason="image") from None
+        self.variables = variables.of_box(self._image.variables, plan)
+        bash = next(filter(self._has_file, _BASHES), None)
+        self.bash = [bash] if bash else kit.command("bash")
+        self._shell = ["/bin/sh"] if bash is None and self._has_file("/bin/sh") else self.bash
+
+    async def _kill(self) -> None:
+        if self._starting is not None:
+            await outlast(self._starting)
+        if self._container is not None:
+            await self._container.kill()
+        if self._cgroup is not None:
+            await self._cgroup.empty()
+        self._meter.stop()
+        self._last_strike = self.strike()
+        cgroup, network, self._cgroup, self._network = self._cgroup, self._network, None, None
+        await asyncio.to_thread(self._remove_files)
+        self._image.release()
+        if cgroup is not None and self._given.cgroups is not None:
+            self._given.cgroups.give_back(cgroup)
+        if network is not None and self._given.networks is not None:
+            self._given.networks.give_back(network)
+
+    def _remove_files(self) -> None:
+        if self._files is not None:
+            self._files.close()
+        if self._container is not None:
+            self._container.remove_state()
+        if tree.exists(self.folder):
+            tree.remove(self.folder)
+
+    def _live(self) -> Container:
+        if self._killing is not None or self._container is None or not self._container.init:
+            raise container.ended()
+        return self._container
+
+    def _died(self) -> None:
+        if self.on_death is not None:
+            self.on_death(container.ended())
+
+    def _graders(self) -> list[int]:
+        init = self._container.init if self._container else 0
+        own = box_processes.mounts_of(init)
+        return [pid for pid in self.pids() if own and box_processes.mounts_of(pid) not in (own, "")]
+
+    def _read(self, path: str) -> str:
+        with contextlib.suppress(WorkspaceError), self.files.open(path) as file:
+            return file.read(MAX_USERS_FILE).decode(errors="replace")
+        return ""
+
+    def _has_file(self, path: str) -> bool:
+        with contextlib.suppress(WorkspaceError), self.files.open(path):
+            return True
+        return False
+
+
+@contextlib.contextmanager
+def _as_fault() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RolloutLost(f"The node could not start a command in the box: {error}.", reason="overloaded") from None
+
+
+def _give_away(folder: Path, owner: int) -> None:
+    """Give a box's root those of these files that are still the node's."""
+    for path in (folder, *(Path(top, name) for top, folders, files in os.walk(folder) for name in folders + files)):
+        if path.lstat().st_uid < owner:
+            os.chown(path, owner, owner, follow_symlinks=False)

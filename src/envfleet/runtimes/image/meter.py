@@ -1,0 +1,43 @@
+"""What an image box holds and has used."""
+
+from envfleet.isolation.cgroups import Cgroup
+from envfleet.runtimes.box import Usage
+from envfleet.runtimes.image import processes as box_processes
+from envfleet.shell import processes
+from envfleet.wire.status import ResourceUse
+
+
+class Meter:
+    """Reads a box's cgroup. What that does not count, or all with none, is added up each time that `usage` is asked."""
+
+    def __init__(self, cgroup: Cgroup | None) -> None:
+        self._cgroup = cgroup
+        self._sampled = ResourceUse(cpu_seconds=0, cpu_wait_seconds=0, peak_memory_bytes=0)
+        self._waits: dict[str, float] = {}
+
+    def usage(self, pids: list[int]) -> Usage:
+        """What the box holds, whose processes these are."""
+        cgroup, sampled, waits = self._cgroup, self._sampled, box_processes.cpu_waits(pids)
+        sampled.cpu_wait_seconds += sum(max(wait - self._waits.get(thread, 0), 0) for thread, wait in waits.items())
+        self._waits = waits
+        if cgroup is None:
+            memory, threads = box_processes.held_memory(pids), sum(len(processes.threads(pid)) for pid in pids)
+            sampled.cpu_seconds = max(sampled.cpu_seconds, box_processes.cpu_seconds(pids))
+        else:
+            memory, threads = cgroup.memory(), cgroup.threads()
+        sampled.peak_memory_bytes = max(sampled.peak_memory_bytes, memory)
+        return Usage(memory, len(pids), threads, box_processes.unnamed_bytes(pids))
+
+    def totals(self) -> ResourceUse:
+        """What it has used so far."""
+        cgroup, sampled = self._cgroup, self._sampled
+        wait = cgroup.cpu_wait_seconds() if cgroup else None
+        return ResourceUse(
+            cpu_seconds=round(cgroup.cpu_seconds() if cgroup else sampled.cpu_seconds, 4),
+            cpu_wait_seconds=round(sampled.cpu_wait_seconds if wait is None else wait, 4),
+            peak_memory_bytes=(cgroup.peak_memory() if cgroup else 0) or sampled.peak_memory_bytes,
+        )
+
+    def stop(self) -> None:
+        """Keep the totals, since the cgroup is about to go to another box."""
+        self._sampled, self._cgroup = self.totals(), None

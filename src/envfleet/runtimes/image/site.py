@@ -1,0 +1,169 @@
+"""What a node needs to make image boxes. It is fetched and tried on first use."""
+
+import asyncio
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from envfleet.errors import FleetError, LaunchError, RolloutLost
+from envfleet.images import programs, seccomp
+from envfleet.images.image import BuildLimits, Ids, Image, ImageSource
+from envfleet.images.store import ImageStore
+from envfleet.isolation.machine import Machine
+from envfleet.isolation.network.networks import Networks
+from envfleet.runtimes.box import Command, caps_of
+from envfleet.runtimes.image import kit, mounts, settings
+from envfleet.runtimes.image.box import ImageBox, Surroundings
+from envfleet.runtimes.image.container import Host
+from envfleet.runtimes.image.crun import Crun
+from envfleet.runtimes.image.plan import BoxPlan
+from envfleet.runtimes.progress import silent
+from envfleet.runtimes.protection import Protection
+from envfleet.spec import Spec
+from envfleet.system import tree
+from envfleet.system.home import cache
+
+# Far above the ids that machines give to users and to other containers, and below those that some take for negative.
+_IDS = Ids(first=0x7000_0000, count=0x0800_0000)
+_ALL_IDS = 2**32 - 1
+_TRIAL_TIMEOUT = 60
+_NEEDS = (
+    "Image boxes need Linux 5.19, root with CAP_SYS_ADMIN, user namespaces, and the node's folder and ENVFLEET_CACHE "
+    "on a disk (ext4, XFS or btrfs) and not in a container's own root. See docs/images.md."
+)
+_numbers = itertools.count(1)
+
+
+class ImageSite:
+    """Makes one runtime's image boxes, and has its images fetched."""
+
+    def __init__(self, spec: Spec, machine: Machine, store: ImageStore, protection: Protection) -> None:
+        self._spec, self._machine, self._store, self._protection = spec, machine, store, protection
+        self._folder = machine.directory / f"image-site-{next(_numbers)}"
+        self._host: Host | None = None
+        self._preparing = asyncio.Lock()
+        self._starts = asyncio.Semaphore(max(4, 2 * (os.cpu_count() or 1)))
+        self._networks: dict[bool, Networks | None] = {}  # By whether they have a way out.
+        self._settings: dict[tuple[float | None, int], Path] = {}
+
+    async def prepare(self, progress: Callable[[str], None] = silent) -> Host:
+        """Fetch the programs and try a box, unless that has been done. Raises `LaunchError` if it does not work."""
+        async with self._preparing:
+            if self._host is None:
+                try:
+                    self._host = await self._try_out(progress)
+                except (OSError, RolloutLost) as error:
+                    why = (error.message if isinstance(error, FleetError) else str(error)).rstrip(".")
+                    raise LaunchError(
+                        f"This machine cannot run images: {why}.", hint=_NEEDS, reason="sandbox"
+                    ) from None
+            return self._host
+
+    async def image(self, source: ImageSource) -> Image:
+        """An image, which is fetched if need be. Raises a fault that concerns only the rollouts that need it."""
+        try:
+            host = self._host or await self.prepare()
+        except FleetError as error:
+            raise RolloutLost(error.message, hint=error.hint, reason="image") from None
+        limits, networks = self._spec.limits, await self._networks_with(way_out=True)
+        for_build = BuildLimits(host.ids, networks, self._machine.cgroups, caps_of(limits), limits.workspace)
+        return await self._store.get(source, for_build)
+
+    async def box(self, plan: BoxPlan) -> ImageBox:
+        """A box that has not been started. It holds its image until it is killed."""
+        image = await self.image(plan.image)
+        try:
+            assert self._host is not None
+            return await self._box(self._host, plan, image)
+        except OSError as error:
+            image.release()
+            raise _unmade(error) from None
+        except BaseException:
+            image.release()
+            raise
+
+    async def start(self, box: ImageBox) -> None:
+        """Start a box in its turn. Raises `RolloutLost` if that fails."""
+        try:
+            async with self._starts:
+                await box.start()
+        except OSError as error:
+            raise _unmade(error) from None
+        await box.start_entrypoint()
+
+    async def close(self) -> None:
+        """Let go of all that it has made. Safe to repeat."""
+        networks, self._networks, host, self._host = self._networks, {}, self._host, None
+        await asyncio.gather(*(each.close() for each in networks.values() if each is not None))
+        if host is not None and host.mapping is not None:
+            os.close(host.mapping)
+
+    async def _try_out(self, progress: Callable[[str], None]) -> Host:
+        if sys.platform != "linux":
+            raise OSError("it is not Linux")
+        if os.geteuid():
+            raise OSError("the node's agent is not root")
+        ids = _ids_here()
+        mapping = await asyncio.to_thread(mounts.id_mapping, ids)
+        try:
+            found = await programs.programs(progress)
+            await asyncio.to_thread(self._make_folder)
+            crun = Crun(found.crun, self._folder / "crun")
+            host = Host(crun, self._folder / "kit", seccomp.rules(found.seccomp_profile), ids, mapping)
+            await self._networks_with(way_out=True)  # Builds have one, whatever the spec says.
+            await self._try_a_box(host)
+        except BaseException:
+            if mapping is not None:
+                os.close(mapping)
+            raise
+        return host
+
+    def _make_folder(self) -> None:
+        if self._folder.exists():  # From a trial that failed.
+            tree.remove(str(self._folder))
+            self._settings.clear()
+        kit.make(self._folder / "kit")
+
+    async def _try_a_box(self, host: Host) -> None:
+        """Its image is empty, and lies where real ones do."""
+        (top := cache() / "empty-image").joinpath("layer").mkdir(parents=True, exist_ok=True)
+        image = Image("", top, ("layer",), "", "", {}, (), release=lambda: None)
+        box = await self._box(host, BoxPlan(ImageSource("")), image)
+        try:
+            await box.start()
+            if (ran := await box.execute(Command("echo >/file", timeout=_TRIAL_TIMEOUT))).exit_code:
+                raise OSError(f"a first command failed: {ran.stderr}")
+        finally:
+            await box.kill()
+
+    async def _box(self, host: Host, plan: BoxPlan, image: Image) -> ImageBox:
+        networks = await self._networks_with(way_out=plan.network and self._spec.network is not False)
+        caps = caps_of(self._spec.limits, cpus=plan.cpus)._replace(memory=plan.memory or self._spec.limits.memory)
+        folder = f"{self._machine.directory}/boxes/image-{next(_numbers)}"
+        layer = self._settings_for(host.ids.first, plan.cpus, caps.memory)
+        return ImageBox(plan, image, Surroundings(host, folder, layer, caps, self._machine.cgroups, networks))
+
+    async def _networks_with(self, way_out: bool) -> Networks | None:
+        if way_out not in self._networks:
+            made = await self._protection.networks_for_images(way_out)
+            if self._networks.setdefault(way_out, made) is not made and made is not None:
+                await made.close()  # Another box was quicker.
+        return self._networks[way_out]
+
+    def _settings_for(self, owner: int, cpus: float | None, memory: int) -> Path:
+        if (cpus, memory) not in self._settings:
+            settings.make(layer := self._folder / f"settings-{next(_numbers)}", owner, cpus, memory)
+            self._settings[cpus, memory] = layer
+        return self._settings[cpus, memory]
+
+
+def _unmade(error: OSError) -> RolloutLost:
+    return RolloutLost(f"The rollout's box could not be made: {error}.", reason="no_workspace")
+
+
+def _ids_here() -> Ids:
+    """In a user namespace no mount can map ids, so boxes have those of the namespace, whose root is unprivileged."""
+    count = sum(int(line.split()[2]) for line in Path("/proc/self/uid_map").read_text().splitlines())
+    return _IDS if count == _ALL_IDS else Ids(first=0, count=count)
