@@ -18,15 +18,18 @@ CAPABILITIES = tuple(
 # Podman's list allows these and Docker's does not. A namespace of its own would give root every capability there.
 _ALSO_REFUSED = ("keyctl", "mount", "pivot_root", "setns", "umount", "umount2", "unshare")
 _NEW_NAMESPACES = 0x7E020000
-# Each processor as the profile's conditions name it, and as libseccomp does.
-_PROCESSORS = {"x86_64": ("amd64", "SCMP_ARCH_X86_64"), "aarch64": ("arm64", "SCMP_ARCH_AARCH64")}
+# Each processor as the profile's conditions name it, and its kinds of program as libseccomp does. x32 is left out:
+# hardly any kernel runs it, and the kernel compiles the filter anew for every command.
+_PROCESSORS = {
+    "x86_64": ("amd64", "SCMP_ARCH_X86_64", "SCMP_ARCH_X86"),
+    "aarch64": ("arm64", "SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"),
+}
 
 
 def rules(profile: Path, capabilities: Collection[str] = CAPABILITIES) -> dict[str, Any]:
     """The `linux.seccomp` of an OCI configuration, from a profile in Docker's format."""
     stock = json.loads(profile.read_bytes())
-    processor, architecture = _PROCESSORS[platform.machine()]
-    others = next(each["subArchitectures"] for each in stock["archMap"] if each["architecture"] == architecture)
+    processor, *architectures = _PROCESSORS[platform.machine()]
     # A filter cannot read the flags of clone3. That is left to the default, ENOSYS, so programs fall back on clone.
     replaced = {*_ALSO_REFUSED, "clone", "clone3"}
     kept = [
@@ -38,7 +41,7 @@ def rules(profile: Path, capabilities: Collection[str] = CAPABILITIES) -> dict[s
     return {
         "defaultAction": stock["defaultAction"],
         "defaultErrnoRet": stock["defaultErrnoRet"],
-        "architectures": [architecture, *others],
+        "architectures": architectures,
         "syscalls": [
             *kept,
             {"names": ["clone"], "action": "SCMP_ACT_ALLOW", "args": [no_namespaces]},

@@ -54,9 +54,12 @@ def _error_in(line: str) -> str:
 
 @dataclass(frozen=True)
 class Crun:
-    """The program, and the folder in which it keeps its state of each box."""
+    """The descriptor of the folder in which it is installed, and the folder in which it keeps its state of each box.
 
-    program: Path
+    The first is on a read-only mount. From any other, crun would mount and start itself again each time.
+    """
+
+    prefix: int
     state: Path
 
     def start(self, arguments: Sequence[str], cgroup_files: Sequence[str], streams: Streams) -> tuple[int, int]:
@@ -64,11 +67,11 @@ class Crun:
         log = os.memfd_create("log")
         try:
             options = ["--root", str(self.state), "--cgroup-manager=disabled", "--log-format=json"]
-            command = [str(self.program), *options, "--log", path_of(log), *arguments]
+            command = [f"{path_of(self.prefix)}/bin/crun", *options, "--log", path_of(log), *arguments]
             pid = os.posix_spawn(
                 "/bin/sh",
                 ["sh", "-c", _JOIN, "sh", path_of(log), *cgroup_files, "--", *command],
-                {},
+                {"LD_LIBRARY_PATH": f"{path_of(self.prefix)}/lib"},
                 file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)],
                 setsid=True,
                 setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},

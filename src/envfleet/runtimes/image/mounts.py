@@ -26,7 +26,8 @@ _SECOND_CGROUPS = "/sys/fs/cgroup/unified"
 _OWN_FOLDERS, _NEW_MOUNTS = 0x200, 0x20000
 _NODEV, _BIND, _ALL_FOLLOWERS = 0x4, 0x1000, 0x84000
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
-_HERE, _COPY, _RECURSIVE, _NO_PATH, _FROM_DESCRIPTOR, _ID_MAPPED = -100, 0x1, 0x8000, 0x1000, 0x4, 0x100000
+_HERE, _COPY, _RECURSIVE, _NO_PATH, _FROM_DESCRIPTOR = -100, 0x1, 0x8000, 0x1000, 0x4
+_READ_ONLY, _ID_MAPPED = 0x1, 0x100000
 _MAX_OPTIONS = 4095
 _T = TypeVar("_T")
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -64,13 +65,23 @@ def id_mapping(ids: Ids) -> int | None:
         return os.open(f"/proc/{holder.pid}/ns/user", os.O_RDONLY)
 
 
+def read_only_view(folder: Path) -> int:
+    """The descriptor of a read-only mount of this folder, which is attached nowhere."""
+    view = _copy_of(str(folder))
+    try:
+        _set_attributes("making a mount read-only", view, _READ_ONLY, 0)
+    except OSError:
+        os.close(view)
+        raise
+    return view
+
+
 def stage_image(image: Image, mapping: int | None, settings: Path, kit: Path, folder: str) -> None:
     """In a thread of its own: mount at `ROOT` an image under `settings`, with its changes going to `folder`."""
     layers = _copy_of(str(image.top))
     try:
         if mapping is not None:
-            attributes = (ctypes.c_uint64 * 4)(_ID_MAPPED, 0, 0, mapping)
-            _call("mapping the image's ids", "syscall", _MOUNT_SETATTR, layers, "", _NO_PATH, attributes, 32)
+            _set_attributes("mapping the image's ids", layers, _ID_MAPPED, mapping)
         _call("unshare", "unshare", _OWN_FOLDERS)
         _begin({KIT: str(kit), _SETTINGS: str(settings), OWN: folder})
         _attach(layers, _LAYERS)
@@ -120,6 +131,11 @@ def _begin(folders: dict[str, str]) -> None:
 
 def _copy_of(path: str, flags: int = 0) -> int:
     return _call(f"copying the mount of {path}", "syscall", _OPEN_TREE, _HERE, path, _COPY | os.O_CLOEXEC | flags)
+
+
+def _set_attributes(step: str, mount: int, attributes: int, user_namespace: int) -> None:
+    request = (ctypes.c_uint64 * 4)(attributes, 0, 0, user_namespace)
+    _call(step, "syscall", _MOUNT_SETATTR, mount, "", _NO_PATH, request, ctypes.sizeof(request))
 
 
 def _attach(mount: int, place: str) -> None:

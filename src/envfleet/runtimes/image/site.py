@@ -1,6 +1,7 @@
 """What a node needs to make image boxes. It is fetched and tried on first use."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import sys
@@ -43,6 +44,7 @@ class ImageSite:
         self._spec, self._machine, self._store, self._protection = spec, machine, store, protection
         self._folder = machine.directory / f"image-site-{next(_numbers)}"
         self._host: Host | None = None
+        self._descriptors = contextlib.ExitStack()  # The host's.
         self._preparing = asyncio.Lock()
         self._starts = asyncio.Semaphore(max(4, 2 * (os.cpu_count() or 1)))
         self._networks: dict[bool, Networks | None] = {}  # By whether they have a way out.
@@ -95,10 +97,9 @@ class ImageSite:
 
     async def close(self) -> None:
         """Let go of all that it has made. Safe to repeat."""
-        networks, self._networks, host, self._host = self._networks, {}, self._host, None
+        networks, self._networks, self._host = self._networks, {}, None
+        self._descriptors.close()
         await asyncio.gather(*(each.close() for each in networks.values() if each is not None))
-        if host is not None and host.mapping is not None:
-            os.close(host.mapping)
 
     async def _try_out(self, progress: Callable[[str], None]) -> Host:
         if sys.platform != "linux":
@@ -106,18 +107,17 @@ class ImageSite:
         if os.geteuid():
             raise OSError("the node's agent is not root")
         ids = _ids_here()
-        mapping = await asyncio.to_thread(mounts.id_mapping, ids)
-        try:
+        with contextlib.ExitStack() as descriptors:
+            if (mapping := await asyncio.to_thread(mounts.id_mapping, ids)) is not None:
+                descriptors.callback(os.close, mapping)
             found = await programs.programs(progress)
             await asyncio.to_thread(self._make_folder)
-            crun = Crun(found.crun, self._folder / "crun")
+            crun = Crun(mounts.read_only_view(found.crun.parents[1]), self._folder / "crun")
+            descriptors.callback(os.close, crun.prefix)
             host = Host(crun, self._folder / "kit", seccomp.rules(found.seccomp_profile), ids, mapping)
             await self._networks_with(way_out=True)  # Builds have one, whatever the spec says.
             await self._try_a_box(host)
-        except BaseException:
-            if mapping is not None:
-                os.close(mapping)
-            raise
+            self._descriptors = descriptors.pop_all()
         return host
 
     def _make_folder(self) -> None:
