@@ -54,7 +54,7 @@ def load_spec(path: str | Path, *, check_folder: bool = False, base: Path | None
             reader.add_mistake(("env",), f"{keys['env']} is not a folder; the path is relative to this file")
     if _is_text(keys.get("image")) and keys["image"]:
         try:
-            keys["image"] = _image(base, keys["image"], must_exist)
+            keys["image"] = image_named(base, keys["image"], must_exist)
         except SpecError as mistake:
             reader.add_mistake(("image",), str(mistake))
     try:
@@ -72,7 +72,7 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) and "\0" not in value
 
 
-def _image(base: Path, text: str, must_exist: bool) -> str:
+def image_named(base: Path, text: str, must_exist: bool) -> str:
     """A reference as it was typed, or a folder's absolute path. Raises SpecError."""
     folder = _folder(base, text)
     has_dockerfile = os.path.isfile(os.path.join(folder, "Dockerfile"))

@@ -1,6 +1,7 @@
 """A fleet with the methods and conventions of benchmax's `BaseEnv`. benchmax need not be installed."""
 
 import copy
+import json
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -10,14 +11,17 @@ from typing import Any, Self, TypeVar
 from envfleet.adapters.hermes import tool_prompt
 from envfleet.adapters.lazy_fleet import LazyFleet
 from envfleet.adapters.plain import plain
+from envfleet.adapters.trainer_rollout import BOX_ROW_VERSION, DatasetRow
 from envfleet.chat import TOO_DEEP, is_too_deep
-from envfleet.client import Result, Rollout
+from envfleet.client import Fleet, Result, Rollout
 from envfleet.defaults import SLOT_WAIT
 from envfleet.errors import FleetError, SpecError, copy_of, printable
+from envfleet.play.tasks import box_arguments
 
 __all__ = ["FleetEnv"]
 
 T = TypeVar("T")
+_ROW = "@row"  # The one argument of `init_rollout` for a row that asks for a box. No keyword can have this name.
 
 
 @dataclass
@@ -76,7 +80,13 @@ class FleetEnv:
     @classmethod
     def dataset_preprocess(cls, example: Any, **kwargs: Any) -> dict[str, Any]:
         """A dataset's row with the keys that benchmax expects. A subclass may do more."""
-        return {"prompt": "", "ground_truth": "", "init_rollout_args": None, **example}
+        arguments = None
+        if example.get("envfleet_version") == BOX_ROW_VERSION:
+            # As text, since Arrow would change values of mixed shape.
+            row = DatasetRow.of(example)
+            columns = {"envfleet_version": BOX_ROW_VERSION, "task": row.task, "files": row.files, **row.box}
+            arguments = {_ROW: json.dumps(columns)}
+        return {"prompt": "", "ground_truth": "", "init_rollout_args": arguments, **example}
 
     @classmethod
     def load_dataset(cls, dataset_name: str, **kwargs: Any) -> tuple[Any, str | None]:
@@ -111,7 +121,7 @@ class FleetEnv:
                 raise RuntimeError(f"The rollout {rollout_id!r} is already initialized.")
             self._rollouts[rollout_id] = None
             try:
-                rollout = await fleet.rollout(task=plain(rollout_args, "task"), wait=self._wait)
+                rollout = await self._open(fleet, rollout_args)
             except BaseException:
                 self._rollouts.pop(rollout_id, None)
                 raise
@@ -199,6 +209,19 @@ class FleetEnv:
             await self._fleet.close()
 
         await self._fleet.run(close())
+
+    async def _open(self, fleet: Fleet, arguments: dict[str, Any]) -> Rollout:
+        if arguments.keys() != {_ROW}:
+            return await fleet.rollout(task=plain(arguments, "task"), wait=self._wait)
+        row = DatasetRow.of(json.loads(arguments[_ROW]))
+        rollout = await fleet.rollout(task=row.task, wait=self._wait, **box_arguments(row.box))
+        try:
+            for name, path in row.files.items():
+                await rollout.upload(path, name)
+        except BaseException:
+            await rollout.close()
+            raise
+        return rollout
 
     async def _on(self, rollout_id: str, action: Callable[[Rollout], Awaitable[T]]) -> T:
         async def act() -> T:

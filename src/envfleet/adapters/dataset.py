@@ -14,18 +14,20 @@ from typing import Any
 
 from envfleet.adapters.hermes import with_tool_prompt
 from envfleet.adapters.plain import plain
-from envfleet.adapters.trainer_rollout import ROW_FIELDS, ROW_VERSION
+from envfleet.adapters.trainer_rollout import BOX_ROW_VERSION, ROW_FIELDS, ROW_VERSION
 from envfleet.chat import DescribedTool, opening_messages
 from envfleet.errors import SpecError
-from envfleet.play.tasks import Task, check_task, json_values
+from envfleet.play.tasks import BOX_KEYS, Task, check_task, json_values
 from envfleet.system.home import write_atomically
 from envfleet.textfile import read_text
 
 MAX_CELL = 2**28
+_SAMPLED = 100  # Values of a column.
 _SCRIPT = ("calls", "completion", "collect")
 _TASK_KEYS = ("id", "prompt", *ROW_FIELDS)
 _TEXT = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv")
+_PICTURE = re.compile(r".*\.(?:png|jpe?g|gif|webp|bmp|tiff?|svg)", re.IGNORECASE)
 
 PlacedRows = Iterator[tuple[str, dict[str, Any]]]  # Where each row stands, and the row.
 Preprocess = Callable[[dict[str, Any]], Any]
@@ -143,7 +145,33 @@ def _table(path: Path) -> PlacedRows:
 
 def prepare(rows: PlacedRows, preprocess: Preprocess | None, beside: Path) -> list[Task]:
     """The rows as tasks. `preprocess` returns a task's keys, or None to drop the row. Any other key goes to `extra`."""
+    kept = list(_fields_of(rows, preprocess))
+    keys = [*_TASK_KEYS, *(key for key in BOX_KEYS if _is_about_boxes(key, [each for _, _, each in kept], beside))]
     tasks = []
+    for position, place, fields in kept:
+        others = {key: fields.pop(key) for key in list(fields) if key not in keys}
+        if isinstance(extra := fields.get("extra") or {}, dict):
+            fields["extra"] = {**others, **extra}
+        fields = {key: value for key, value in fields.items() if key not in BOX_KEYS or value != ""}  # An empty cell.
+        task, mistakes = check_task(fields, position, beside)
+        if task is None or mistakes:
+            raise SpecError("\n".join(f"{place}: {mistake}" for mistake in mistakes))
+        tasks.append(task)
+    return tasks
+
+
+def _is_about_boxes(key: str, rows: list[dict[str, Any]], beside: Path) -> bool:
+    """Datasets have long had columns such as `image` of their own. One is ours if any of its values could be."""
+    values = [row[key] for row in rows if row.get(key) not in (None, "")]
+    if key.endswith("_files"):
+        return any(isinstance(value, dict) for value in values)
+    if key == "image" and any(isinstance(value, str) and _PICTURE.fullmatch(value) for value in values):
+        return False
+    return any(not check_task({key: value}, 1, beside)[1] for value in values[:_SAMPLED])
+
+
+def _fields_of(rows: PlacedRows, preprocess: Preprocess | None) -> Iterator[tuple[int, str, dict[str, Any]]]:
+    """The position, the place and the keys of each row that is kept."""
     for position, (place, row) in enumerate(rows, 1):
         try:
             made = preprocess(dict(row)) if preprocess else _with_task_keys(row)
@@ -163,14 +191,7 @@ def prepare(rows: PlacedRows, preprocess: Preprocess | None, beside: Path) -> li
             raise SpecError(f"{place}: {error.message}", hint=error.hint) from None
         if fields.get("task") is None:
             fields["task"] = fields.pop("init_rollout_args", None)
-        others = {key: fields.pop(key) for key in list(fields) if key not in _TASK_KEYS}
-        if isinstance(extra := fields.get("extra") or {}, dict):
-            fields["extra"] = {**others, **extra}
-        task, mistakes = check_task(fields, position, beside)
-        if task is None or mistakes:
-            raise SpecError("\n".join(f"{place}: {mistake}" for mistake in mistakes))
-        tasks.append(task)
-    return tasks
+        yield position, place, fields
 
 
 def _with_task_keys(row: dict[str, Any]) -> dict[str, Any]:
@@ -198,17 +219,25 @@ def write_parquet(
     tools: list[DescribedTool],
     env_class: str,
     data_source: str,
+    needs_images: bool = False,
 ) -> None:
-    """Write a file for each split, with one schema. A column that Parquet would change is JSON text, `<name>_json`."""
+    """Write a file for each split, with one schema. A column that Parquet would change is JSON text, `<name>_json`.
+
+    `needs_images` says that the rows name Harbor tasks, which no release without image boxes may take for its own.
+    """
     arrow = import_extra("pyarrow")
     tasks = [task for part in splits.values() for task in part]
+    boxes = [task.box_columns() for task in tasks]
     columns: dict[str, Any] = {
         "id": [str(task.id) for task in tasks],
         "prompt": [with_tool_prompt(opening_messages(task.prompt, system, None), tools) for task in tasks],
         "env_class": [env_class] * len(tasks),
         "data_source": [data_source] * len(tasks),
-        "envfleet_version": [ROW_VERSION] * len(tasks),
+        "envfleet_version": [BOX_ROW_VERSION if needs_images or any(boxes) else ROW_VERSION] * len(tasks),
     }
+    for key in BOX_KEYS:
+        if any(key in box for box in boxes):  # Always as JSON text, since trainers take an `image` for a picture.
+            columns[f"{key}_json"] = [json.dumps(box.get(key)) for box in boxes]
     for name in ROW_FIELDS:
         values = [getattr(task, name) for task in tasks]
         if name == "files":

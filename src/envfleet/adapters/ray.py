@@ -17,6 +17,7 @@ from envfleet.adapters.lazy_fleet import LazyFleet
 from envfleet.adapters.ray_actor import CHUNK, FleetActor, pack, read_chunk, unpack
 from envfleet.chat import TOO_DEEP, is_too_deep
 from envfleet.errors import CallTimeout, LaunchError, RolloutLost, SpecError
+from envfleet.harbor_tasks import variables_to_pass
 from envfleet.specfile import load_spec
 
 __all__ = ["SharedFleet", "find", "share"]
@@ -62,7 +63,8 @@ def share(
     if not ray.is_initialized():
         ray.init()
     source = LazyFleet(fleet).source
-    secrets = load_spec(source).secrets if isinstance(source, Path) else []
+    spec = load_spec(source) if isinstance(source, Path) else None
+    secrets = [*spec.secrets, *variables_to_pass(spec.env, spec)] if spec else []
     # An actor inherits the variables of whoever started Ray, which need not be these.
     variables = {key: value for key, value in os.environ.items() if key.startswith("ENVFLEET_") or key in secrets}
     placed = ray.remote(FleetActor).options(

@@ -11,8 +11,11 @@ from envfleet.adapters.plain import plain
 from envfleet.chat import TOO_DEEP, BadArguments, ChatMessage, final_reply, is_too_deep, with_deep_arguments_as_text
 from envfleet.client import Result, Rollout, Tool
 from envfleet.errors import FleetError, SpecError, printable
+from envfleet.play.tasks import BOX_KEYS, box_arguments
 
 ROW_VERSION = 1
+# Only in a row of this version are `image` and the like ours. A release that would pass them over refuses the row.
+BOX_ROW_VERSION = 2
 ROW_FIELDS = ("task", "ground_truth", "extra", "files")
 
 
@@ -24,18 +27,27 @@ class DatasetRow:
     ground_truth: Any = None
     extra: dict[str, Any] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+    box: dict[str, Any] = field(default_factory=dict)  # As `Task.box_columns` gives them.
 
     @classmethod
     def of(cls, columns: Mapping[str, Any]) -> "DatasetRow":
         """Read a row. A field may come as JSON text under `<name>_json`, since Arrow changes values of mixed shape."""
-        if (version := columns.get("envfleet_version")) not in (None, ROW_VERSION):
+        if (version := columns.get("envfleet_version")) not in (None, ROW_VERSION, BOX_ROW_VERSION):
             raise SpecError(f"This dataset has format version {version}.", hint="Upgrade envfleet, or make it again.")
         found = {name: _column(columns, name) for name in ROW_FIELDS}
         if found["task"] is None:
             found["task"] = plain(columns.get("init_rollout_args"), "init_rollout_args")  # benchmax's name for it.
-        # Arrow gives every row the keys of all rows, with nulls.
-        files = {name: path for name, path in (found["files"] or {}).items() if path is not None}
-        return cls(found["task"], found["ground_truth"], found["extra"] or {}, files)
+        box = {}
+        if version == BOX_ROW_VERSION:
+            given = {key: _without_nulls(_column(columns, key)) for key in BOX_KEYS}
+            box = {key: value for key, value in given.items() if value not in (None, "", {})}
+        files = _without_nulls(found["files"] or {})
+        return cls(found["task"], found["ground_truth"], found["extra"] or {}, files, box)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every row the keys of all rows, with nulls."""
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 def _column(columns: Mapping[str, Any], name: str) -> Any:
@@ -85,7 +97,7 @@ class TrainerRollout:
         try:
             async with self._keeping_faults():
                 fleet = await self.fleet.started()
-                self._opened = await fleet.rollout(task=self.row.task, wait=wait)
+                self._opened = await fleet.rollout(task=self.row.task, wait=wait, **box_arguments(self.row.box))
                 for name, path in self.row.files.items():
                     await self.opened.upload(path, name)
         except BaseException:

@@ -1,6 +1,7 @@
 """A verifiers taskset whose tools and rewards run on a fleet. Its plugin id is `envfleet-taskset`."""
 
 import asyncio
+import logging
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -14,13 +15,15 @@ from verifiers.v1.runtimes import ProgramResult
 
 from envfleet.adapters.lazy_fleet import shared_fleet
 from envfleet.adapters.relay import Relay
-from envfleet.adapters.trainer_rollout import DatasetRow, TrainerRollout
+from envfleet.adapters.trainer_rollout import BOX_ROW_VERSION, DatasetRow, TrainerRollout
 from envfleet.adapters.verifiers_tools import FleetState, FleetToolset
 from envfleet.chat import BadArguments, ChatMessage, arguments_of, function_of, opening_messages, text_for_model
 from envfleet.defaults import SLOT_WAIT
 from envfleet.errors import FleetError, SpecError
+from envfleet.play import harbor
 from envfleet.play.model import Model
-from envfleet.play.tasks import read_tasks
+from envfleet.play.target import spec_of
+from envfleet.play.tasks import Task, read_tasks
 
 __all__ = ["FleetEnv", "FleetHarness", "FleetTaskset"]
 
@@ -28,6 +31,7 @@ MAX_TURNS = 64
 
 _rollouts: dict[str, TrainerRollout] = {}  # By trace. A trace's state is serialized, so it cannot hold one.
 _relay = Relay()
+_log = logging.getLogger("envfleet")
 
 
 class FleetTaskConfig(vf.TaskConfig):
@@ -45,13 +49,13 @@ class FleetTasksetConfig(vf.TasksetConfig):
     """The options under `env.taskset`."""
 
     tasks: Path | None = None
-    """A task file, as `envfleet run` reads."""
+    """A task file, as `envfleet run` reads. With none, the tasks are those of the fleet's Harbor folder."""
     tools: vf.SharedToolsetConfig = vf.SharedToolsetConfig()
     task: FleetTaskConfig = FleetTaskConfig()
 
 
 class FleetData(vf.TaskData):
-    """A task's data. `row` holds its `task`, `ground_truth`, `extra` and `files`."""
+    """A task's data. `row` holds its `task`, `ground_truth`, `extra` and `files`, and what it asks of its box."""
 
     row: dict[str, Any] = {}
 
@@ -124,14 +128,23 @@ class FleetTaskset(vf.Taskset[FleetTask, FleetTasksetConfig]):
         return [FleetToolset(config.tools)]
 
     def load(self) -> Iterator[FleetTask]:
-        """Each task of the task file."""
-        if self.config.tasks is None:
-            raise SpecError("The taskset has no tasks.", hint="Set env.taskset.tasks to a task file.")
-        for task in read_tasks(self.config.tasks.expanduser()):
+        """Each task of the task file, or each Harbor task that can be played."""
+        for task in read_tasks(self.config.tasks.expanduser()) if self.config.tasks else self._harbor_tasks():
             files = {name: str(task.local(name)) for name in task.files}
             row = {"task": task.task, "ground_truth": task.ground_truth, "extra": task.extra, "files": files}
+            if box := task.box_columns():
+                row |= box | {"envfleet_version": BOX_ROW_VERSION}
             prompt = _prompt_fields(opening_messages(task.prompt, "", None))
             yield FleetTask(FleetData(id=str(task.id), row=row, **prompt), self.config.task)
+
+    def _harbor_tasks(self) -> list[Task]:
+        source = self.config.task.fleet
+        if (folders := harbor.folders_of(spec_of(source) if source else None)) is None:
+            raise SpecError("The taskset has no tasks.", hint="Set env.taskset.tasks to a task file.")
+        found = harbor.survey(folders)
+        for refusal in found.refused:
+            _log.warning("%s", refusal)
+        return harbor.with_prompts(found.require_playable())
 
 
 class FleetHarnessConfig(vf.HarnessConfig):

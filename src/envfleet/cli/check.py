@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import os
 import re
 import sys
 import textwrap
 from argparse import ArgumentParser, Namespace
 
+from envfleet import faults
+from envfleet.cli import check_harbor
 from envfleet.cli.launching import progress
 from envfleet.cli.status import in_force
 from envfleet.cli.text import counted, harmless
@@ -15,6 +18,7 @@ from envfleet.controller.providers.skypilot import preflight, resources
 from envfleet.cost.fit import overcommitted
 from envfleet.entry import launching
 from envfleet.errors import FleetError, LaunchError, RewardError, SpecError
+from envfleet.play import harbor
 from envfleet.play.batch import Batch
 from envfleet.play.players import Script
 from envfleet.play.result_file import Job, ResultRow
@@ -29,6 +33,9 @@ def arguments(parser: ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.add_argument("file", metavar="FILE", help="the fleet's spec")
     parser.add_argument("--tasks", metavar="T", help="play the first task of this file, and require a reward for it")
+    parser.add_argument(
+        "--oracle", action="store_true", help="each Harbor task's solution must score full marks, and doing nothing not"
+    )
 
 
 def main(args: Namespace) -> None:
@@ -41,7 +48,12 @@ def main(args: Namespace) -> None:
     if spec.provider == "attach" and not spec.env.is_dir():
         print(f"--  environment: not tried, since {spec.env} is not on this machine")
         return
-    asyncio.run(_try(spec, tasks[0] if tasks else None))
+    folders = harbor.folders_of(spec)
+    if args.oracle and folders is None:
+        raise SpecError(f"--oracle plays Harbor tasks' solutions, and {spec.env} holds no such task.")
+    if folders is not None:
+        tasks = check_harbor.read(folders, spec, tasks, args.oracle)
+    asyncio.run(_try(spec, tasks, args.oracle))
     if spec.provider == "skypilot":
         sys.stdout.flush()  # So that in a pipe an error comes last.
         asyncio.run(_ask_the_clouds(spec))
@@ -58,8 +70,9 @@ async def _ask_the_clouds(spec: Spec) -> None:
         raise LaunchError(harmless("\n".join(dict.fromkeys(problems))))
 
 
-async def _try(spec: Spec, task: Task | None) -> None:
-    async with launching(on_this_machine(spec), report=progress()) as fleet:
+async def _try(spec: Spec, tasks: list[Task], oracle: bool) -> None:
+    servers = min(spec.servers_per_node, os.cpu_count() or 1) if oracle else 1
+    async with launching(on_this_machine(spec, servers), report=progress()) as fleet:
         names = [tool.name for tool in await fleet.tools()]
         print(harmless(f"ok  environment: {counted(len(names), 'tool')} ({', '.join(names)})"))
         node = (await fleet.status())["nodes"][0]
@@ -69,7 +82,10 @@ async def _try(spec: Spec, task: Task | None) -> None:
         )
         for sentence in overcommitted(spec, _capacity(spec, Capacity(**node["capacity"]))):
             print(f"--  limits: {sentence}")
-        await (_play(fleet, task) if task else _open(fleet))
+        if oracle:
+            await check_harbor.play_solutions(fleet, tasks, servers)
+        else:
+            await (_play(fleet, tasks[0]) if tasks else _open(fleet, spec))
 
 
 def _capacity(spec: Spec, here: Capacity) -> Capacity:
@@ -98,15 +114,19 @@ async def _play(fleet: Fleet, task: Task) -> None:
     print(harmless(f"ok  rollout: task {result['id']} scored {json.dumps(result['rewards'])}"))
 
 
-async def _open(fleet: Fleet) -> None:
+async def _open(fleet: Fleet, spec: Spec) -> None:
     try:
         rollout = await fleet.rollout()
     except FleetError as error:
+        if faults.of(error) is faults.IMAGE:
+            raise FleetError(harmless(error.message), hint=error.hint) from None
         raise FleetError(
             harmless(f"A rollout with an empty task could not be opened. {error.message}"),
             hint="If its setup needs a task, pass --tasks.",
         ) from None
     print("ok  rollout: opened with an empty task")
+    if spec.image:
+        print(harmless(f"ok  image: {spec.image}"))
     try:
         print(f"ok  reward: an empty answer scored {json.dumps(await rollout.reward('', None))}")
     except RewardError as error:  # It may rightly need a ground truth, so this does not fail the check.

@@ -6,18 +6,23 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from envfleet.adapters import dataset
+from envfleet.cli.text import harmless
 from envfleet.client import Tool
 from envfleet.entry import connect, launching
 from envfleet.errors import SpecError
-from envfleet.play.target import is_spec, on_this_machine
+from envfleet.play import harbor
+from envfleet.play.target import is_spec, on_this_machine, spec_of
+from envfleet.play.tasks import BOX_KEYS, Task
 from envfleet.specfile import load_spec
+
+_TEST_SHARE = 0.2
 
 
 def arguments(parser: ArgumentParser) -> None:
     """Declare the command's arguments."""
     add = parser.add_argument
     add("file", metavar="FILE", help="a fleet.yaml, whose tools are read on this machine, or a running fleet's name")
-    add("--data", required=True, metavar="SOURCE", help="a JSONL, CSV or Parquet file, or a Hugging Face dataset")
+    add("--data", metavar="SOURCE", help="JSONL, CSV, Parquet or a Hugging Face dataset (default: the Harbor tasks)")
     add("--out", required=True, type=Path, metavar="DIR", help="the folder for train.parquet and test.parquet")
     add("--preprocess", metavar="FILE.py:FUNCTION", help="turns a row into a task, or returns None to drop it")
     add("--config", metavar="NAME", help="the Hugging Face dataset's configuration")
@@ -32,8 +37,30 @@ def main(args: Namespace) -> None:
     share = args.test_share
     if share is not None and not 0 <= share < 1:
         raise SpecError(f"--test-share is {share:g}.", hint="Give a number from 0 to below 1, such as 0.2.")
-    source = Path(args.data)
     targets = [args.out / f"{name}.parquet" for name in ("train", "test")]
+    splits = _from_harbor(args) if args.data is None else _from_data(args, targets)
+    name, system, tools = asyncio.run(_describe(args.file))
+    dataset.write_parquet(splits, args.out, system, list(tools), args.env_class, name, needs_images=args.data is None)
+    for path, tasks in zip(targets, splits.values(), strict=True):
+        print(f"{path}: {len(tasks):,} rows")
+
+
+def _from_harbor(args: Namespace) -> dict[str, list[Task]]:
+    if (folders := harbor.folders_of(spec_of(args.file))) is None:
+        hint = "Pass --data. Only a folder of Harbor tasks needs none, given by its spec or its fleet's name."
+        raise SpecError(f"{args.file} lists no tasks of its own.", hint=hint)
+    if args.preprocess or args.config or args.split:
+        raise SpecError("--preprocess, --config and --split are for the rows of --data.", hint="Leave them out.")
+    dataset.import_extra("pyarrow")
+    found = harbor.survey(folders)
+    for refusal in found.refused:
+        print(harmless(f"Left out: {refusal}"), file=sys.stderr)
+    share = _TEST_SHARE if args.test_share is None else args.test_share
+    return dataset.hold_out(harbor.with_prompts(found.require_playable()), share, args.seed)
+
+
+def _from_data(args: Namespace, targets: list[Path]) -> dict[str, list[Task]]:
+    source, share = Path(args.data), args.test_share
     if source.exists() and any(path.exists() and source.samefile(path) for path in targets):
         raise SpecError(f"{source} would be overwritten.", hint="Pass another --out.")
     if source.is_dir() and source.resolve() == args.out.resolve():
@@ -48,13 +75,12 @@ def main(args: Namespace) -> None:
     if share is None and "test" in parts:
         splits["test"] = dataset.prepare(parts["test"], preprocess, beside)
     else:
-        splits = dataset.hold_out(splits["train"], 0.2 if share is None else share, args.seed)
+        splits = dataset.hold_out(splits["train"], _TEST_SHARE if share is None else share, args.seed)
     if all(task.ground_truth is None for task in splits["train"]):
         print("No row has a `ground_truth`, so the reward will get None.", file=sys.stderr)
-    name, system, tools = asyncio.run(_describe(args.file))
-    dataset.write_parquet(splits, args.out, system, list(tools), args.env_class, name)
-    for path, tasks in zip(targets, splits.values(), strict=True):
-        print(f"{path}: {len(tasks):,} rows")
+    if used := [f"`{key}`" for key in BOX_KEYS if any(getattr(task, key) for task in splits["train"])]:
+        print(f"Each rollout's box gets its row's {', '.join(used)}. Put your own under `extra`.", file=sys.stderr)
+    return splits
 
 
 async def _describe(file: str) -> tuple[str, str, list[Tool]]:

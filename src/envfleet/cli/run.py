@@ -12,21 +12,22 @@ from typing import Any
 
 from envfleet.cli.launching import launched, yes_argument
 from envfleet.client import Fleet
-from envfleet.controller import store
-from envfleet.controller.record import require
+from envfleet.client.admin import Admin
 from envfleet.defaults import SLOT_WAIT
 from envfleet.entry import connect
 from envfleet.errors import SpecError
+from envfleet.folder import fingerprint
+from envfleet.harbor_tasks.task import SOLUTION_SCRIPT
+from envfleet.play import harbor
 from envfleet.play.batch import Batch
 from envfleet.play.model import Model
-from envfleet.play.players import Player, Script, ToolLoop
+from envfleet.play.players import ORACLE, Oracle, Player, Script, ToolLoop
 from envfleet.play.progress import progress
 from envfleet.play.result_file import Job, ResultFile, ResultRow
 from envfleet.play.summary import summarize
-from envfleet.play.target import is_spec
+from envfleet.play.target import is_spec, spec_of
 from envfleet.play.tasks import Task, read_tasks
 from envfleet.spec import Spec, seconds
-from envfleet.specfile import load_spec
 
 SOME_FAILED = 3  # The exit code.
 MODEL_TIMEOUT = 600.0  # Seconds for one reply.
@@ -37,9 +38,10 @@ def arguments(parser: ArgumentParser) -> None:
     """Declare the command's arguments."""
     add = parser.add_argument
     add("file", metavar="FILE", help="a fleet.yaml, or the name or address of a running fleet, which is left running")
-    add("--tasks", required=True, type=Path, metavar="T", help="one JSON task a line")
+    add("--tasks", type=Path, metavar="T", help="one JSON task a line (default: every task of a Harbor folder)")
     add("--out", required=True, type=Path, metavar="O", help="one JSON result a line; if it exists, the run resumes")
     yes_argument(parser)
+    add("--oracle", action="store_true", help="play each Harbor task's own solution")
     add("--rollouts-per-task", type=_count, default=1, metavar="N", help="play each task N times (default: 1)")
     add("--concurrency", type=_count, metavar="N", help="rollouts at once (default: the slots the fleet may have)")
     add("--wait", type=_duration, default=SLOT_WAIT, metavar="TIME", help="the longest wait for a slot (default: 10m)")
@@ -57,12 +59,14 @@ def main(args: Namespace) -> int:
     """Play the tasks that have no `ok` result yet, and return the exit code."""
     if bool(args.model_url) != bool(args.model):
         raise SpecError("--model-url and --model go together.", hint="Give both, or neither to play scripted calls.")
-    spec = load_spec(args.file, check_folder=True) if is_spec(args.file) else None
-    jobs = _jobs(read_tasks(args.tasks), args)
-    if args.out.exists() and args.out.samefile(args.tasks):
+    if args.oracle and args.model:
+        raise SpecError("--oracle plays the tasks' solutions, so it takes no --model.", hint="Give one of the two.")
+    spec = spec_of(args.file)
+    jobs = _jobs(_tasks(spec, args), args)
+    if args.tasks and args.out.exists() and args.out.samefile(args.tasks):
         raise SpecError(f"{args.out} is the task file.", hint="Pass another --out.")
     with closing(ResultFile(args.out)) as results:
-        pending = results.pending(jobs, args.model)
+        pending = results.pending(jobs, ORACLE if args.oracle else args.model)
         if results.outcomes:
             torn = " Its unfinished last line is dropped." if results.torn else ""
             print(f"Resuming {args.out}: {len(pending):,} of {len(jobs):,} rollouts are left.{torn}", file=sys.stderr)
@@ -74,11 +78,30 @@ def main(args: Namespace) -> int:
         return 0 if all(results.outcomes[job.key]["status"] == "ok" for job in jobs) else SOME_FAILED
 
 
+def _tasks(spec: Spec | None, args: Namespace) -> list[Task]:
+    """Those of the task file, or else every task of a Harbor folder."""
+    folders = harbor.folders_of(spec)
+    if folders is None:
+        if args.oracle and spec is not None and spec.env.is_dir():
+            raise SpecError(f"--oracle plays Harbor tasks' solutions, and {spec.env} holds no such task.")
+        if args.tasks is None:
+            hint = "Pass --tasks. Only a folder of Harbor tasks needs none, given by its spec or its fleet's name."
+            raise SpecError(f"{args.file} lists no tasks of its own.", hint=hint)
+        return read_tasks(args.tasks)
+    if args.oracle and not any(
+        (folder / "solution" / SOLUTION_SCRIPT).is_file() for folder in folders.folders.values()
+    ):
+        raise SpecError(f"No task has a solution/{SOLUTION_SCRIPT}.", hint="Pass --model-url and --model instead.")
+    if args.tasks is None and not args.oracle and not args.model:
+        raise SpecError("Nobody is to play the tasks.", hint="Pass --model-url and --model, or --oracle.")
+    return harbor.with_digests(read_tasks(args.tasks) if args.tasks else harbor.by_name(folders.folders), folders)
+
+
 def _jobs(tasks: list[Task], args: Namespace) -> list[Job]:
     if len(tasks) * args.rollouts_per_task > MAX_ROLLOUTS:
         raise SpecError(f"A run plays at most {MAX_ROLLOUTS:,} rollouts.", hint="Lower --rollouts-per-task.")
     scripted = any(task.calls or task.completion is not None for task in tasks)
-    if not args.model and not scripted and any(task.prompt for task in tasks):
+    if not args.model and not args.oracle and not scripted and any(task.prompt for task in tasks):
         raise SpecError(
             f"The tasks in {args.tasks} have prompts, and nobody to answer them.",
             hint="Pass --model-url and --model, or give each task `calls` or a `completion`.",
@@ -89,8 +112,13 @@ def _jobs(tasks: list[Task], args: Namespace) -> list[Job]:
 async def _run(spec: Spec | None, jobs: list[Job], pending: list[Job], results: ResultFile, args: Namespace) -> None:
     async with AsyncExitStack() as stack:
         player = await _player(args, stack)
-        fleet = await stack.enter_async_context(launched(spec, args.yes) if spec else connect(args.file))
-        concurrency = args.concurrency or await _capacity(fleet, spec, args.file)
+        if spec is not None and is_spec(args.file):
+            fleet = await stack.enter_async_context(launched(spec, args.yes))
+        else:
+            fleet = await stack.enter_async_context(connect(args.file))
+            if spec is not None and not spec.image and any(job.task.folder_digest for job in pending):
+                await _require_same_tasks(fleet, spec)
+        concurrency = args.concurrency or await _capacity(fleet, spec)
         results.drop_replaced(pending)
         began = time.monotonic()
         try:
@@ -107,7 +135,7 @@ async def _run(spec: Spec | None, jobs: list[Job], pending: list[Job], results: 
 
 async def _player(args: Namespace, stack: AsyncExitStack) -> Player:
     if not args.model:
-        return Script()
+        return Oracle() if args.oracle else Script()
     key = os.environ.get(args.api_key_var or "OPENAI_API_KEY", "").strip()
     if args.api_key_var and not key:
         raise SpecError("The variable that --api-key-var names is not set.", hint="Pass its name, not the key itself.")
@@ -117,9 +145,19 @@ async def _player(args: Namespace, stack: AsyncExitStack) -> Player:
     return ToolLoop(model, args.max_turns, args.completion == "messages")
 
 
-async def _capacity(fleet: Fleet, spec: Spec | None, name: str) -> int:
+async def _require_same_tasks(fleet: Fleet, spec: Spec) -> None:
+    """A result carries the digest of its task's folder here, which must then be what the nodes play."""
+    here = await asyncio.to_thread(fingerprint, spec.env)
+    served = {node.fingerprint for node in (await Admin(fleet).status()).nodes if node.fingerprint}
+    if served - {here}:
+        raise SpecError(
+            f"The tasks in {spec.env} are not those that fleet {spec.name!r} serves.",
+            hint="Run `envfleet up` on its spec again, and let the update finish.",
+        )
+
+
+async def _capacity(fleet: Fleet, spec: Spec | None) -> int:
     """An elastic fleet grows only when rollouts queue, so this is its largest size and not its present one."""
-    spec = spec or (require(name).spec if store.exists(name) else None)
     return max(spec.nodes.max * spec.slots_per_node if spec else 1, int((await fleet.status())["slots"]))
 
 

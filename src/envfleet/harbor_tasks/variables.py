@@ -56,6 +56,11 @@ def names_in(settings: Settings) -> set[str]:
     return {found[1] for value in settings.variable_values() if (found := _TEMPLATE.fullmatch(value))}
 
 
+def withheld(settings: Settings, available: Mapping[str, str]) -> set[str]:
+    """The variables that a task asks for and that are set in this process, but are not passed to it."""
+    return {name for name in names_in(settings) if name in os.environ and name not in available}
+
+
 def filled(variables: Mapping[str, str], available: Mapping[str, str]) -> dict[str, str]:
     """A table of a task's variables, with its templates filled in. Raises SpecError for one that cannot be."""
     return {name: _filled(value, available) for name, value in variables.items()}

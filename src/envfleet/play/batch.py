@@ -17,6 +17,7 @@ from envfleet.client.admin import resources_of
 from envfleet.defaults import SLOT_WAIT
 from envfleet.errors import FleetError, RolloutLost, WorkspaceError, to_wire
 from envfleet.play.players import Player, Transcript
+from envfleet.play.prefetch import Prefetcher
 from envfleet.play.result_file import VERSION, Job, ResultRow, Status
 
 
@@ -39,17 +40,21 @@ class Batch:
 
         The jobs that had no slot by then get no row.
         """
-        queue = iter(jobs)
+        queue, prefetcher = iter(jobs), Prefetcher(self.fleet, jobs, concurrency)
 
         async def work() -> None:
             while self._stopped_by is None and (job := next(queue, None)):
+                prefetcher.starting(job)
                 if (row := await self._play(job)) is not None:
                     self.finished(row)
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(min(concurrency, len(jobs))):
-                    group.create_task(work())
+                workers = [group.create_task(work()) for _ in range(min(concurrency, len(jobs)))]
+                prefetching = group.create_task(prefetcher.run())
+                if workers:
+                    await asyncio.wait(workers)
+                prefetching.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         if self._stopped_by is not None:
@@ -95,7 +100,7 @@ class Batch:
         while True:
             released, began = self._released, time.monotonic()
             try:
-                return await self.fleet.rollout(task=job.task.task, wait=self.wait)
+                return await self.fleet.rollout(task=job.task.task, wait=self.wait, **job.task.box())
             except FleetError as error:
                 # Waiting behind this run's own rollouts is no fault.
                 behind_our_own = self._holding > 0 or self._released != released

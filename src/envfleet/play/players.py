@@ -1,4 +1,4 @@
-"""Who makes a rollout's calls: the task's script, or a model."""
+"""Who makes a rollout's calls: the task's script, its solution, or a model."""
 
 import asyncio
 import json
@@ -17,11 +17,12 @@ from envfleet.chat import (
     text_for_model,
     with_deep_arguments_as_text,
 )
-from envfleet.client import Fleet, Result, Rollout
+from envfleet.client import Fleet, Result, Rollout, internal
 from envfleet.errors import FleetError
 from envfleet.play.model import Model
 from envfleet.play.tasks import Task
 
+ORACLE = "--oracle"  # What stands for the model's name in the rows of solutions.
 _OUR_NOTES = ("is_error", "queued", "running", "blocks", "structured")
 
 
@@ -85,6 +86,22 @@ class Script:
                 break
         transcript.stop = transcript.stop or "stop"
         return text if task.completion is None else task.completion
+
+
+class Oracle:
+    """The player that runs a Harbor task's own solution."""
+
+    model = ORACLE
+
+    async def play(self, fleet: Fleet, rollout: Rollout, task: Task, transcript: Transcript) -> Any:
+        """Run the solution, and return the end of its output. However it ends, the tests decide what it was worth."""
+        transcript.messages += opening_messages(task.prompt, "", rollout.observation)
+        ran = await internal.solve(rollout)
+        ending = "[It ran out of time.]" if ran.timed_out else f"[It exited with {ran.exit_code}.]"
+        output = "\n".join(filter(None, [ran.stdout, ran.stderr.strip(), ending if ran.exit_code else ""]))
+        transcript.messages.append({"role": "assistant", "content": output})
+        transcript.stop = "done" if ran.timed_out else "stop"
+        return output
 
 
 class ToolLoop:

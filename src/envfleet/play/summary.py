@@ -34,14 +34,14 @@ def summarize(results: list[JobOutcome], wanted: int) -> list[str]:
             error: Mapping[str, Any] = stored if isinstance(stored, dict) else {}
             failures[f"{result['status']} ({error.get('reason', 'unknown')})"].append(error.get("message", ""))
     for name, values in sorted(scores.items())[:MAX_LINES]:
-        lines.append(f"  reward {_one_line(name)}: mean {fmean(values):.3f} over {len(values):,}")
+        lines.append(f"  reward {one_line(name)}: mean {fmean(values):.3f} over {len(values):,}")
     if len(scores) > MAX_LINES:
         lines.append(f"  and {len(scores) - MAX_LINES:,} more rewards")
     for kind, messages in sorted(failures.items(), key=lambda item: -len(item[1]))[:MAX_LINES]:
-        lines.append(f"  {len(messages):,} {kind}, such as: {_one_line(messages[0])}")
+        lines.append(f"  {len(messages):,} {kind}, such as: {one_line(messages[0])}")
     return lines
 
 
-def _one_line(text: str) -> str:
-    """An environment wrote this text, so it may hold a terminal's escapes."""
+def one_line(text: str) -> str:
+    """The start of a text, made printable. An environment wrote it, so it may hold a terminal's escapes."""
     return "".join(letter if letter.isprintable() else " " for letter in text[:200])

@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 from envfleet.controller import store
+from envfleet.controller.record import require
 from envfleet.spec import Budget, Nodes, Spec
+from envfleet.specfile import load_spec
 
 
 def is_spec(target: str | Path) -> bool:
@@ -14,6 +16,13 @@ def is_spec(target: str | Path) -> bool:
     if "://" in target or store.exists(target):
         return False
     return "." in target or "/" in target or os.path.exists(target)
+
+
+def spec_of(target: str | Path) -> Spec | None:
+    """The spec in this file, or that of the running fleet of this name. An address has none."""
+    if is_spec(target):
+        return load_spec(target, check_folder=True)
+    return require(str(target)).spec if "://" not in str(target) and store.exists(str(target)) else None
 
 
 def on_this_machine(spec: Spec, servers: int = 1, rollouts_per_server: int = 1) -> Spec:

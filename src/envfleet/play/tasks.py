@@ -1,9 +1,11 @@
 """Reads a task file."""
 
 import difflib
+import functools
 import hashlib
 import json
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -11,10 +13,15 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from envfleet import image_keys
 from envfleet.errors import SpecError
+from envfleet.specfile import image_named
 from envfleet.textfile import read_text
+from envfleet.wire import checks
 
 MAX_MISTAKES = 20
+BOX_KEYS = ("image", "cpus", "memory", "setup_files", "reward_files")  # Arguments of `Fleet.rollout` too.
+_FILE_KEYS = ("files", "setup_files", "reward_files")
 _GAP = re.compile(r"(?:[\s,\ufeff\u200b\x1a]|(?:#|//)[^\n]*)*")
 
 
@@ -22,6 +29,26 @@ def _inside_workspace(name: str) -> str:
     if not name or name.startswith("/") or "\0" in name or ".." in PurePosixPath(name).parts:
         raise ValueError(f"{name!r} is not a path inside the workspace")
     return name
+
+
+def _inside_box(name: str) -> str:
+    if not name.strip("/") or "\0" in name or ".." in PurePosixPath(name).parts:
+        raise ValueError(f"{name!r} is not a path in the box")
+    return name
+
+
+def _cpus(value: Any) -> Any:
+    try:
+        return checks.cpus(float(value) if isinstance(value, str) else value)  # A CSV file's cells are text.
+    except (SpecError, ValueError):
+        raise ValueError("should be a number above 0, such as 2 or 0.5") from None
+
+
+def _memory(value: Any) -> Any:
+    try:
+        return checks.size(value, "memory")
+    except SpecError:
+        raise ValueError('should be a size of 1MB or more, such as "512MB" or "2GB"') from None
 
 
 def _identifier(value: Any) -> Any:
@@ -41,6 +68,7 @@ def _prompt(value: Any) -> Any:
 
 
 WorkspacePath = Annotated[str, AfterValidator(_inside_workspace)]
+BoxPath = Annotated[str, AfterValidator(_inside_box)]
 
 
 class TaskLine(BaseModel):
@@ -64,7 +92,10 @@ class ScriptedCall(TaskLine):
 
 
 class Task(TaskLine):
-    """One task. docs/run.md explains each key, and `source` is the file that it came from."""
+    """One task. docs/run.md explains each key, and `source` is the file that it came from.
+
+    Once it is checked, an `image` that is a folder is an absolute path. `folder_digest` is that of a Harbor task.
+    """
 
     id: Annotated[str | int, BeforeValidator(_identifier)]
     prompt: Annotated[list[dict[str, Any]], BeforeValidator(_prompt)] = []
@@ -75,19 +106,57 @@ class Task(TaskLine):
     collect: Annotated[list[WorkspacePath], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = []
     calls: list[ScriptedCall] = []
     completion: Any = None
-    source: Path = Field(Path(), exclude=True)
+    image: str = ""
+    cpus: Annotated[float | None, BeforeValidator(_cpus)] = None
+    memory: Annotated[int | None, BeforeValidator(_memory)] = None
+    setup_files: dict[BoxPath, str] = {}
+    reward_files: dict[BoxPath, str] = {}
+    source: Path = Field(default=Path(), exclude=True)
+    folder_digest: str = ""
+
+    @property
+    def has_own_image(self) -> bool:
+        """Whether it, and not the spec, decides its rollout's image."""
+        return bool(self.image or self.folder_digest)
 
     def local(self, name: str) -> Path:
         """Where the workspace file `name` comes from."""
-        return self.source.parent / Path(self.files[name]).expanduser()
+        return self.beside(self.files[name])
+
+    def beside(self, path: str) -> Path:
+        """A local path, as the task file means it."""
+        return self.source.parent / Path(path).expanduser()
+
+    def box_columns(self) -> dict[str, Any]:
+        """Those of `BOX_KEYS` that it sets, as JSON values in which local paths are absolute."""
+        columns = {key: value for key in BOX_KEYS if (value := getattr(self, key))}
+        for key in columns.keys() & _FILE_KEYS:
+            columns[key] = {name: str(self.beside(path)) for name, path in columns[key].items()}
+        return columns
+
+    def box(self) -> dict[str, Any]:
+        """What it asks of its box, as arguments of `Fleet.rollout`."""
+        return box_arguments(self.box_columns())
+
+    @functools.cached_property
+    def _build_key(self) -> str:
+        return image_keys.of_folder(Path(self.image))
 
     def digest(self) -> str:
         """A hash by which a resumed run knows that a result is still this task's. The file's layout does not count."""
         fields = self.model_dump(exclude={"id"}, exclude_defaults=True)
+        if os.path.isabs(self.image):
+            fields["image"] = self._build_key
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
 
 
-_KEYS = [name for name in Task.model_fields if name != "source"]
+_KEYS = [name for name in Task.model_fields if name not in ("source", "folder_digest")]
+
+
+def box_arguments(columns: dict[str, Any]) -> dict[str, Any]:
+    """What `Task.box_columns` gave, as arguments of `Fleet.rollout`, which takes a folder only as a `Path`."""
+    image = columns.get("image")
+    return columns | {"image": Path(image)} if isinstance(image, str) and os.path.isabs(image) else columns
 
 
 def read_tasks(path: str | Path) -> list[Task]:
@@ -126,11 +195,17 @@ def check_task(value: Any, position: int, source: Path) -> tuple[Task | None, li
         task = Task.model_validate({"id": position, **known, "source": source})
     except ValidationError as error:
         return None, mistakes + [_explain(dict(detail)) for detail in error.errors()]
-    for name in task.files:
+    for key in _FILE_KEYS:
+        for path in getattr(task, key).values():
+            try:
+                task.beside(path).stat()
+            except (OSError, ValueError, RuntimeError):
+                mistakes.append(f"{key}: cannot find {path!r}; paths are relative to the task file")
+    if task.image:
         try:
-            task.local(name).stat()
-        except (OSError, ValueError, RuntimeError):
-            mistakes.append(f"files: cannot find {task.files[name]!r}; paths are relative to the task file")
+            task = task.model_copy(update={"image": image_named(source.parent, task.image, must_exist=True)})
+        except (SpecError, ValueError) as error:
+            mistakes.append(f"image: {error}")
     return task, mistakes
 
 

@@ -61,6 +61,7 @@ class ImageBox(Box):
 
     def __init__(self, plan: BoxPlan, image: Image, given: Surroundings) -> None:
         self.plan, self.folder, self.cpus = plan, given.folder, plan.cpus
+        self.image_user = image.user or "0"  # Its USER, which the plan may have replaced.
         self.workspace = posixpath.normpath(posixpath.join("/", image.workdir, plan.workdir))
         self.on_death: Callable[[RolloutLost], None] | None = None
         self.cores = sorted(os.sched_getaffinity(0))
@@ -106,7 +107,7 @@ class ImageBox(Box):
         sleep = [*kit.command("sleep"), "2000000000"]
         with open(os.devnull, "r+b") as nothing:
             streams = [nothing.fileno()] * 3
-            process = await self.spawn([*self._image.entrypoint, *sleep], *streams, user=self._image.user or "0")
+            process = await self.spawn([*self._image.entrypoint, *sleep], *streams, user=self.image_user)
         for _ in range(round(ENTRYPOINT_WAIT / _ENTRYPOINT_PAUSE)):
             if process.exited.done():
                 if complaint := (await process.ending()).complaint:

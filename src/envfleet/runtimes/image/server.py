@@ -10,7 +10,7 @@ from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.runtimes.image.plan import BoxPlan
 from envfleet.runtimes.image.site import ImageSite
 from envfleet.runtimes.image.tools import DESCRIPTIONS, BoxTools
-from envfleet.runtimes.server import OnOutcome, Server, Work, no_solution
+from envfleet.runtimes.server import OnOutcome, Outcome, Server, Work, no_solution
 from envfleet.wire.messages import Executed
 
 
@@ -23,6 +23,7 @@ class BoxEpisode:
     def __init__(self, server: "ImageServer") -> None:
         self.server = server
         self.timeouts: dict[str, float] = {}
+        self.logs: list[str] = []  # Lines for the rollout's log, which go with the next reply.
 
     async def setup(self, task: Any) -> Any:
         """Begin the episode in the box, which has started, and give its first observation."""
@@ -86,7 +87,12 @@ class ImageServer(Server):
         return self._episode.timeouts.get(method)
 
     def request(self, request: contract.EpisodeRequest, on_outcome: OnOutcome) -> Work:
-        return self.start_work(self._play(request), on_outcome)
+        def with_logs(outcome: Outcome) -> None:
+            if self._episode.logs:
+                outcome.logs, self._episode.logs = {request["rollout"]: self._episode.logs}, []
+            on_outcome(outcome)
+
+        return self.start_work(self._play(request), with_logs)
 
     async def solve(self) -> Executed:
         return await self._episode.solve()

@@ -1,0 +1,108 @@
+"""Carries files from the model's box to a separate verifier's, through a tar file. All of this blocks."""
+
+import contextlib
+import fnmatch
+import os
+import posixpath
+import stat
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from envfleet.errors import RewardError, WorkspaceError
+from envfleet.harbor_tasks.settings import Artifact
+from envfleet.runtimes.image.files import BoxFiles
+from envfleet.system.merging import OPEN_FOLDER
+
+FOLDER = "/logs/artifacts"
+MAX_SIZE = 4 * 2**30
+MAX_ENTRIES = 200_000
+MAX_DEPTH = 64
+
+
+def with_the_usual(declared: Sequence[Artifact]) -> list[Artifact]:
+    """The declared artifacts, after /logs/artifacts unless that is one of them."""
+    if any(artifact.source.rstrip("/") == FOLDER for artifact in declared):
+        return list(declared)
+    return [Artifact(source=FOLDER), *declared]
+
+
+def pack(files: BoxFiles, artifacts: Sequence[Artifact], target: IO[bytes]) -> None:
+    """Write each artifact under its position in the list. One that the model did not make is for the tests to miss."""
+    with tarfile.open(fileobj=target, mode="w") as tar:
+        packer = _Packer(tar)
+        for position, artifact in enumerate(artifacts):
+            with contextlib.ExitStack() as opened:
+                try:
+                    *parts, name = files.resolve(artifact.source) or ["."]
+                    with files.open_folder(artifact.source, parts) as above:
+                        os.lstat(name, dir_fd=above)
+                        opened.callback(os.close, parent := os.dup(above))
+                except WorkspaceError:
+                    continue
+                packer.add(parent, name, [str(position)], artifact.exclude)
+
+
+def unpack(source: IO[bytes], artifacts: Sequence[Artifact], scratch: Path, files: BoxFiles) -> None:
+    """Put what `pack` wrote at the same paths in another box. `scratch` is an empty folder of the node's."""
+    source.seek(0)
+    with tarfile.open(fileobj=source) as tar:
+        tar.extractall(scratch, filter="fully_trusted")  # `_Packer` chose every name, and wrote none below a link.
+    for position, artifact in enumerate(artifacts):
+        if (item := scratch / str(position)).is_dir():
+            files.put_folder(artifact.source, str(item))
+        elif item.exists():
+            files.put(artifact.source, str(item), executable=bool(item.stat().st_mode & stat.S_IXUSR))
+
+
+class _Packer:
+    """Adds files, folders and the links that stay inside their artifact to a tar file, within the limits."""
+
+    def __init__(self, tar: tarfile.TarFile) -> None:
+        self._tar, self._size, self._entries = tar, 0, 0
+
+    def add(self, parent: int, name: str, parts: list[str], exclude: Sequence[str]) -> None:
+        """Add an entry of the open folder `parent`, with all below it. `parts` is its path in the tar file."""
+        details = os.lstat(name, dir_fd=parent)
+        self._size, self._entries = self._size + details.st_size, self._entries + 1
+        if self._size > MAX_SIZE or self._entries > MAX_ENTRIES or len(parts) > MAX_DEPTH:
+            limits = f"{MAX_SIZE >> 30} GB, {MAX_ENTRIES:,} files or {MAX_DEPTH} folders deep"
+            raise RewardError(f"The artifacts are over {limits}.", hint="Leave some out with `exclude`.")
+        member = tarfile.TarInfo("/".join(parts))
+        member.mode = 0o755 if details.st_mode & stat.S_IXUSR or stat.S_ISDIR(details.st_mode) else 0o644
+        if stat.S_ISREG(details.st_mode):
+            member.size = details.st_size
+            with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent), "rb") as file:
+                self._tar.addfile(member, file)
+        elif stat.S_ISLNK(details.st_mode):
+            member.type, member.linkname = tarfile.SYMTYPE, os.readlink(name, dir_fd=parent)
+            if _stays_inside(parts[1:], member.linkname):
+                self._tar.addfile(member)
+        elif stat.S_ISDIR(details.st_mode):
+            member.type = tarfile.DIRTYPE
+            self._tar.addfile(member)
+            folder = os.open(name, OPEN_FOLDER, dir_fd=parent)
+            try:
+                for inner in sorted(os.listdir(folder)):
+                    if not is_excluded([*parts[1:], inner], exclude):
+                        self.add(folder, inner, [*parts, inner], exclude)
+            finally:
+                os.close(folder)
+
+
+def is_excluded(parts: Sequence[str], patterns: Sequence[str]) -> bool:
+    """Whether `tar --exclude` would leave out this path: a pattern may match from any of its parts to its end."""
+    path = [".", *parts]
+    endings = ["/".join(path[start:]) for start in range(len(path))]
+    return any(fnmatch.fnmatchcase(ending, pattern.rstrip("/")) for pattern in patterns for ending in endings)
+
+
+def _stays_inside(parts: Sequence[str], target: str) -> bool:
+    """Whether a link at this path in an artifact cannot lead out of it, as to the tests' own answers.
+
+    A `..` counts only at the start, since after another link it could lead anywhere.
+    """
+    steps = [step for step in target.split("/") if step not in ("", ".")]
+    ups = steps.count("..")
+    return not posixpath.isabs(target) and steps[:ups] == [".."] * ups and ups < len(parts)

@@ -1,0 +1,128 @@
+"""One rollout of a Harbor task."""
+
+import asyncio
+import enum
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from envfleet.errors import RewardError, RolloutLost, SpecError
+from envfleet.guest import contract
+from envfleet.harbor_tasks import files
+from envfleet.harbor_tasks.task import SOLUTION_SCRIPT
+from envfleet.harbor_tasks.task_set import Choice
+from envfleet.harbor_tasks.variables import filled
+from envfleet.runtimes.box import Command
+from envfleet.runtimes.harbor import readying, rewards, verifier
+from envfleet.runtimes.harbor.plans import PlannedTask
+from envfleet.runtimes.image.server import BoxEpisode, ImageServer
+from envfleet.system import tree
+from envfleet.system.threads import finish_in_thread
+from envfleet.wire.messages import Executed
+
+# In seconds. The task's own limits strike first, and these only bound what it leaves open.
+MAX_SETUP = 3600.0
+MAX_SOLUTION = 3600.0
+MARGIN = 600.0  # For copying files, and starting a separate verifier's box.
+_SOLUTION = "/solution"
+_SOLUTION_LOG = "/logs/agent/oracle.txt"
+
+
+class _Stage(enum.Enum):
+    """Which box is in use."""
+
+    MODELS = enum.auto()
+    CHANGING = enum.auto()
+    VERIFIERS = enum.auto()
+
+
+class HarborEpisode(BoxEpisode):
+    """Gives the instruction, lets the model work until its time is up, and then runs the tests.
+
+    `find` gives a task by its name. `available` has what the task's variables are filled from.
+    """
+
+    _planned: PlannedTask
+
+    def __init__(
+        self, server: ImageServer, find: Callable[[str], Awaitable[PlannedTask]], available: Mapping[str, str]
+    ) -> None:
+        super().__init__(server)
+        self.timeouts["setup"] = MAX_SETUP
+        self._find, self._available = find, available
+        self._stage = _Stage.MODELS
+        self._deadline: float | None = None  # By the loop's clock.
+
+    async def setup(self, task: Any) -> Any:
+        choice, box = Choice.of(task), self.server.box_in_use
+        self._planned = await self._find(choice.name)
+        settings = self._planned.task.settings
+        await readying.put_files(box, self._planned.task.agent)
+        if settings.environment.healthcheck is not None:
+            await readying.wait_until_healthy(box, settings.environment.healthcheck)
+        grading = settings.verifier.timeout_sec + sum(each.timeout_sec for each in settings.verifier.collect)
+        fetching = self._planned.verifier.image.build_timeout if self._planned.verifier else 0
+        self.timeouts["reward"] = fetching + grading + MARGIN
+        self.timeouts["solve"] = (settings.agent.timeout_sec or MAX_SOLUTION) + MARGIN
+        if settings.agent.timeout_sec is not None:
+            self._deadline = asyncio.get_running_loop().time() + settings.agent.timeout_sec
+        return self._planned.task.instruction if choice.instruction else None
+
+    async def call(self, tool: str, args: dict[str, Any]) -> contract.ToolResult:
+        """Run a tool. Running out of time is the model's doing, so it ends the episode and is no fault."""
+        if self._stage is not _Stage.MODELS:
+            return _last_result("The task has been graded, and is over.")
+        if self._deadline is None:
+            return await super().call(tool, args)
+        if asyncio.get_running_loop().time() < self._deadline:
+            try:
+                async with asyncio.timeout_at(self._deadline) as limit:
+                    return await super().call(tool, args)
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+        return _last_result(f"The task's time limit of {self._planned.task.settings.agent.timeout_sec:g}s is up.")
+
+    async def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> dict[str, float]:
+        task, plan = self._planned.task, self._planned.verifier
+        if self._stage is _Stage.CHANGING:
+            raise RewardError("An earlier reward ended the model's box, and failed before the verifier's was ready.")
+        if self._stage is _Stage.MODELS:
+            if plan is not None and self.server.box_in_use.is_grading:
+                raise RewardError("`reward_files` cannot reach a separate verifier.", hint="Put them in its tests.")
+            await verifier.run_collect_commands(self.server.box_in_use, task)
+            if plan is not None and task.verifier is not None:
+                self._stage = _Stage.CHANGING
+                await verifier.move_to_own_box(self.server, task, task.verifier, plan)
+                self._stage = _Stage.VERIFIERS
+        scores, log = await verifier.run_tests(self.server.box_in_use, task)
+        self.logs += log.splitlines()
+        return scores
+
+    async def solve(self) -> Executed:
+        """Run solve.sh as Harbor's oracle does. Its output goes to a file, which what it leaves running may keep."""
+        task, box = self._planned.task, self.server.box_in_use
+        if task.solution is None:
+            raise SpecError(f"Task {task.name} has no solution/{SOLUTION_SCRIPT}.")
+        if self._stage is not _Stage.MODELS:
+            raise SpecError(f"Task {task.name} has been graded, and its box is gone.")
+        variables = {"DEBIAN_FRONTEND": "noninteractive"} | filled(task.settings.solution.env, self._available)
+        draft = box.private_folder() / "solution"
+        try:
+            await finish_in_thread(
+                files.copy_with_script, task.folder / "solution", task.solution, SOLUTION_SCRIPT, draft
+            )
+            await finish_in_thread(box.files.put_folder, _SOLUTION, str(draft))
+        except OSError as error:
+            raise RolloutLost(f"The node could not copy the solution: {error}.", reason="no_workspace") from None
+        finally:
+            await finish_in_thread(tree.remove, str(draft))
+        line = f"({_SOLUTION}/{SOLUTION_SCRIPT}) > {_SOLUTION_LOG} 2>&1"
+        ran = await box.execute(Command(line, env=variables, timeout=task.settings.agent.timeout_sec or MAX_SOLUTION))
+        log = await finish_in_thread(rewards.end_of_log, box.files, _SOLUTION_LOG)
+        return Executed(log, ran.stderr, ran.exit_code, ran.timed_out)
+
+
+def _last_result(text: str) -> contract.ToolResult:
+    result = contract.tool_error(text)
+    result["done"] = True
+    return result
