@@ -177,6 +177,13 @@ def test_harbor_tasks_cannot_share_a_server(project):
         startup.completed(Spec(name="a", env=project / "tasks", rollouts_per_server=2))
 
 
+@pytest.mark.parametrize("provider", ["skypilot", "ray"])
+def test_image_boxes_cannot_have_the_network_of_a_clusters_node(provider):
+    with pytest.raises(SpecError, match="`network: host`"):
+        startup.completed(Spec(name="a", image="ubuntu", provider=provider, network="host"))
+    assert startup.completed(Spec(name="a", image="ubuntu", network="host")).network == "host"
+
+
 def test_logins_go_only_to_fleets_that_may_use_them_and_into_no_file(project, monkeypatch):
     write_files(project, {"docker/config.json": LOGINS, "plain/environment.py": ""})
     monkeypatch.setenv("REGISTRY_AUTH_FILE", str(project / "docker/config.json"))

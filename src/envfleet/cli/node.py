@@ -67,16 +67,9 @@ def main(args: Namespace) -> None:
 
 
 def _become_root_for_images(spec: Spec) -> None:
-    """Only an agent that is root, if only of a user namespace, can run images."""
-    if not images.are_expected(spec):
-        return
-    if (obstacle := subordinate_ids.obstacle()) is None:
+    """Only an agent that is root, if only of a user namespace, can run images. One that cannot be says why later."""
+    if images.are_expected(spec) and subordinate_ids.obstacle() is None:
         subordinate_ids.become_root()
-        return
-    why, step = obstacle
-    if images.are_needed(spec):
-        raise LaunchError(f"This machine cannot run images: {why}.", hint=step, reason="sandbox")
-    print(f"Rollouts cannot have images here: {why}. {step}", file=sys.stderr)
 
 
 def _spec(args: Namespace) -> Spec:

@@ -21,6 +21,7 @@ def main(args: Namespace) -> None:
     """Print the file, and on standard error the settings that it cannot keep."""
     spec = images.with_task_variables(load_spec(args.file, check_folder=True))
     images.check_spec(spec)
+    images.check_network_on_cluster(spec)
     image_hosts.require_workable(spec)
     sys.stdout.write(recipes.rendered(spec, recipes.pack(spec) if _must_be_packed(spec) else None))
     for caveat in _caveats(spec):

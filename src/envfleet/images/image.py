@@ -26,6 +26,14 @@ class Ids:
     first: int
     count: int
 
+    @property
+    def ranges(self) -> list[tuple[int, int, int]]:
+        """As the lines of an id map: a box's id, the node's, and how many follow.
+
+        Root has its own, since for a user who is not root it stands apart from the rest, and no line may span both.
+        """
+        return [(0, self.first, 1), (1, self.first + 1, self.count - 1)]
+
 
 @dataclass(frozen=True)
 class BuildLimits:

@@ -25,11 +25,22 @@ def are_expected(spec: Spec) -> bool:
 
 
 def check_spec(spec: Spec) -> None:
-    """Raise if the spec's own keys rule out the Harbor tasks that it names."""
+    """Raise if the spec's own keys rule out the images or the Harbor tasks that it names."""
+    if spec.provider in ("skypilot", "ray"):
+        check_network_on_cluster(spec)
     if spec.rollouts_per_server > 1 and harbor_tasks.is_task_set(spec.env):
         raise SpecError(
             "Each rollout of a Harbor task has its own box, so `rollouts_per_server` must be 1.",
             hint="Raise `servers_per_node` instead.",
+        )
+
+
+def check_network_on_cluster(spec: Spec) -> None:
+    """Raise if image boxes would have the network of a SkyPilot or Ray node, which such a node refuses."""
+    if spec.network == "host" and are_needed(spec):
+        raise SpecError(
+            "With `network: host` an image box could send jobs to the cluster that runs its node.",
+            hint="Remove `network: host`. List in `node_ports` what rollouts must reach on their node.",
         )
 
 

@@ -44,7 +44,7 @@ def process(
 
 def box(ids: Ids, network: str | None, memory: int, seccomp: Config) -> Config:
     """A box whose root has been staged. `network` is the path of its network namespace, or None for the node's."""
-    mapping = [{"containerID": 0, "hostID": ids.first, "size": ids.count}]
+    mapping = [{"containerID": inside, "hostID": outside, "size": size} for inside, outside, size in ids.ranges]
     namespaces = [{"type": kind} for kind in (*_JOINED, "mount")]
     return {
         "ociVersion": "1.2.1",

@@ -23,7 +23,7 @@ from envfleet.runtimes.image.plan import BoxPlan
 from envfleet.runtimes.progress import silent
 from envfleet.runtimes.protection import Protection
 from envfleet.spec import Spec
-from envfleet.system import tree
+from envfleet.system import subordinate_ids, tree
 from envfleet.system.home import cache
 
 # Far above the ids that machines give to users and to other containers, and below those that some take for negative.
@@ -33,6 +33,10 @@ _TRIAL_TIMEOUT = 60
 _NEEDS = (
     "Image boxes need Linux 5.19, root with CAP_SYS_ADMIN, user namespaces, and the node's folder and ENVFLEET_CACHE "
     "on a disk (ext4, XFS or btrfs) and not in a container's own root. See docs/images.md."
+)
+_NOT_EXPECTED = (
+    "its agent is not root, and was started with a spec that needs none",
+    "Give the spec an `image` and start the fleet again, or run envfleet as root.",
 )
 _numbers = itertools.count(1)
 
@@ -105,7 +109,8 @@ class ImageSite:
         if sys.platform != "linux":
             raise OSError("it is not Linux")
         if os.geteuid():
-            raise OSError("the node's agent is not root")
+            why, step = await asyncio.to_thread(subordinate_ids.obstacle) or _NOT_EXPECTED
+            raise LaunchError(f"This machine cannot run images: {why}.", hint=step, reason="sandbox")
         ids = _ids_here()
         with contextlib.ExitStack() as descriptors:
             if (mapping := await asyncio.to_thread(mounts.id_mapping, ids)) is not None:
