@@ -109,7 +109,8 @@ class ImageSite:
         if sys.platform != "linux":
             raise OSError("it is not Linux")
         if os.geteuid():
-            why, step = await asyncio.to_thread(subordinate_ids.obstacle) or _NOT_EXPECTED
+            obstacle = await asyncio.to_thread(subordinate_ids.obstacle)
+            why, step = obstacle or _NOT_EXPECTED
             raise LaunchError(f"This machine cannot run images: {why}.", hint=step, reason="sandbox")
         ids = _ids_here()
         with contextlib.ExitStack() as descriptors:
