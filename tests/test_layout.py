@@ -32,7 +32,7 @@ def test_the_contract_for_boxes_names_what_is_shipped_into_them():
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     [contract] = [each for each in contracts if each["name"] == "A box holds all that the guest imports"]
     assert set(contract["source_modules"]) == {"envfleet.guest", *SHARED}
-    assert {line.partition(" -> ")[2] for line in contract["ignored_imports"]} <= SHARED
+    assert {line.partition(" -> ")[2].removesuffix(".**") for line in contract["ignored_imports"]} <= SHARED
 
 
 def loaded_by(code):

@@ -41,5 +41,10 @@ class Call:
         self.check()
 
 
+def under_way(*candidates: Call | None) -> Call:
+    """The first of these calls that has not been answered. With none, a new one, which nothing cancels."""
+    return next((call for call in candidates if call is not None and not call.answered), None) or Call()
+
+
 # Tasks and `asyncio.to_thread` inherit this. Other threads that the environment starts have none.
 current: ContextVar[Call | None] = ContextVar("call", default=None)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core.test_properties import seeded
-from envfleet.guest import schemas
+from envfleet import schemas
 
 
 class Colour(enum.Enum):

@@ -3,6 +3,7 @@
 This is the only module of `envfleet.guest` that anything outside a box may import.
 """
 
+from collections.abc import Iterable
 from typing import Any, Literal, NotRequired, TypedDict, final
 
 from envfleet.errors import WireError
@@ -14,6 +15,8 @@ INITS_CGROUP = "inits"  # Holds the processes that keep a twin's PID namespace o
 WORKSPACE = "/workspace"  # Where a sandboxed server finds its workspace.
 # The versions of Landlock from which it has rules for these: in Linux 6.7, 6.12 and 7.1.
 LANDLOCK_PORTS, LANDLOCK_SIGNALS, LANDLOCK_UNIX_SOCKETS = 4, 6, 9
+
+MAX_BOX_TOOL_REQUEST = 63 * 2**20  # The agent reads no line over 64 MiB.
 
 # The task of a rollout that OpenEnv's own client drives: it sends the reset itself, and may send several.
 OPENENV_RELAYED = {"@openenv": "relayed"}
@@ -51,7 +54,7 @@ class Describe(TypedDict):
 
 
 class Setup(TypedDict):
-    """Begin a rollout with its task. Gives the first observation."""
+    """Begin a rollout with its task. Gives the first observation. With an `image`, its shell tools are the agent's."""
 
     method: Literal["setup"]
     rollout: str
@@ -84,6 +87,11 @@ class ToolResult(TypedDict):
 def tool_error(text: str) -> ToolResult:
     """The result of a call that failed through the model's doing."""
     return {"content": [{"type": "text", "text": text}], "is_error": True}
+
+
+def unknown_tool(tool: str, known: Iterable[str]) -> ToolResult:
+    """The result of calling a tool that the environment does not have."""
+    return tool_error(f"Unknown tool {tool[:100]!r}. The tools are: {', '.join(known)}.")
 
 
 class Reward(TypedDict):
@@ -187,7 +195,77 @@ class McpReply(TypedDict):
     message: str
 
 
-ToServer = Numbered | Cancel | Forget | McpReply
+class ShellLimits(TypedDict):
+    """The `shell_timeout`, `shell_max_timeout` and `shell_max_output` of a class."""
+
+    timeout: float
+    max_timeout: float
+    max_output: int
+
+
+class BoxToolRequest(TypedDict):
+    """From a class with `ShellTools` to the agent: use one of those in the rollout's image box."""
+
+    method: Literal["box_tool"]
+    id: int
+    tool: str
+    args: dict[str, Any]
+    limits: ShellLimits
+    new_shell: bool
+
+
+class StopBoxTool(TypedDict):
+    """Stop the `BoxToolRequest` with this id. It gets its reply once its processes are dead."""
+
+    method: Literal["stop_box_tool"]
+    id: int
+
+
+@final
+class BoxToolReply(TypedDict):
+    """A tool's text. It is a message if the tool `raised` the built-in exception of that name."""
+
+    answers_box_tool: int
+    text: str
+    raised: NotRequired[str]
+    fault: NotRequired[WireError]
+
+
+ToServer = Numbered | Cancel | Forget | McpReply | BoxToolReply
+
+
+# Requests to an executor, which runs the trainer's commands in a box. It replies as a server does.
+
+
+class Execute(TypedDict):
+    """A shell line or a list of arguments. `stdin` is in base64, and `limit` is in bytes of each stream."""
+
+    line: str | list[str]
+    cwd: str
+    env: dict[str, str]
+    stdin: str
+    timeout: float | None
+    limit: int
+
+
+@final
+class NumberedExecute(TypedDict):
+    """A command as it is sent. Gives `Executed`."""
+
+    id: int
+    execute: Execute
+
+
+class Executed(TypedDict):
+    """How a command ended, and what it printed, in base64."""
+
+    stdout: str
+    stderr: str
+    exit_code: int
+    timed_out: bool
+
+
+ToExecutor = NumberedExecute | Cancel
 
 
 # What a fork server runs in each box.
@@ -299,6 +377,7 @@ class Spawn(TypedDict):
     """Start the program in the box that has this folder and this cgroup, as a new process tree.
 
     It comes with the three standard streams, a socket if it is to `record` its imports, and the box's own network.
+    An `executor` is started in the program's place, with its variables.
     """
 
     do: Literal["spawn"]
@@ -307,6 +386,7 @@ class Spawn(TypedDict):
     cgroup: str
     record: bool
     copyable: bool
+    executor: bool
 
 
 class PrepareTwin(TypedDict):
@@ -341,6 +421,21 @@ class Interrupt(TypedDict):
     signal: bool
 
 
+class KeepJobs(TypedDict):
+    """Have `KillJobs` spare the processes that a tree began before the monotonic time `until`, but a lasting shell."""
+
+    do: Literal["keep_jobs"]
+    tree: int
+    until: float
+
+
+class KillJobs(TypedDict):
+    """Kill all that a tree's program has started, but what is kept. Answers whether none of that runs any more."""
+
+    do: Literal["kill_jobs"]
+    tree: int
+
+
 class Measure(TypedDict):
     """Answers with `Measured`, or with None for a tree that has ended. Memory is exact only over `exact_above`."""
 
@@ -367,7 +462,7 @@ class Measured(TypedDict):
     totals: Totals
 
 
-Instruction = ConfigureForkServer | Preload | Spawn | PrepareTwin | Kill | Interrupt | Measure
+Instruction = ConfigureForkServer | Preload | Spawn | PrepareTwin | Kill | Interrupt | KeepJobs | KillJobs | Measure
 
 
 class ToForkServer(TypedDict):

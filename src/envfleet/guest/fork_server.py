@@ -112,6 +112,9 @@ class _Main:
             if tree is None or not tree.running:
                 return None
             return tree.meter.measure([tree.main, *tree.others()], instruction["exact_above"])
+        if instruction["do"] == "kill_jobs":
+            tree = self._trees.all.get(instruction["tree"])
+            return tree is None or tree.kill_jobs()
         if instruction["do"] == "twin":
             try:
                 self._prepare_twin(instruction, attached)
@@ -120,6 +123,8 @@ class _Main:
         elif (tree := self._trees.all.get(instruction["tree"])) is not None:
             if instruction["do"] == "interrupt":
                 self._trees.interrupt(tree, instruction["since"], instruction["signal"])
+            elif instruction["do"] == "keep_jobs":
+                tree.keep_jobs(instruction["until"])
             else:
                 self._trees.kill(tree)
         return None
@@ -194,6 +199,11 @@ class _Main:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, _OPEN_FILES), hard))
         workspace = WORKSPACE if self._sandbox else f"{own_folder}/workspace"
+        if spawn["executor"]:
+            from envfleet.guest import executor
+
+            os.chdir(workspace)
+            executor.main(program["env"] if program["kind"] == "exec" else os.environ)
         os.chdir((program["cwd"] if program["kind"] == "guest" else "") or workspace)
         if program["kind"] == "exec":
             _execute(program["argv"], program["env"])

@@ -45,6 +45,9 @@ class Episode(ABC):
         """Become another rollout, in a copy of the process. Only a kind that `copies` is asked to."""
         raise NotImplementedError
 
+    def use_box_tools(self, client: Any) -> None:  # noqa: B027
+        """Before `setup`: the rollout has an image box, in which this `box_tools.BoxToolClient` acts."""
+
     def stop_waiting(self) -> None:  # noqa: B027
         """On a shared server, make a call that is under way come back, since `close` waits behind it."""
 

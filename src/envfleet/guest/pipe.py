@@ -1,12 +1,14 @@
 """A server's end of its JSON lines to the agent, and the event loop that it makes only if async code needs one."""
 
 import asyncio
+import contextlib
 import json
 import os
 import select
 import selectors
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +33,7 @@ class AgentPipe:
         self._lock = threading.Lock()
         self._due = 0
         self._loop: Any = None
+        self._ahead: deque[contract.ToServer] | None = None  # With `read_ahead`: what has been read and not handled.
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -85,6 +88,27 @@ class AgentPipe:
                 while data:
                     data = data[os.write(self._out, data) :]
 
+    def read_ahead(self, take: Callable[[contract.ToServer], bool]) -> None:
+        """From now on a thread shows each message to `take` at once. One that it does not take is handled as before.
+
+        Call this from the thread that handles input.
+        """
+        source, (woken, wake) = os.dup(self._in), os.pipe()
+        os.dup2(woken, self._in, inheritable=False)
+        os.close(woken)
+        os.set_blocking(wake, False)
+        ahead = self._ahead = deque()
+
+        def read_for_ever() -> None:
+            while True:
+                for message in self._messages_from(source):
+                    if not take(message):
+                        ahead.append(message)
+                        with contextlib.suppress(BlockingIOError):
+                            os.write(wake, b".")
+
+        threading.Thread(target=read_for_ever, daemon=True).start()
+
     def quiesce(self) -> set[int]:
         """End the loop's idle threads, and give the descriptors that `rewire` replaces."""
         if self._loop is None:
@@ -116,14 +140,24 @@ class AgentPipe:
             self._loop.call_later(_GATHER, self._stop_gathering)
 
     def _read(self) -> None:
-        if not (data := os.read(self._in, 65536)):
+        if self._ahead is None:
+            for message in self._messages_from(self._in):
+                self._receive(message)
+            return
+        os.read(self._in, 65536)
+        while self._ahead:
+            self._receive(self._ahead.popleft())
+
+    def _messages_from(self, descriptor: int) -> list[contract.ToServer]:
+        if not (data := os.read(descriptor, 65536)):
             os._exit(0)
         self._partial.append(data)
-        if b"\n" in data:
-            *lines, rest = b"".join(self._partial).split(b"\n")
-            self._partial = [rest] if rest else []
-            for message in json.loads(b"[%b]" % b",".join(lines)):
-                self._receive(message)
+        if b"\n" not in data:
+            return []
+        *lines, rest = b"".join(self._partial).split(b"\n")
+        self._partial = [rest] if rest else []
+        messages: list[contract.ToServer] = json.loads(b"[%b]" % b",".join(lines))
+        return messages
 
 
 class ReadingThread:

@@ -81,6 +81,7 @@ class _Dispatcher:
         self._interruptible = False
         self._guard = ImportGuard(folder, _serves_model)
         self._workspace = ""
+        self._box_tools: object = None
         if shared:
             from envfleet.guest.alarms import Alarms  # Here, so that other servers need not load it.
 
@@ -108,7 +109,7 @@ class _Dispatcher:
             self._episodes.pop(message["forget"], None)
             if self._shared is not None:
                 self._shared.leave(message["forget"])
-        else:
+        elif "answers" in message:
             answer = self.asked.pop(message["answers"])
             answer.get_loop().call_soon_threadsafe(lambda: None if answer.done() else answer.set_result(message))
 
@@ -117,6 +118,10 @@ class _Dispatcher:
         self._unanswered[message["id"]] = calls.Call()
         if self._sandbox and self._sandbox.must_protect_others and request["method"] not in ("copy", "hello"):
             self._sandbox.protect_other_rollouts()
+        if request["method"] == "setup" and request.get("image"):
+            from envfleet.guest.box_tools import BoxToolClient  # Here, so that other servers need not load it.
+
+            self._box_tools = BoxToolClient(self.pipe, self._unanswered)
         if self._shared is None or not self._guard.on:
             self._set_guard(request)
         if request["method"] == "close" and self._shared is not None and request["rollout"] in self._episodes:
@@ -230,6 +235,8 @@ class _Dispatcher:
             if self._shared is not None and not self._kind.makes_workspace:
                 make_workspace(workspace)
             episode = self._episodes[rollout] = self._kind.episode(rollout, workspace)
+            if self._box_tools is not None:
+                episode.use_box_tools(self._box_tools)
             return episode.setup(request["task"])
         if request["method"] == "close":
             ended = self._episodes.pop(rollout, None)

@@ -15,6 +15,7 @@ from envfleet.guest import contract, linux
 from envfleet.guest.meter import Meter
 
 _LINUX = sys.platform == "linux"
+_MAX_KILL_ROUNDS = 50
 
 
 class LastingSocket(socket.socket):
@@ -41,6 +42,7 @@ class Tree:
         self.killed = self.running = False
         self.cgroup = ""  # Of a twin, which cannot join one by itself.
         self.meter = Meter()
+        self._kept: set[tuple[int, int]] = set()  # Each is a pid and its start.
 
     def signal(self, pid: int, number: int) -> None:
         """Signal `main` or `init`, but never a stranger who has since been given that pid."""
@@ -63,6 +65,28 @@ class Tree:
         """The pids of what the server has started, without its twins."""
         roots = [pid for pid in (self.main if self.running else 0, self.init) if pid]
         return linux.descendants(roots, {pid for twin in self.twins for pid in (twin.main, twin.init)})
+
+    def keep_jobs(self, until: float) -> None:
+        """Have `kill_jobs` spare what was begun before the monotonic time `until`."""
+        tick = _tick_at(until)
+        jobs = {(pid, _start_of(pid)) for pid in self.others() if not _is_lasting_shell(pid, self.main)}
+        self._kept = {(pid, start) for pid, start in jobs if 0 < start <= tick}
+
+    def kill_jobs(self) -> bool:
+        """Kill all that the program has started, but what is kept. Says whether none of that runs any more."""
+        killed: set[int] = set()
+        quiet_rounds = 0
+        for _ in range(_MAX_KILL_ROUNDS):
+            # One that has ended counts too, the first time: it may have left a child that this round missed.
+            new = [pid for pid in self.others() if pid not in killed and (pid, _start_of(pid)) not in self._kept]
+            _kill_all(new)
+            killed.update(new)
+            quiet_rounds = 0 if new else quiet_rounds + 1
+            if quiet_rounds == 2:  # A look may miss a process just as that passes to another parent.
+                return True
+            if killed:
+                time.sleep(0.001)
+        return False
 
 
 class Trees:
@@ -144,11 +168,8 @@ class Trees:
             tree.signal_main_thread(signal.SIGUSR2)
         try:
             if _LINUX and tree.running:
-                # The kernel gives a process's start in ticks since boot, and that clock also runs during a suspend.
-                since_boot = since + time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
-                tick = int(since_boot * os.sysconf("SC_CLK_TCK"))
                 # A lasting shell stops its own command, and knows which processes are earlier jobs'.
-                _kill_until_none(lambda: _outside_lasting_shells(tree.others()), tick)
+                _kill_until_none(lambda: _outside_lasting_shells(tree.others()), _tick_at(since))
         finally:
             if signal_it:
                 tree.signal(tree.main, signal.SIGCONT)
@@ -233,13 +254,29 @@ def end_children(spared: set[int]) -> None:
 
 
 def _kill_until_none(find: Callable[[], list[int]], since_tick: int = 0) -> None:
-    for _ in range(50):
+    for _ in range(_MAX_KILL_ROUNDS):
         found = [(pid, linux.stat(pid)) for pid in find()]
         victims = [pid for pid, fields in found if fields and fields[0] != "Z" and int(fields[19]) >= since_tick]
         if not victims:
             return
         _kill_all(victims)
         time.sleep(0.001)
+
+
+def _tick_at(moment: float) -> int:
+    """The kernel gives a process's start in ticks since boot, and that clock also runs during a suspend."""
+    since_boot = moment + time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
+    return int(since_boot * os.sysconf("SC_CLK_TCK"))
+
+
+def _start_of(pid: int) -> int:
+    """The tick in which a process began, or 0 if it has gone."""
+    return int(fields[19]) if (fields := linux.stat(pid)) else 0
+
+
+def _is_lasting_shell(pid: int, server: int) -> bool:
+    """Of the processes with its marks, the shell is the server's child that leads a group in the server's session."""
+    return linux.stat(pid)[1:4] == [str(server), str(pid), str(server)] and _is_of_lasting_shell(pid)
 
 
 def _outside_lasting_shells(pids: list[int]) -> list[int]:

@@ -5,11 +5,10 @@ import enum
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from envfleet.errors import RewardError
-from envfleet.guest.contract import tool_error
 
 
 def _plain(value: Any) -> Any:
@@ -59,11 +58,6 @@ def tool_result(value: Any) -> dict[str, Any]:
 def result_with(value: Any, **fields: Any) -> dict[str, Any]:
     """A `tool_result` with some of its fields set."""
     return tool_result(value) | fields
-
-
-def unknown_tool(tool: str, known: Iterable[str]) -> dict[str, Any]:
-    """The result of calling a tool that the environment does not have."""
-    return dict(tool_error(f"Unknown tool {tool[:100]!r}. The tools are: {', '.join(known)}."))
 
 
 def scores(value: Any) -> dict[str, float]:

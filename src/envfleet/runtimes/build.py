@@ -28,6 +28,7 @@ _SHARED_WITH_GUESTS = (
     "hosted_layout",
     "marks",
     "pending",
+    "schemas",
     "shell",
     "textfile",
     "version",

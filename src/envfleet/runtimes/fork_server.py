@@ -116,22 +116,29 @@ class ForkServer:
             await asyncio.wait([starting])
         starting.result()
 
-    def spawn(self, folder: str, cgroup: str, network: int | None, tail: Tail) -> ForkedProcess:
-        """Start the program in a box, once it is `ready`. The first one records its imports."""
+    def spawn(self, folder: str, cgroup: str, network: int | None, tail: Tail, executor: bool = False) -> ForkedProcess:
+        """Start the program in a box, or an `executor`, once it is `ready`. The first program records its imports."""
         with contextlib.ExitStack() as unsent:
             networks = [] if network is None else [os.dup(network)]
             for descriptor in networks:
                 unsent.callback(os.close, descriptor)
             process = self._new_process(tail)
             unsent.pop_all()
-        record, self._must_record = self._must_record, False
+        record = self._must_record and not executor
         descriptors = list(process.their_ends)
         if record:
+            self._must_record = False
             self._recorder, theirs = socket.socketpair()
             descriptors.append(theirs.detach())
-        copyable = self.program.entrypoint["kind"] == "guest" and sys.platform == "linux"
+        copyable = self.program.entrypoint["kind"] == "guest" and sys.platform == "linux" and not executor
         spawn = contract.Spawn(
-            do="spawn", tree=process.tree, folder=folder, cgroup=cgroup, record=record, copyable=copyable
+            do="spawn",
+            tree=process.tree,
+            folder=folder,
+            cgroup=cgroup,
+            record=record,
+            copyable=copyable,
+            executor=executor,
         )
         self.send(spawn, descriptors + networks)
         return process

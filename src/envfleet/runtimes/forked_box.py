@@ -1,23 +1,28 @@
 """The box whose processes are forks of warm fork servers, over a read-only view of the node's system."""
 
 import asyncio
+import contextlib
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from envfleet.errors import RolloutLost
+from envfleet.errors import RewardError, RolloutLost, WorkspaceError
 from envfleet.guest import contract
 from envfleet.isolation.cgroups import Caps, Cgroup, Strike
 from envfleet.isolation.network.networks import Network
+from envfleet.runtimes import executor
 from envfleet.runtimes.box import Box, Command, Program, Usage, strike_of
+from envfleet.runtimes.cover import Cover
 from envfleet.runtimes.fork_server import ForkedProcess, ForkServer, Site
 from envfleet.runtimes.rpc import RpcProcess
 from envfleet.runtimes.stdio import Tail
+from envfleet.runtimes.workspace import Workspace
 from envfleet.system import tree
-from envfleet.wire.messages import Executed
+from envfleet.system.threads import finish_in_thread
+from envfleet.wire import messages
 from envfleet.wire.status import ResourceUse
 
 
@@ -39,6 +44,8 @@ class ForkedBox(Box):
         self._name, self.folder = self._folders.name, self._folders.path
         self.workspace = contract.WORKSPACE if site.sandbox else f"{self.folder}/workspace"
         self._processes: list[ForkedProcess] = []
+        self._executor: ForkedProcess | None = None  # One of those, from the first command on.
+        self._covering = asyncio.Lock()  # Held while a thread moves a reward's files.
         self._cgroup: Cgroup | None = None
         self._network: Network | None = None
         self._killed = False
@@ -55,15 +62,44 @@ class ForkedBox(Box):
     async def run(self, program: Program, tail: Tail) -> RpcProcess:
         fork_server = self._fork_servers[program]
         await fork_server.ready()
-        self._check_alive()
-        network = self._network.namespace if self._network else None
-        self._processes.append(fork_server.spawn(self._name, self._cgroup_name, network, tail))
-        return self._processes[-1]
+        return self._spawn(fork_server, tail)
+
+    async def execute(self, command: Command) -> messages.Executed:
+        executor.check(command, self._allowance.owner)
+        # The environment's Python code comes last, if it has any. Commands get its variables.
+        fork_server = list(self._fork_servers.values())[-1]
+        await fork_server.ready()
+        if self._executor is None or self._executor.death is not None:
+            self._executor = self._spawn(fork_server, Tail(), as_executor=True)
+        return await executor.execute(self._executor, command)
+
+    def mark_setup_done(self) -> None:
+        if sys.platform == "linux" and (self._cgroup is None or self.has_jobs()):
+            now = time.monotonic()
+            for process in self._processes:
+                process.fork_server.send({"do": "keep_jobs", "tree": process.tree, "until": now})
+
+    @contextlib.asynccontextmanager
+    async def grading(self, files: Path) -> AsyncIterator[None]:
+        """Its processes all see the same files, so those begun since `mark_setup_done` are killed first."""
+        cover = Cover(Workspace(f"{self.folder}/workspace", self.workspace, self._allowance.owner), self.private)
+        await self._kill_jobs()
+        try:
+            await self._move_files(lambda: cover.put_on(files))
+            yield
+        finally:
+            try:
+                await self._kill_jobs()  # The reward may have run the model's code.
+            finally:
+                await self._move_files(cover.take_off)
 
     async def copy_from(self, origin: "ForkedBox", tail: Tail, copy: Callable[[], Awaitable[None]]) -> RpcProcess:
         """In place of `start` and `run`: take in the twin that `copy` has the origin's one process make."""
         if self._site.confinement is not None:
             raise OSError("its node has no sandbox, and a confined process cannot move to another rollout's folders")
+        origin._check_alive()
+        if origin._executor and (held := await origin._executor.measure(None)) and held["processes"] > 1:
+            raise OSError("`exec` has started processes that still run")
         origin._check_alive()
         self._take_cgroup()
         self._origin = origin
@@ -113,12 +149,6 @@ class ForkedBox(Box):
     def strike(self) -> Strike | None:
         return strike_of(self._cgroup, self._network)
 
-    async def execute(self, command: Command) -> Executed:
-        raise NotImplementedError
-
-    def grading(self, files: Path) -> AbstractAsyncContextManager[None]:
-        raise NotImplementedError
-
     def resize(self, caps: Caps) -> None:
         """Once it has started: give it another limit on memory, and another share of the CPU."""
         if self._cgroup is not None:
@@ -127,7 +157,8 @@ class ForkedBox(Box):
         self._allowance = Allowance(caps, self._allowance.owner)
 
     def has_jobs(self) -> bool:
-        return self._cgroup is not None and self._cgroup.has_more_than(len(self._processes))
+        programs = sum(process.death is None for process in self._processes)
+        return self._cgroup is not None and self._cgroup.has_more_than(programs)
 
     def pause(self) -> None:
         if self._cgroup is not None:
@@ -140,7 +171,8 @@ class ForkedBox(Box):
         for process in self._processes:
             if not process.gone.done():
                 await asyncio.wait([process.gone])
-        known_empty = self._cgroup is not None and await self._cgroup.empty()
+        async with self._covering:
+            known_empty = self._cgroup is not None and await self._cgroup.empty()
         self._final = self.totals()
         if not (known_empty and self._pass_on_folders()):
             await self._remove_folders()
@@ -157,6 +189,27 @@ class ForkedBox(Box):
     def _check_alive(self) -> None:
         if self._killed:
             raise RolloutLost("The server was stopped.", reason="server_died")
+
+    def _spawn(self, fork_server: ForkServer, tail: Tail, as_executor: bool = False) -> ForkedProcess:
+        self._check_alive()
+        network = self._network.namespace if self._network else None
+        self._processes.append(fork_server.spawn(self._name, self._cgroup_name, network, tail, as_executor))
+        return self._processes[-1]
+
+    async def _kill_jobs(self) -> None:
+        for process in list(self._processes):
+            if process.death is None and not await process.fork_server.ask({"do": "kill_jobs", "tree": process.tree}):
+                raise RewardError("The rollout starts processes faster than they can be killed for its reward.")
+
+    async def _move_files(self, move: Callable[[], None]) -> None:
+        async with self._covering:
+            if self._killed:
+                return  # Its folders may be another box's by now.
+            try:
+                await finish_in_thread(move)
+            except (OSError, WorkspaceError) as error:
+                message = f"The reward's files could not be moved in or out of the workspace: {error}"
+                raise RolloutLost(message, reason="no_workspace") from None
 
     def _take_cgroup(self) -> None:
         self._check_alive()

@@ -26,6 +26,7 @@ from envfleet.runtimes.image.plan import BoxPlan
 from envfleet.runtimes.image.planner import Planner, source_in_spec
 from envfleet.runtimes.image.server import BoxEpisode, ImageServer
 from envfleet.runtimes.image.site import ImageSite
+from envfleet.runtimes.image.tools import described_for_image
 from envfleet.runtimes.mcp import commands, config
 from envfleet.runtimes.mcp.server import McpFolderServer
 from envfleet.runtimes.protection import Protection
@@ -185,6 +186,8 @@ class Runtime:
         for fork_server in self.fork_servers:
             await fork_server.learn(described.get("schemas", []))
         tools = [tool | {"description": str(tool.get("description") or "")} for tool in described["tools"]]
+        if self._planner.default is not None:
+            tools = described_for_image(tools)
         ours = {"name": self.spec.name, "lease_timeout": self.spec.lease_timeout, "tools": tools}
         return checked(described | ours | {"system_prompt": str(described.get("system_prompt") or "")}, Description)
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from envfleet.errors import FleetError, RolloutLost, SpecError, from_wire
+from envfleet.errors import FleetError, RolloutLost, SpecError, from_wire, to_wire
 from envfleet.guest import contract
 from envfleet.runtimes.box import Box, Program
 from envfleet.runtimes.forked_box import ForkedBox
@@ -71,6 +71,9 @@ class Tools(Protocol):
 
     async def call(self, tool: str, args: dict[str, Any]) -> contract.ToolResult:
         """Run one of the tools."""
+
+    async def answer(self, request: contract.BoxToolRequest) -> contract.BoxToolReply:
+        """Run one of the tools for the rollout's class."""
 
     def close(self) -> None:
         """Let go of what it holds in the box."""
@@ -194,11 +197,12 @@ class GuestServer(Server):
     def __init__(self, box: Box, program: Program) -> None:
         super().__init__(box)
         self._program = program
+        self._box_work: dict[int, Work] = {}  # By the id of its `BoxToolRequest`, until it is answered or stopped.
 
     async def start(self) -> None:
         if not self.processes:
             await self.box.start()
-            await self._run(self._program)
+            (await self._run(self._program)).on_request = self._use_box_tool
         abilities = checked(await ask_guest(self.processes[0], {"method": "hello"}), contract.Abilities)
         self.closes, self.copies = abilities["closes"], abilities["copies"]
 
@@ -227,6 +231,26 @@ class GuestServer(Server):
                 raise FleetError(str(why_not), reason="uncopied")
 
         twin._own(await twin.box.copy_from(self.box, twin.tail, copy))
+
+    def _use_box_tool(self, message: JsonLine) -> None:
+        """Start or stop a shell tool that the environment's class uses in its rollout's image box."""
+        number, tools = message.get("id"), self.box_tools
+        if type(number) is not int or tools is None:
+            return
+
+        async def answer() -> contract.BoxToolReply:
+            return await tools.answer(checked(message, contract.BoxToolRequest))
+
+        def reply(outcome: Outcome) -> None:
+            failure = contract.BoxToolReply(answers_box_tool=number, text="")
+            if self._box_work.pop(number, None) is not None and outcome.fault is not None:
+                failure["fault"] = to_wire(outcome.fault)
+            self.processes[0].send(outcome.result or failure)
+
+        if message["method"] == "box_tool":
+            self._box_work[number] = self.start_work(answer(), reply)
+        elif (work := self._box_work.pop(number, None)) is not None:
+            work.cancel()
 
 
 def no_solution() -> SpecError:

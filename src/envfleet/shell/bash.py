@@ -1,11 +1,12 @@
 """A bash process that runs one command after another, and can drop one.
 
 It needs only its three standard streams and one signal. Commands come on its input, each after its mark. It writes
-their exit codes to its output, and what they print to its error stream.
+each one's mark and exit code to its output, and what they print to its error stream.
 """
 
 import contextlib
 import os
+import re
 import select
 import signal
 import subprocess
@@ -19,7 +20,10 @@ from envfleet.shell.output_pipe import OutputPipe
 
 # For how long a shell may go on with a command that it was told to drop, before it is killed.
 STOP_SECONDS = 2
-_LONGEST_CODE = len("255\n")
+# `jobs` has the shell report kills now, and not in a later result. The `!` leaves a failure in `$?`.
+REPORT_KILLS = b"! builtin jobs"
+LONGEST_REPORT = len(f"{2**64} 255\n")
+_CHUNK = 2**16
 
 # Bash has no way to drop a command and live on. So this trap runs in place of each of the command's remaining steps,
 # and leaves a function or the loops around it, until the top of `_LOOP` is reached.
@@ -49,7 +53,7 @@ exec 56>&1 57>&2 >/dev/null 2>&1;
 while
     __envfleet_code=${{__envfleet_failure:-$?}} __envfleet_failure= __envfleet_running=;
     builtin set +eux -E;
-    [[ -z $__envfleet_mark ]] || builtin echo "$__envfleet_code" >&56;
+    [[ -z $__envfleet_mark ]] || builtin echo "$__envfleet_mark $__envfleet_code" >&56;
     IFS= builtin read -r __envfleet_mark && IFS= builtin read -r -d '' __envfleet_command;
 do
     builtin ulimit -Sx "$__envfleet_mark";
@@ -61,7 +65,20 @@ do
 done;
 builtin kill -9 0
 """
-_BASH = ["bash", "-c", " ".join(_LOOP.split())]  # On one line, so that errors count lines from the command's first.
+# On one line, so that errors count lines from the command's first.
+ARGUMENTS = ["-c", " ".join(_LOOP.split()), "bash"]
+
+
+def request(command: bytes, mark: int) -> bytes:
+    """A command as the shell is sent it."""
+    return b"%d\n%b\0" % (mark, command.replace(b"\0", b""))
+
+
+def code_in(reports: bytes, mark: int) -> int | None:
+    """The exit code of the command with this mark, if the shell's output has it. A command can write there too."""
+    _, has_mark, rest = reports.rpartition(b"%d " % mark)
+    found = re.match(rb"\d{1,3}\n", rest)
+    return int(found[0]) if has_mark and found else None
 
 
 class Bash:
@@ -69,7 +86,7 @@ class Bash:
 
     def __init__(self, folder: Path, printing_to: int, marks: range) -> None:
         self._process = programs.start(
-            _BASH,
+            ["bash", *ARGUMENTS],
             programs.variables(folder),
             cwd=folder,
             bufsize=0,
@@ -82,7 +99,7 @@ class Bash:
         self._commands, self._codes = self._process.stdin, self._process.stdout
         os.set_blocking(self._commands.fileno(), False)
         self.pid, self.busy = self._process.pid, False
-        self.was_stuck = False  # Whether we killed it, since it did not drop a command.
+        self.was_killed = False  # By us: it did not drop a command, or a reward's files were about to arrive.
         self._marks, self._mark = marks, marks[0]
 
     @property
@@ -98,7 +115,7 @@ class Bash:
     def run(self, command: bytes, mark: int, time_is_up: Callable[[], bool], printed: OutputPipe) -> int | None:
         """Give the command's exit code, or the shell's own if that ends, or None at the timeout."""
         self._mark, self.busy = mark, True
-        return self._exchange(b"%d\n%b\0" % (mark, command.replace(b"\0", b"")), time_is_up, printed)
+        return self._exchange(request(command, mark), time_is_up, printed)
 
     def stop_command(self, printed: OutputPipe) -> bool:
         """Kill the last command's processes, and the shell if it goes on. Says whether all of them were killed."""
@@ -125,11 +142,10 @@ class Bash:
             if not self.busy and not self.ended:
                 processes.kill(self._started_by_command)
                 self._process.send_signal(signal.SIGCHLD)  # Bash drops one that comes while a signal ends `wait`.
-                # `jobs` has it report the kills now, and not in a later result. The `!` leaves a failure in `$?`.
-                self.run(b"! builtin jobs", self._mark, countdown.expired, printed)
+                self.run(REPORT_KILLS, self._mark, countdown.expired, printed)
         finally:
             if self.busy:
-                self.was_stuck = True
+                self.was_killed = True
                 self._process.send_signal(signal.SIGSTOP)
                 processes.kill(self._started_by_command)
                 self.kill()
@@ -154,9 +170,9 @@ class Bash:
         unmarked = [pid for pid in children if processes.mark_of(pid) not in self._marks]
         return processes.with_descendants({*unmarked, *processes.marked([self._mark])} - {self.pid})
 
-    def _exchange(self, request: bytes, give_up: Callable[[], bool], printed: OutputPipe) -> int | None:
-        """Send the request, and wait for an exit code until `give_up` says so."""
-        unsent = memoryview(request)
+    def _exchange(self, sent: bytes, give_up: Callable[[], bool], printed: OutputPipe) -> int | None:
+        """Send a request, and wait for an exit code until `give_up` says so."""
+        unsent = memoryview(sent)
         poll = select.poll()
         poll.register(self._codes, select.POLLIN)
         poll.register(printed.reader, select.POLLIN)
@@ -166,8 +182,9 @@ class Bash:
             code = self._process.poll()
             ready = dict(poll.poll(wait * 1000 if code is None else 0))
             if self._codes.fileno() in ready:
-                if line := self._codes.read(_LONGEST_CODE):
-                    code = int(line)
+                if line := self._codes.read(_CHUNK):
+                    reported = code_in(line, self._mark)
+                    code = code if reported is None else reported
                 else:
                     poll.unregister(self._codes)
             if code is not None:

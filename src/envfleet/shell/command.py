@@ -43,7 +43,7 @@ def run(
     kills_before = shortages.kills_for_memory()
     code = None
     with (
-        _file_of(given) as stdin,
+        file_of(given) as stdin,
         programs.start(_GUARD, {}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0) as guard,
         programs.start(
             command,
@@ -81,7 +81,7 @@ def run(
 
 
 @contextlib.contextmanager
-def _file_of(data: bytes) -> Iterator[IO[bytes]]:
+def file_of(data: bytes) -> Iterator[IO[bytes]]:
     """A file with no name. It is in memory where that can be, so that a command can run when the disk is full."""
     with open(os.memfd_create("input"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
         file.write(data)

@@ -30,6 +30,14 @@ class Sample(NamedTuple):
     threads: dict[str, ThreadTimes]
 
 
+def allowed(timeout: float | None, default: float, maximum: float) -> tuple[float, str]:
+    """The seconds that a command gets, and what its result says if it asked for more. Raises `ValueError`."""
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout}.")
+    wanted = timeout or default
+    return min(wanted, maximum), f"[timeout lowered to the maximum, {maximum:g}s]" if wanted > maximum else ""
+
+
 def seconds_lost(before: Sample, after: Sample, elapsed: float, stalled: float) -> float:
     """For how long between two samples a command could not run. For `stalled` seconds its watcher could not either."""
     waited = stalled
@@ -46,13 +54,20 @@ def seconds_lost(before: Sample, after: Sample, elapsed: float, stalled: float) 
 class Countdown:
     """The time that a command has left. `find` gives its processes, and is not called for a short command."""
 
-    def __init__(self, timeout: float, find: Callable[[], list[int]]) -> None:
+    def __init__(
+        self, timeout: float, find: Callable[[], list[int]], max_interval: float = _MAX_SAMPLE_INTERVAL
+    ) -> None:
         self._timeout, self._find = timeout, find
-        self._interval = min(timeout / 20, _MAX_SAMPLE_INTERVAL)
+        self._interval = min(timeout / 20, max_interval)
         self._started = self._asked = self._sampled = time.monotonic()
         self._next_sample = self._started + self._interval
         self._sample: Sample | None = None
         self._stalled = self._added = 0.0
+
+    def seconds_to_sleep(self) -> float:
+        """For how long its watcher need not ask again, in place of `TICK`. Any longer counts as a stall."""
+        self._asked = self._next_sample - TICK
+        return max(self._next_sample - time.monotonic(), 0)
 
     def expired(self) -> bool:
         """Whether the time is up. Raises `RolloutLost` if too much has had to be added to it."""

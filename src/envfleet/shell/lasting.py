@@ -35,12 +35,13 @@ class LastingShell:
 
         If the call that it runs for is cancelled, the command is stopped, and this raises `CallInterrupted`.
         """
-        call = self._calling()
+        call = calls.under_way(calls.current.get(), self.latest_call)
         with call.in_shell(), self._turn_for(call):
-            if self._bash is not None and not self._bash.was_stuck:  # It may have been killed since the last command.
+            if self._bash is not None and not self._bash.was_killed:  # The kernel may have, since the last command.
                 shortages.check(self._bash.exit_code, "", self._kills_before, folder)
             kills_before = self._kills_before = shortages.kills_for_memory()
             bash, printed, restarted = self._ready(folder, limit)
+            bash.was_killed = False
             self._commands += 1
             # Earlier jobs count too: they may be what the command waits for, or what takes its CPU.
             code, countdown = None, Countdown(timeout, self._everything)
@@ -66,6 +67,12 @@ class LastingShell:
         if code is None:
             raise TimeoutError(result)
         return result
+
+    def set_aside_for_reward(self) -> None:
+        """Have commands run in new shells from now on."""
+        self.set_aside = True
+        if (bash := self._bash) is not None:  # The agent kills it before it shows a reward's files.
+            bash.was_killed = True
 
     def kill_if_busy(self) -> None:
         """Make a command that is running return. Safe from another thread."""
@@ -104,13 +111,6 @@ class LastingShell:
             if old is not None:
                 old.close()
         return self._bash, self._printed, restarted
-
-    def _calling(self) -> calls.Call:
-        """The call under way that this thread works for: its own, or else the latest. With neither, a new one."""
-        for call in (calls.current.get(), self.latest_call):
-            if call is not None and not call.answered:
-                return call
-        return calls.Call()
 
     @contextlib.contextmanager
     def _turn_for(self, call: calls.Call) -> Iterator[None]:

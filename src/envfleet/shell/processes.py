@@ -6,18 +6,18 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 
 KILL_SECONDS = 5
 PAUSE = 0.002  # Between two looks at processes that were sent a signal.
-_RLIMIT_LOCKS = 10
+RLIMIT_LOCKS = 10
 _MAX_PROCESSES = 100_000
 
 
 def mark_of(pid: int) -> int:
     """A process's mark. It is -1 if it has none, has gone, or is another user's."""
     try:
-        return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+        return resource.prlimit(pid, RLIMIT_LOCKS)[0]
     except OSError:
         return -1
 
@@ -86,21 +86,31 @@ def kill(find: Callable[[], list[int]], unreaped: int = 0) -> bool:
 
     `unreaped` is a child whose exit code the caller will collect.
     """
+    rounds = killing(find, lambda pid: pid != unreaped)
+    while (all_killed := next(rounds)) is None:
+        time.sleep(PAUSE)
+    return all_killed
+
+
+def killing(find: Callable[[], list[int]], may_reap: Callable[[int], bool]) -> Iterator[bool | None]:
+    """The rounds of `kill`. Each gives None, for a pause, until the last says whether all was killed."""
     deadline = time.monotonic() + KILL_SECONDS
     killed: set[int] = set()
     refused: set[int] = set()
     while True:
-        running = {pid for pid in find() if pid not in refused and not _has_ended(pid, reap=pid != unreaped)}
+        running = {pid for pid in find() if pid not in refused and not _has_ended(pid, may_reap(pid))}
         # One that has been sent SIGKILL runs no more of its code, however long it takes to go.
         if not running or (running <= killed and time.monotonic() > deadline):
-            return not refused
+            yield not refused
+            return
         # All are stopped first, or a script could see its child die and go on to its next line.
         for number in (signal.SIGSTOP, signal.SIGKILL):
             refused |= {pid for pid in sorted(running - killed) if not _signal(pid, number)}
         killed |= running
         if time.monotonic() > deadline + KILL_SECONDS:
-            return False
-        time.sleep(PAUSE)
+            yield False
+            return
+        yield None
 
 
 def _signal(pid: int, number: int) -> bool:

@@ -33,7 +33,12 @@ def check(code: int | None, text: str, kills_before: int, workspace: Path) -> No
     """Raise `RolloutLost` if a command that gave this exit code and output met a lack of memory or disk."""
     if (code in _KILLED_CODES or _tells_of_a_kill(text)) and kills_for_memory() > kills_before:
         raise overloaded("A process of a command was killed while the node was out of memory.")
-    if "no space left on device" in text.lower() and (_is_full(workspace) or _is_full(Path("/tmp"))):
+    check_disk(text, workspace, Path("/tmp"))
+
+
+def check_disk(text: str, *folders: Path) -> None:
+    """Raise `RolloutLost` if a command that printed this met a lack of room on the disk of one of these folders."""
+    if "no space left on device" in text.lower() and any(map(_is_full, folders)):
         raise overloaded("A command found the node's disk full.")
 
 

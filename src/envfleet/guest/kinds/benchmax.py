@@ -10,6 +10,7 @@ from envfleet import hosted_layout
 from envfleet.environment import log_env
 from envfleet.errors import SpecError
 from envfleet.guest import values
+from envfleet.guest.contract import unknown_tool
 from envfleet.guest.interface import Episode, Kind
 from envfleet.guest.kinds import scripts
 
@@ -141,7 +142,7 @@ class _Episode(Episode):
 
     async def call(self, tool: str, args: dict[str, Any]) -> dict[str, Any]:
         if tool not in self._tools:
-            return values.unknown_tool(tool, self._tools)
+            return dict(unknown_tool(tool, self._tools))
         return values.result_with(await self._env.run_tool(self._rollout, tool, **args))
 
     async def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:

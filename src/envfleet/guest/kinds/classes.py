@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from envfleet import calls
+from envfleet import calls, schemas
 from envfleet.environment import Environment
 from envfleet.errors import SpecError
-from envfleet.guest import contract, schemas, values
+from envfleet.guest import contract, values
 from envfleet.guest.interface import Episode, Kind, make_workspace
 
 
@@ -86,9 +86,15 @@ class _ClassEpisode(Episode):
     def __init__(self, kind: ClassKind, rollout: str, workspace: Path) -> None:
         self._kind, self._place = kind, (rollout, workspace)
         self._instance: Any = None
+        self._box_tools: Any = None
+
+    def use_box_tools(self, client: Any) -> None:
+        self._box_tools = client
 
     def setup(self, task: Any) -> Any:
         self._instance = self._kind.make()
+        if self._box_tools is not None:
+            _shell().act_in_box(self._instance, self._box_tools)
         if self._kind.cls.workspace is Environment.workspace and "workspace" not in vars(self._instance):
             self._instance.rollout_id, workspace = self._place
             self._instance._make_workspace = partial(make_workspace, workspace)
@@ -101,8 +107,9 @@ class _ClassEpisode(Episode):
         self._place = self._instance.rollout_id, self._instance.workspace = rollout, workspace
 
     def call(self, tool: str, args: dict[str, Any]) -> Any:
+        self._use_new_shells(False)
         if tool not in self._kind.orders:
-            return values.unknown_tool(tool, self._kind.orders)
+            return contract.unknown_tool(tool, self._kind.orders)
         try:
             args = self._kind.shape(tool).convert(args)
         except schemas.BadArguments as error:
@@ -113,22 +120,26 @@ class _ClassEpisode(Episode):
         return values.then(bound(**args), values.tool_result)
 
     def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
+        self._use_new_shells(True)
         return _call_with_extra(self._instance.reward, [completion, ground_truth], extra)
 
     def group_reward(
         self, rollouts: list[str], completions: list[Any], ground_truths: list[Any], extra: dict[str, Any]
     ) -> Any:
+        self._use_new_shells(True)
         return _call_with_extra(self._instance.group_reward, [rollouts, completions, ground_truths], extra)
 
     def close(self) -> Any:
         return None if self._instance is None else self._instance.close()
 
+    def _use_new_shells(self, for_reward: bool) -> None:
+        """Rewards run their commands in new shells: in a lasting one, the model may have redefined any command."""
+        if self._box_tools is not None:
+            self._box_tools.new_shells = for_reward
+
 
 class _LastingShellEpisode(_ClassEpisode):
-    """An instance whose shell must end with it.
-
-    Its rewards run their commands in new shells: in the lasting one, the model may have redefined any command.
-    """
+    """An instance whose shell must end with it."""
 
     @property
     def _lasting_shell(self) -> Any:
@@ -141,20 +152,13 @@ class _LastingShellEpisode(_ClassEpisode):
             if self._instance is not None:  # An episode that is stuck in a call is dropped, and never closed.
                 weakref.finalize(self, self._lasting_shell.close).atexit = False
 
-    def call(self, tool: str, args: dict[str, Any]) -> Any:
-        self._lasting_shell.set_aside = False
-        self._lasting_shell.latest_call = calls.current.get()
-        return super().call(tool, args)
-
-    def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
-        self._lasting_shell.set_aside = True
-        return super().reward(completion, ground_truth, extra)
-
-    def group_reward(
-        self, rollouts: list[str], completions: list[Any], ground_truths: list[Any], extra: dict[str, Any]
-    ) -> Any:
-        self._lasting_shell.set_aside = True
-        return super().group_reward(rollouts, completions, ground_truths, extra)
+    def _use_new_shells(self, for_reward: bool) -> None:
+        super()._use_new_shells(for_reward)
+        if for_reward:
+            self._lasting_shell.set_aside_for_reward()
+        else:
+            self._lasting_shell.set_aside = False
+            self._lasting_shell.latest_call = calls.current.get()
 
     def stop_waiting(self) -> None:
         if self._instance is not None:

@@ -12,7 +12,7 @@ from typing import Any
 from envfleet import hosted_layout
 from envfleet.errors import SpecError
 from envfleet.guest import values
-from envfleet.guest.contract import OPENENV_RELAYED, OPENENV_STEP
+from envfleet.guest.contract import OPENENV_RELAYED, OPENENV_STEP, unknown_tool
 from envfleet.guest.interface import Episode, Kind
 from envfleet.guest.kinds import asgi, scripts
 from envfleet.textfile import read_text
@@ -166,7 +166,7 @@ class _Episode(Episode):
 
     async def call(self, tool: str, args: dict[str, Any]) -> dict[str, Any]:
         if not self._relayed and tool not in self._tools:
-            return values.unknown_tool(tool, self._tools)
+            return dict(unknown_tool(tool, self._tools))
         if tool == OPENENV_STEP:
             return await self._step(args)
         if self._steps_call_tools:

@@ -11,7 +11,7 @@ from pathlib import Path
 from envfleet.shell.programs import full_path
 
 PLACE = "/.envfleet"
-PROGRAMS = ("bash", "sleep")
+PROGRAMS = ("bash", "cat", "cut", "find", "grep", "head", "mkdir", "sleep", "tail", "xargs")
 LOADER = f"{PLACE}/loader"
 
 

@@ -1,0 +1,128 @@
+"""The shells of an image box: its lasting one, and new ones for rewards."""
+
+import asyncio
+
+from envfleet.runtimes.image import container, shell_profile, tools_run
+from envfleet.runtimes.image.box import ImageBox
+from envfleet.runtimes.image.shell_bash import BoxBash
+from envfleet.runtimes.image.shell_pipes import PrintedPipe
+from envfleet.shell.lasting import ENDED, RESTARTED
+from envfleet.shell.output import Output, encode, ending, joined, timed_out
+from envfleet.system.tasks import background
+from envfleet.system.threads import outlast
+
+
+class BoxShell:
+    """A box's lasting shell, which starts with its first command. Commands take turns."""
+
+    def __init__(self, box: ImageBox) -> None:
+        self._box = box
+        self._turn = asyncio.Lock()
+        self._bash: BoxBash | None = None
+        self._printed: PrintedPipe | None = None  # It outlasts a shell, as that shell's jobs do.
+        self._restarted = False  # Whether a shell has ended, and no result has told of it.
+        self._closed = False
+
+    async def run(self, command: str, timeout: float, limit: int) -> str:
+        """What a command prints, up to `limit` bytes, and how it ended. Raises `TimeoutError` with the same.
+
+        If this is cancelled, it returns once the command is stopped.
+        """
+        async with self._turn:
+            bash, printed = await self._ready(limit)
+            code, all_killed = None, True
+            try:
+                code = await bash.run(encode(command), timeout)
+            finally:
+                text = printed.take(limit).decode(errors="replace")
+                if code is None:
+                    all_killed = await self._stop_command(bash, printed, limit)
+            if ended := bash.ended:
+                await self._let_go(bash)
+            restarted, self._restarted = self._restarted, False
+        how = timed_out(timeout, all_killed) if code is None else ending(code)
+        result = joined(RESTARTED if restarted else "", text, how, ENDED if ended else "")
+        if code is None:
+            raise TimeoutError(result)
+        return result
+
+    def close(self) -> None:
+        """Let go of the shell, whose box is being killed. Safe to repeat."""
+        self._closed = True
+        if self._bash is not None:
+            self._bash.close()
+        if self._printed is not None:
+            self._printed.close()
+
+    async def _ready(self, limit: int) -> tuple[BoxBash, PrintedPipe]:
+        """A bash that waits for a command, and what it prints to."""
+        if self._bash is not None and self._bash.ended:
+            await self._let_go(self._bash)
+            self._restarted = True
+        if self._closed:
+            raise container.ended()
+        with tools_run.as_fault():
+            printed = self._printed = self._printed or PrintedPipe(limit)
+        # The model may have broken the image's bash, or its profile.
+        kit_bash = self._box.kit("bash")
+        for program, with_profile in ((self._box.bash, True), (kit_bash, True), (kit_bash, False)):
+            bash = self._bash or await self._start(program, printed)
+            if not bash.is_prepared:
+                await self._prepare(bash, with_profile, printed, limit)
+            if not bash.ended:
+                break
+            await self._let_go(bash)
+        return bash, printed
+
+    async def _start(self, program: list[str], printed: PrintedPipe) -> BoxBash:
+        if self._closed:
+            raise container.ended()
+        with tools_run.as_fault():
+            bash = self._bash = BoxBash(self._box, program)
+        try:
+            await bash.start(printed.writer)
+        except BaseException:
+            self._bash = None
+            bash.close()
+            raise
+        return bash
+
+    async def _prepare(self, bash: BoxBash, with_profile: bool, printed: PrintedPipe, limit: int) -> None:
+        steps = shell_profile.entering(self._box.workspace)
+        if with_profile:
+            steps += shell_profile.loading(bash.program, seconds=None)
+        code = None
+        try:
+            code = await bash.run(encode(steps), shell_profile.PROFILE_SECONDS)
+        finally:
+            if code is None:
+                await self._stop_command(bash, printed, limit)
+        bash.is_prepared = True
+
+    async def _stop_command(self, bash: BoxBash, printed: PrintedPipe, limit: int) -> bool:
+        """Stop the last command, even if this is cancelled. Says whether all its processes were killed."""
+        if self._closed:
+            return True
+        try:
+            await outlast(stopping := background(bash.stop_command()))
+        finally:
+            printed.take(limit)  # Bash reports each kill, with a pid that a replay would not repeat.
+        return stopping.result()
+
+    async def _let_go(self, bash: BoxBash) -> None:
+        self._bash = None
+        bash.close()
+        await bash.check_ending()
+
+
+async def run_in_new_shell(box: ImageBox, command: str, timeout: float, limit: int) -> str:
+    """As `BoxShell.run`, in a shell that has seen nothing of the model's commands."""
+    script = [
+        "exec 2>&1; IFS= read -r -d '' __envfleet_command;",
+        shell_profile.entering(box.workspace),
+        shell_profile.loading(box.bash, shell_profile.PROFILE_SECONDS),
+        'builtin eval -- "$__envfleet_command" </dev/null',
+    ]
+    output, given = Output(limit), encode(command).replace(b"\0", b"")
+    ran = await tools_run.run(box, [*box.bash, "-c", " ".join(script), "bash"], given, timeout, output, env={})
+    return joined(str(output), ran.complaint, ending(ran.code))
