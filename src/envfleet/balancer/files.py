@@ -25,19 +25,22 @@ async def relay(request: web.Request) -> web.StreamResponse:
     request[GRANT].require("rollout", rollout)
     if STREAM_HEADER in request.headers or CACHE_HEADER in request.headers:
         request[GRANT].require("trainer")  # The cache is shared by all of a node's rollouts.
+    query = {"path": request.match_info["path"], "executable": request.query.get("executable", "")}
+    if request.query.get("for_reward"):
+        request[GRANT].require("trainer")  # The model may hold a rollout's token, and must not write what grades it.
+        query["for_reward"] = "1"
     nodes = request.app[ROUTER].nodes
     rollout, node = await nodes.locate(rollout)
-    query = {"path": request.match_info["path"], "executable": request.query.get("executable", "")}
     url = URL(f"{node.endpoint.url}/node/files/{quote(rollout, safe='')}", encoded=True).with_query(query)
     options = node.endpoint.options({name: request.headers[name] for name in _PASSED if name in request.headers})
-    data = (chunk async for chunk, _ in request.content.iter_chunks()) if request.method == "PUT" else None
+    data = chunks_of(request.content) if request.method == "PUT" else None
     response = web.StreamResponse()
     try:
         async with _while_alive(node), nodes.http.request(request.method, url, data=data, **options) as answer:
             response.set_status(answer.status)
             response.headers.update({name: answer.headers[name] for name in _PASSED if name in answer.headers})
             await response.prepare(request)
-            async for chunk, _ in answer.content.iter_chunks():
+            async for chunk in chunks_of(answer.content):
                 await response.write(chunk)
     except (aiohttp.ClientError, OSError):
         if not response.prepared:
@@ -45,6 +48,13 @@ async def relay(request: web.Request) -> web.StreamResponse:
         if request.transport is not None:
             request.transport.abort()  # The only way left to say that the body is not whole.
     return response
+
+
+async def chunks_of(body: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """A body as it arrives. aiohttp's own `iter_chunks` never ends on an empty body, once it has been used on one."""
+    while not body.at_eof():
+        if chunk := (await body.readchunk())[0]:
+            yield chunk
 
 
 @contextlib.asynccontextmanager

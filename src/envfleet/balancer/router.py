@@ -68,6 +68,10 @@ class Router:
         outgoing = Outgoing(envelope.op, envelope.target, envelope.key, envelope.body, respond)
         if kind is messages.Call:  # Nearly every request.
             self._forward(outgoing)
+        elif kind is messages.Exec:
+            self._forward(_marked_by_token(outgoing, grant))
+        elif kind is messages.Write and grant.scope == "rollout" and unpack(envelope.body, messages.Write).for_reward:
+            grant.require("trainer")  # The model may hold a rollout's token, and must not write what grades it.
         elif kind is messages.GroupReward:
             background(self._group_reward(grant, unpack(envelope.body, messages.GroupReward), outgoing))
         elif kind is messages.Fork:
@@ -140,6 +144,13 @@ class Router:
                 answer(request, self.status(), respond)
             case messages.Describe():
                 answer_later(request, fleet_requests.describe(self.nodes, self.refusal, self._summary), respond)
+            case messages.FindNeeds():
+                box = request.box or messages.BoxRequest()
+                answer(
+                    request, messages.Needs((box.image,) if box.image else (), box.cpus or 0, box.memory or 0), respond
+                )
+            case messages.Prepare():
+                answer(request, messages.Prepared(), respond)
             case messages.FindRecord():
                 answer_later(request, fleet_requests.find_record(self.nodes, request.rollout), respond)
             case messages.Configure():
@@ -280,6 +291,12 @@ class Router:
         return (
             f"{status.busy} of {status.slots} slots busy, {status.waiting} waiting, nodes: {states or 'none'}{trouble}"
         )
+
+
+def _marked_by_token(sent: Outgoing, grant: auth.Grant) -> Outgoing:
+    """An `Exec` whose `by_admin` is what its token says, whatever its sender wrote."""
+    request, by_admin = unpack(sent.body, messages.Exec), grant.scope == "admin"
+    return sent if request.by_admin == by_admin else replace(sent, body=pack(replace(request, by_admin=by_admin)))
 
 
 ROUTER = web.AppKey("router", Router)
