@@ -27,7 +27,7 @@ async def test_the_document_and_the_manual_list_the_routes_that_are_served(docum
     assert set(re.findall(r"(?m)^\| `(\w+) (/v1\S+)`", (ROOT / "docs" / "http.md").read_text())) == served
 
 
-def test_real_requests_and_replies_fit_the_document(api, document):
+def test_real_requests_and_replies_fit_the_document(api, rig, document):
     tried = set()
 
     def check(content, value):
@@ -47,7 +47,14 @@ def test_real_requests_and_replies_fit_the_document(api, document):
         return reply
 
     one = "/v1/rollouts/{rollout}"
-    rollout = send("POST", "/v1/rollouts", {"task": {"start": 1}, "wait": 100})["id"]
+    rollout = send("POST", "/v1/rollouts", {"task": {"start": 1}, "wait": 100, "memory": "1GB", "hold_setup": True})[
+        "id"
+    ]
+    assert send("POST", f"{one}/setup", {}, rollout=rollout) == {"observation": {"task": {"start": 1}}}
+    command = {"command": ["cat"], "cwd": ".", "env": {"A": "1"}, "stdin_base64": "aGk=", "timeout": 100}
+    send("POST", f"{one}/exec", command, expect=403, rollout=rollout)
+    api.token = rig.token("admin")
+    assert send("POST", f"{one}/exec", command, rollout=rollout)["stdout"] == "hi"
     send("POST", f"{one}/call", {"tool": "add", "args": {"n": 1}, "timeout": 100}, rollout=rollout)
     send("POST", f"{one}/call", {"tool": "fail"}, rollout=rollout)
     send("PUT", one + "/files/{path}", b"{", rollout=rollout, path="in/a.json")

@@ -6,6 +6,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from envfleet.defaults import SLOT_WAIT
 from envfleet.wire import ids
+from envfleet.wire.messages import MAX_CPUS
 from envfleet.wire.status import RolloutRecord, Scores
 
 ID_PATTERN = f"^{ids.ROLLOUT_ID.pattern}$"
@@ -29,6 +30,10 @@ class Open(_Request):
 
     task: Annotated[Any, Meta(description="Given to the environment's setup.")] = None
     wait: Annotated[float, Meta(ge=0, le=_WEEK, description="Seconds to wait for a free slot.")] = SLOT_WAIT
+    image: Annotated[str | None, Meta(description="A reference, or what posting a build folder gave.")] = None
+    cpus: Annotated[float, Meta(gt=0, le=MAX_CPUS)] | None = None
+    memory: Annotated[int | str | None, Meta(description="In bytes, or like 200MB.")] = None
+    hold_setup: Annotated[bool, Meta(description="Setup waits for a post to `setup`, so files come first.")] = False
 
 
 class Call(_Request):
@@ -37,6 +42,22 @@ class Call(_Request):
     tool: str
     args: dict[str, Any] = {}
     timeout: Timeout | None = None
+
+
+class Exec(_Request):
+    """Run a command in a rollout's box."""
+
+    command: Annotated[str | list[str], Meta(description="A shell line, or a program and its arguments.")]
+    cwd: str | None = None
+    user: Annotated[str | int | None, Meta(description="A name or a number, or user:group.")] = None
+    env: dict[str, str] = {}
+    stdin: str = ""
+    stdin_base64: Annotated[bytes, Meta(description="In place of `stdin`, for input that is not text.")] = b""
+    timeout: Timeout | None = None
+
+    def __post_init__(self) -> None:
+        if self.stdin and self.stdin_base64:
+            raise ValueError("give stdin or stdin_base64, not both")
 
 
 class Reward(_Request):
@@ -69,7 +90,13 @@ class Opened(Struct):
     token: Annotated[str, Meta(description="Opens this rollout and nothing else.")]
     mcp_path: Annotated[str, Meta(description="This rollout's MCP endpoint, under the fleet's address.")]
     lease_timeout: Annotated[float, Meta(description="The rollout ends after this many seconds with no request.")]
-    observation: Annotated[Any, Meta(description="What setup returned. A fork has none.")] = None
+    observation: Annotated[Any, Meta(description="What setup returned. None for a fork, or with hold_setup.")] = None
+
+
+class SetUp(Struct):
+    """A rollout whose setup has run."""
+
+    observation: Annotated[Any, Meta(description="What setup returned.")]
 
 
 class Result(Struct):

@@ -8,13 +8,14 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from envfleet import image_keys
 from envfleet.auth import Grant
 from envfleet.balancer import fleet_requests
 from envfleet.balancer.frontends import bodies, exchange, openapi
 from envfleet.balancer.frontends.openapi import Route
 from envfleet.balancer.router import ROUTER
 from envfleet.errors import FleetError, SpecError
-from envfleet.wire import ids, messages
+from envfleet.wire import checks, ids, messages
 from envfleet.wire.access import GRANT
 from envfleet.wire.messages import Reply, Request
 from envfleet.wire.status import FleetStatus, RolloutRecord
@@ -60,8 +61,29 @@ async def _document(caller: _Caller, _: None) -> dict[str, Any]:
 
 
 async def _open(caller: _Caller, body: bodies.Open) -> bodies.Opened:
-    request = messages.Open(body.task, body.wait, wants_token=True, alias=bool(caller.key))
+    request = messages.Open(
+        body.task, body.wait, wants_token=True, alias=bool(caller.key), box=_box(body), hold_setup=body.hold_setup
+    )
     return _opened(await caller.send(request, caller.key or ids.new_name()))
+
+
+def _box(body: bodies.Open) -> messages.BoxRequest | None:
+    if (body.image, body.cpus, body.memory) == (None, None, None):
+        return None
+    key = ""
+    if body.image is not None:
+        key = body.image if image_keys.is_build(body.image) else image_keys.of_reference(body.image)
+        image_keys.check(key)
+    return messages.BoxRequest(key, body.cpus, checks.size(body.memory, "memory"))
+
+
+async def _set_up(caller: _Caller, _: bodies.Nothing) -> bodies.SetUp:
+    return bodies.SetUp((await caller.send(messages.SetUp())).observation)
+
+
+async def _exec(caller: _Caller, body: bodies.Exec) -> messages.Executed:
+    stdin = body.stdin_base64 or body.stdin
+    return await caller.send(checks.command(body.command, body.cwd, body.user, body.env, stdin, body.timeout))
 
 
 async def _fork(caller: _Caller, _: bodies.Nothing) -> bodies.Opened:
@@ -126,6 +148,8 @@ ROUTES: list[tuple[Route, _Handler]] = [
     (Route("GET", "/v1/rollouts", "viewer", "Recent records, failures first", bodies.Records, query=_LIMIT), _records),
     (Route("GET", _ONE, "viewer", "A rollout's record, also after it ended", RolloutRecord), _record),
     (Route("DELETE", _ONE, "rollout", "Close a rollout", bodies.Nothing), _close),
+    (Route("POST", f"{_ONE}/setup", "trainer", "Run a setup that was held", bodies.SetUp, bodies.Nothing), _set_up),
+    (Route("POST", f"{_ONE}/exec", "trainer", "Run a command in the box", messages.Executed, bodies.Exec), _exec),
     (Route("POST", f"{_ONE}/call", "rollout", "Call a tool", bodies.Result, bodies.Call), _call),
     (Route("POST", f"{_ONE}/reward", "rollout", "Score a rollout", messages.Scored, bodies.Reward), _reward),
     (Route("POST", f"{_ONE}/fork", "trainer", "Copy a rollout", bodies.Opened, bodies.Nothing, 201), _fork),

@@ -27,16 +27,20 @@ class Route:
 
 
 _FILE = "/v1/rollouts/{rollout}/files/{path}"
+_FILE_OPTIONS = {
+    "executable": {"type": "string", "enum": ["1"]},
+    "for_reward": {"type": "string", "enum": ["1"], "description": "Only the reward sees it. Needs a trainer token."},
+}
 # The balancer serves these itself, since they stream.
 FILE_ROUTES = [
-    Route("PUT", _FILE, "rollout", "Write a workspace file", bodies.Stored, bytes),
+    Route("PUT", _FILE, "rollout", "Write a workspace file", bodies.Stored, bytes, query=_FILE_OPTIONS),
     Route("GET", _FILE, "rollout", "Read a workspace file", bytes),
 ]
 
 _TEXT = {"type": "string"}
 _IN_PATH: dict[str, dict[str, Any]] = {
     "rollout": {"schema": {"type": "string", "pattern": bodies.ID_PATTERN}},
-    "path": {"schema": _TEXT, "description": "Relative to the workspace. It may hold slashes."},
+    "path": {"schema": _TEXT, "description": "From the workspace, or absolute in an image box. It may hold slashes."},
 }
 _KEY = {
     "name": "Idempotency-Key",
