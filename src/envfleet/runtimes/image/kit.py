@@ -11,7 +11,7 @@ from pathlib import Path
 from envfleet.shell.programs import full_path
 
 PLACE = "/.envfleet"
-PROGRAMS = ("bash", "cat", "cut", "find", "grep", "head", "mkdir", "sleep", "tail", "xargs")
+PROGRAMS = ("base64", "bash", "cat", "cut", "dd", "find", "grep", "head", "mkdir", "sleep", "tail", "xargs")
 LOADER = f"{PLACE}/loader"
 
 
