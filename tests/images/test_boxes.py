@@ -265,7 +265,8 @@ async def test_only_the_reward_sees_its_files(grader, busybox, tmp_path):
     write_files(tmp_path, {"tests/answer": "hidden", "tests/more/deep": "er"})
     files = {"/app/tests": tmp_path / "tests", "/key": tmp_path / "tests/answer"}
     spy = "while :; do cat /key /app/tests/answer /proc/*/root/key >>/tmp/seen; sleep 0.01; done 2>/dev/null &"
-    async with grader.connect() as fleet, fleet.rollout(image=busybox, reward_files=files) as rollout:
+    async with grader.connect() as fleet, fleet.rollout(image=busybox, cpus=1, reward_files=files) as rollout:
+        assert await rollout.reward("nproc", "1") == {"reward": 1}
         await output(rollout, "mkdir -p /app/tests; echo -n own >/app/tests/own; echo forged >/app/tests/answer")
         await output(rollout, f"httpd -p 80 -h /app/tests; {spy}")
         grading = "sleep 0.3; cd /app/tests; cat answer more/deep /key; wget -qO- http://127.0.0.1/own; sleep 1005 &"

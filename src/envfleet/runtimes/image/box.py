@@ -97,6 +97,8 @@ class ImageBox(Box):
         return bool(self._shown)
 
     async def start(self) -> None:
+        if self._killing is not None:
+            raise container.ended()
         self._starting = background(self._start())
         await asyncio.shield(self._starting)  # `kill` waits for it.
 
@@ -159,6 +161,8 @@ class ImageBox(Box):
         who = self.find_user(user) if user else self.user
         mark = new_marks()[0] if mark is None else mark
         env = {"HOME": who.home, **self.variables, **env}
+        if self.is_grading:  # crun gives a new container every core.
+            argv = [*kit.command("taskset"), "--cpu-list", ",".join(map(str, self.cores)), *argv]
         process = configs.process(argv, who, posixpath.join(self.workspace, cwd), env, mark, self.is_grading)
         with _as_fault():
             for stream in streams:

@@ -58,6 +58,7 @@ class BoxProcess:
         """Kill the command and all that it has started."""
         while True:  # crun may only now be starting it.
             await asyncio.to_thread(processes.kill, self.pids)
+            self._running.signal(signal.SIGCONT)  # It may have been paused with its box.
             await asyncio.wait([self.exited], timeout=_KILL_PAUSE)
             if self.exited.done():
                 return

@@ -11,7 +11,7 @@ from pathlib import Path
 from envfleet.shell.programs import full_path
 
 PLACE = "/.envfleet"
-PROGRAMS = ("base64", "bash", "cat", "cut", "dd", "find", "grep", "head", "mkdir", "sleep", "tail", "xargs")
+PROGRAMS = ("base64", "bash", "cat", "cut", "dd", "find", "grep", "head", "mkdir", "sleep", "tail", "taskset", "xargs")
 LOADER = f"{PLACE}/loader"
 
 

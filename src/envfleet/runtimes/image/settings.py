@@ -12,7 +12,8 @@ _PERIOD = 100_000
 
 def make(folder: Path, owner: int, cpus: float | None, memory: int) -> None:
     """Fill a new folder with the layer of a box that has these limits. Its /sys holds only what tells of those."""
-    cores = f"0-{math.ceil(cpus or os.cpu_count() or 1) - 1}\n"
+    available = len(os.sched_getaffinity(0))
+    cores = f"0-{min(math.ceil(cpus or available), available) - 1}\n"
     resolvers = Path("/etc/resolv.conf")
     files = {
         "etc/hostname": f"{HOSTNAME}\n",

@@ -104,6 +104,7 @@ class ImageSite:
         networks, self._networks, self._host = self._networks, {}, None
         self._descriptors.close()
         await asyncio.gather(*(each.close() for each in networks.values() if each is not None))
+        await asyncio.to_thread(self._remove_folder)
 
     async def _try_out(self, progress: Callable[[str], None]) -> Host:
         if sys.platform != "linux":
@@ -126,10 +127,13 @@ class ImageSite:
             self._descriptors = descriptors.pop_all()
         return host
 
-    def _make_folder(self) -> None:
-        if self._folder.exists():  # From a trial that failed.
+    def _remove_folder(self) -> None:
+        self._settings.clear()
+        if self._folder.exists():
             tree.remove(str(self._folder))
-            self._settings.clear()
+
+    def _make_folder(self) -> None:
+        self._remove_folder()  # That of a trial which failed.
         kit.make(self._folder / "kit")
 
     async def _try_a_box(self, host: Host) -> None:
