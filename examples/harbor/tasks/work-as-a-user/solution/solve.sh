@@ -1,0 +1,2 @@
+#!/bin/bash
+chmod 600 ~/keys/*.key
