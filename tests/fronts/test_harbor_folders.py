@@ -63,6 +63,11 @@ def test_old_spellings_and_windows_files_mean_the_same(tmp_path):
     assert (tmp_path / "copy" / "test.sh").read_bytes() == (new / "tests" / "test.sh").read_bytes()
 
 
+def test_the_instruction_says_where_a_tasks_skills_are(tmp_path):
+    instruction = read(write_task(tmp_path, environment='skills_dir = "/skills"')).instruction
+    assert instruction == "Make /done.\n\nEach folder in /skills is a skill, which its SKILL.md describes.\n"
+
+
 def test_an_image_wins_over_a_dockerfile_and_only_without_one_are_files_copied(tmp_path):
     built = read(write_task(tmp_path / "built", image=None, **DOCKERFILE)).agent
     both = read(write_task(tmp_path / "both", **DOCKERFILE)).agent

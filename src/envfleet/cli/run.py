@@ -12,11 +12,9 @@ from typing import Any
 
 from envfleet.cli.launching import launched, yes_argument
 from envfleet.client import Fleet
-from envfleet.client.admin import Admin
 from envfleet.defaults import SLOT_WAIT
 from envfleet.entry import connect
 from envfleet.errors import SpecError
-from envfleet.folder import fingerprint
 from envfleet.harbor_tasks.task import SOLUTION_SCRIPT
 from envfleet.play import harbor
 from envfleet.play.batch import Batch
@@ -112,12 +110,8 @@ def _jobs(tasks: list[Task], args: Namespace) -> list[Job]:
 async def _run(spec: Spec | None, jobs: list[Job], pending: list[Job], results: ResultFile, args: Namespace) -> None:
     async with AsyncExitStack() as stack:
         player = await _player(args, stack)
-        if spec is not None and is_spec(args.file):
-            fleet = await stack.enter_async_context(launched(spec, args.yes))
-        else:
-            fleet = await stack.enter_async_context(connect(args.file))
-            if spec is not None and not spec.image and any(job.task.folder_digest for job in pending):
-                await _require_same_tasks(fleet, spec)
+        reaching = launched(spec, args.yes) if spec and is_spec(args.file) else connect(args.file)
+        fleet = await stack.enter_async_context(reaching)
         concurrency = args.concurrency or await _capacity(fleet, spec)
         results.drop_replaced(pending)
         began = time.monotonic()
@@ -143,17 +137,6 @@ async def _player(args: Namespace, stack: AsyncExitStack) -> Player:
     stack.push_async_callback(model.close)
     await model.check()  # Before anything is rented.
     return ToolLoop(model, args.max_turns, args.completion == "messages")
-
-
-async def _require_same_tasks(fleet: Fleet, spec: Spec) -> None:
-    """A result carries the digest of its task's folder here, which must then be what the nodes play."""
-    here = await asyncio.to_thread(fingerprint, spec.env)
-    served = {node.fingerprint for node in (await Admin(fleet).status()).nodes if node.fingerprint}
-    if served - {here}:
-        raise SpecError(
-            f"The tasks in {spec.env} are not those that fleet {spec.name!r} serves.",
-            hint="Run `envfleet up` on its spec again, and let the update finish.",
-        )
 
 
 async def _capacity(fleet: Fleet, spec: Spec | None) -> int:

@@ -1,7 +1,6 @@
 """A task's tests and solution as they reach a box, and the digest of its folder. All of this blocks."""
 
 import codecs
-import hashlib
 import os
 import shutil
 import stat
@@ -10,7 +9,9 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from envfleet import exact_copy
 from envfleet.errors import SpecError
+from envfleet.harbor_tasks.listing import PARTS
 from envfleet.harbor_tasks.settings import read_small_text
 
 IGNORE_FILE = ".harborignore"
@@ -49,27 +50,13 @@ def copy_with_script(folder: Path, names: list[Path], script: str, target: Path)
 
 
 def digest_of(folder: Path) -> str:
-    """A digest of the names, contents, links and executable bits of a task's parts. Its name does not count."""
-    digest = hashlib.sha256()
-
-    def add(path: Path, follow: bool) -> None:
-        details = path.stat(follow_symlinks=follow and path.exists())
-        digest.update(os.fsencode(path.relative_to(folder)) + b"\0")
-        if stat.S_ISDIR(details.st_mode):
-            for inner in sorted(path.iterdir()):
-                add(inner, follow=False)
-        elif stat.S_ISLNK(details.st_mode):
-            digest.update(os.fsencode(os.readlink(path)) + b"\0")
-        elif stat.S_ISREG(details.st_mode):
-            with open(path, "rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-            digest.update(b"x" if details.st_mode & stat.S_IXUSR else b"-")
-
+    """A digest of the names, contents, links and modes of a task's parts. Its own name does not count."""
+    entries: list[exact_copy.Entry] = []
     # Only these, since a results file may well be written into the folder of a single task.
-    for part in ("task.toml", "instruction.md", "environment", "tests", "solution"):
-        if os.path.lexists(folder / part):
-            add(folder / part, follow=True)
-    return digest.hexdigest()[:20]
+    for name in PARTS:
+        if os.path.exists(path := os.path.join(folder, name)):
+            entries += exact_copy.walk(path, name, os.stat(path))
+    return exact_copy.digest(entries)[:20]
 
 
 def _walk(folder: Path, allowed: tuple[Path, ...], rules: _Rules, above: tuple[str, ...]) -> Iterator[Path]:

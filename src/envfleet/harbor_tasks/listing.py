@@ -10,6 +10,7 @@ from envfleet.errors import SpecError
 SETTINGS_FILE = "task.toml"
 OLD_SETTINGS_FILE = "task.yaml"  # Terminal-Bench 1's.
 INSTRUCTION_FILE = "instruction.md"
+PARTS = (SETTINGS_FILE, INSTRUCTION_FILE, "environment", "tests", "solution")
 MAX_DEPTH = 6
 MAX_FOLDERS = 200_000  # That are looked into, tasks included.
 

@@ -78,6 +78,7 @@ class Environment(_Table):
     env: Variables = {}
     healthcheck: Healthcheck | None = None
     workdir: Text = ""
+    skills_dir: Text = ""
     network_mode: NetworkMode | None = None
     allow_internet: bool = True
 

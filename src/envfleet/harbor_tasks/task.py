@@ -9,7 +9,7 @@ from pathlib import Path
 from envfleet import image_keys
 from envfleet.errors import SpecError
 from envfleet.harbor_tasks import files
-from envfleet.harbor_tasks.listing import INSTRUCTION_FILE, OLD_SETTINGS_FILE, SETTINGS_FILE
+from envfleet.harbor_tasks.listing import INSTRUCTION_FILE, OLD_SETTINGS_FILE, PARTS, SETTINGS_FILE
 from envfleet.harbor_tasks.settings import (
     MAIN_SERVICE,
     Environment,
@@ -23,7 +23,6 @@ from envfleet.harbor_tasks.variables import filled
 TEST_SCRIPT = "test.sh"
 SOLUTION_SCRIPT = "solve.sh"
 _COMPOSE_FILE = "docker-compose.yaml"
-_PARTS = (SETTINGS_FILE, INSTRUCTION_FILE, "environment", "tests", "solution")
 _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
 
 
@@ -83,7 +82,7 @@ def without_canary(text: str) -> str:
 
 def _read(name: str, folder: Path, top: Path, available: Mapping[str, str]) -> HarborTask:
     real = Path(os.path.realpath(folder))
-    for part in _PARTS:
+    for part in PARTS:
         target = Path(os.path.realpath(folder / part))
         if not target.is_relative_to(real) and not target.is_relative_to(os.path.realpath(top)):
             raise SpecError(f"{part} is a link that leads out of the tasks' folder.", hint="Put a copy there.")
@@ -95,6 +94,8 @@ def _read(name: str, folder: Path, top: Path, available: Mapping[str, str]) -> H
     instruction = without_canary(read_small_text(folder / INSTRUCTION_FILE))
     if not instruction:
         raise SpecError(f"{INSTRUCTION_FILE} is empty.")
+    if skills := settings.environment.skills_dir:  # Harbor leaves it to each agent to tell its model of these.
+        instruction = f"{instruction.rstrip()}\n\nEach folder in {skills} is a skill, which its SKILL.md describes.\n"
     agent = _agent(folder, settings, available)
     verifier, tests = None, None
     own_image = _verifier_image(folder, settings)

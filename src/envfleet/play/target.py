@@ -19,7 +19,7 @@ def is_spec(target: str | Path) -> bool:
 
 
 def spec_of(target: str | Path) -> Spec | None:
-    """The spec in this file, or that of the running fleet of this name. An address has none."""
+    """The spec in this file, or that of the running fleet of this name, whose `env` is the copy that it serves."""
     if is_spec(target):
         return load_spec(target, check_folder=True)
     return require(str(target)).spec if "://" not in str(target) and store.exists(str(target)) else None
