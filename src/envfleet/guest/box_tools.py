@@ -2,14 +2,15 @@
 
 import builtins
 import itertools
-import queue
+from concurrent.futures import Future, wait
 from typing import Any
 
 from envfleet import calls
 from envfleet.errors import from_wire
 from envfleet.guest import contract, values
 from envfleet.guest.pipe import AgentPipe
-from envfleet.shell.countdown import TICK
+
+_CANCEL_CHECK_SECONDS = 0.1
 
 
 class BoxToolClient:
@@ -22,7 +23,7 @@ class BoxToolClient:
         self.new_shells = False
         self._pipe, self._unanswered = pipe, unanswered
         self._numbers = itertools.count(1)
-        self._waiting: dict[int, queue.SimpleQueue[contract.BoxToolReply]] = {}
+        self._waiting: dict[int, Future[contract.BoxToolReply]] = {}
         pipe.read_ahead(self._take)
 
     def use(self, tool: str, args: dict[str, Any], limits: contract.ShellLimits) -> str:
@@ -46,16 +47,16 @@ class BoxToolClient:
         line = values.encode(request) + "\n"
         if len(line) > contract.MAX_BOX_TOOL_REQUEST:
             raise ValueError(f"The arguments of {tool} are over {contract.MAX_BOX_TOOL_REQUEST >> 20} MiB as JSON.")
-        inbox = self._waiting[number] = queue.SimpleQueue()
+        # Not a `SimpleQueue`, whose `get` waits for ever if a signal comes just as its time is up.
+        reply = self._waiting[number] = Future()
         self._send(line)
-        reply = None
         try:
-            while reply is None and not call.cancelled:
-                reply = _next_of(inbox)
+            while not reply.done() and not call.cancelled:
+                wait([reply], _CANCEL_CHECK_SECONDS)
         finally:  # The environment's own alarm may have raised.
-            if reply is None:
+            if not reply.done():
                 self._send(values.encode(contract.StopBoxTool(method="stop_box_tool", id=number)) + "\n")
-        return reply or inbox.get()
+        return reply.result()
 
     def _send(self, line: str) -> None:
         self._pipe.deliver(line)
@@ -63,15 +64,8 @@ class BoxToolClient:
 
     def _take(self, message: contract.ToServer) -> bool:
         if "answers_box_tool" in message:
-            self._waiting.pop(message["answers_box_tool"]).put(message)
+            self._waiting.pop(message["answers_box_tool"]).set_result(message)
             return True
         if "cancel" in message and (call := self._unanswered.get(message["cancel"])):
             call.cancelled = True
         return False
-
-
-def _next_of(inbox: queue.SimpleQueue[contract.BoxToolReply]) -> contract.BoxToolReply | None:
-    try:
-        return inbox.get(timeout=2 * TICK)
-    except queue.Empty:
-        return None
