@@ -72,6 +72,7 @@ class BoxShell:
             if not bash.ended:
                 break
             await self._let_go(bash)
+            printed.take(limit)  # Why it did not start is nothing that the model's command printed.
         return bash, printed
 
     async def _start(self, program: list[str], printed: PrintedPipe) -> BoxBash:
@@ -120,7 +121,8 @@ async def run_in_new_shell(box: ImageBox, command: str, timeout: float, limit: i
     script = [
         "exec 2>&1; IFS= read -r -d '' __envfleet_command;",
         shell_profile.entering(box.workspace),
-        shell_profile.loading(box.bash, shell_profile.PROFILE_SECONDS),
+        # The model can write to ~/.bashrc. That gains it nothing only if it is root, who can replace any program.
+        shell_profile.loading(box.bash, shell_profile.PROFILE_SECONDS, with_bashrc=box.user.uid == 0),
         'builtin eval -- "$__envfleet_command" </dev/null',
     ]
     output, given = Output(limit), encode(command).replace(b"\0", b"")

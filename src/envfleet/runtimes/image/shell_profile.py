@@ -35,17 +35,6 @@ for __envfleet_name in $(builtin compgen -v); do
 done;
 builtin export -p; builtin declare -f; builtin alias -p; builtin umask -p; builtin printf '\\0'
 """
-_INTERACTIVE = f"""
-builtin unset HISTFILE;
-__envfleet_path=$PATH __envfleet_known=$(builtin compgen -v);
-{{
-    [[ ! -r /etc/profile ]] || . /etc/profile;
-    {_RESTORE_PATH};
-    [[ ! -r ~/.bashrc ]] || . ~/.bashrc;
-}} >/dev/null;
-builtin set +eu; IFS=$' \\t\\n';
-{_LIST}
-"""
 
 
 def entering(workspace: str) -> str:
@@ -53,9 +42,9 @@ def entering(workspace: str) -> str:
     return f"builtin cd -- {shlex.quote(workspace)} 2>/dev/null; builtin unset OLDPWD;"
 
 
-def loading(bash: Sequence[str], seconds: float | None) -> str:
+def loading(bash: Sequence[str], seconds: float | None, with_bashrc: bool = True) -> str:
     """Steps for a shell that `bash` started. With `seconds`, it goes on without the profile after that long."""
-    interactive = shlex.join([*bash, "--norc", "--noprofile", "+m", "-i", "-c", " ".join(_INTERACTIVE.split())])
+    interactive = shlex.join([*bash, "--norc", "--noprofile", "+m", "-i", "-c", _reading(with_bashrc)])
     limit = "" if seconds is None else f"-t {seconds:g}"
     steps = [
         "if [[ -r /etc/profile || -r ~/.bashrc ]]; then",
@@ -67,3 +56,19 @@ def loading(bash: Sequence[str], seconds: float | None) -> str:
         "fi >/dev/null 2>&1; builtin :;",
     ]
     return " ".join(steps)
+
+
+def _reading(with_bashrc: bool) -> str:
+    """The one line on which the interactive bash reads the files and lists what it then has."""
+    script = f"""
+    builtin unset HISTFILE;
+    __envfleet_path=$PATH __envfleet_known=$(builtin compgen -v);
+    {{
+        [[ ! -r /etc/profile ]] || . /etc/profile;
+        {_RESTORE_PATH};
+        {"[[ ! -r ~/.bashrc ]] || . ~/.bashrc;" if with_bashrc else ""}
+    }} >/dev/null;
+    builtin set +eu; IFS=$' \\t\\n';
+    {_LIST}
+    """
+    return " ".join(script.split())
