@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 import stat
 import tarfile
 from pathlib import Path
@@ -101,6 +102,20 @@ def pack_folder(folder: Path, target: IO[bytes]) -> None:
             else:
                 member.type = tarfile.DIRTYPE
             tar.addfile(member)
+
+
+def copy_folder(folder: Path, target: Path) -> None:
+    """Copy to a new folder all that a build folder's key covers, and nothing else. This blocks."""
+    target.mkdir()
+    for name, details in _entries(folder):
+        if stat.S_ISLNK(details.st_mode):
+            (target / name).symlink_to(os.readlink(folder / name))
+            continue
+        if stat.S_ISDIR(details.st_mode):
+            (target / name).mkdir()
+        else:
+            shutil.copyfile(folder / name, target / name)
+        (target / name).chmod(_mode(details))
 
 
 def _entries(folder: Path) -> list[_Entry]:

@@ -197,11 +197,41 @@ class Limits(_Section):
     workspace: Size = 10 * 2**30
 
 
+def _registry(text: str) -> str:
+    if not re.fullmatch(r"(?:localhost|[a-z0-9-]+(?=:)|[a-z0-9-]+(?:\.[a-z0-9-]+)+)(?::[0-9]{1,5})?", text):
+        raise ValueError(f"{text!r} is not a registry; write it like ghcr.io or 10.0.0.5:5000, with no https://")
+    return text
+
+
+def _mirrors(mirrors: dict[str, str]) -> dict[str, str]:
+    for place in (*mirrors, *mirrors.values()):
+        if "@" in place:  # It is not quoted, since it may hold a password.
+            raise ValueError("a mirror's address holds no login; run `docker login` for it")
+        registry = place if "//" in place else place.partition("/")[0]
+        if not re.fullmatch(r"(?:/[a-z0-9][a-z0-9._-]*)*", place.removeprefix(_registry(registry))):
+            raise ValueError(f"{place!r} is not a registry, or a folder of one; write it like mirror.example.com/hub")
+    return mirrors
+
+
+def _certificates(text: str) -> str:
+    if text and ("-----BEGIN CERTIFICATE-----" not in text or "PRIVATE KEY" in text):
+        raise ValueError("this must be the text of a PEM file with certificates and no key, not that file's name")
+    return text
+
+
 class Images(_Section):
     """Where images come from, and how much room they may take."""
 
     disk: Size | None = Field(default=None, description="The most that a node keeps. Default: half of its disk.")
-    mirrors: dict[str, str] = Field(default={}, description="For a registry such as docker.io, one to try first.")
+    mirrors: Annotated[dict[str, str], AfterValidator(_mirrors)] = Field(
+        default={}, description="For a registry such as docker.io, one to try first."
+    )
+    insecure: list[Annotated[str, AfterValidator(_registry)]] = Field(
+        default=[], description="Registries that may speak plain HTTP, or show any certificate."
+    )
+    certificates: Annotated[str, AfterValidator(_certificates)] = Field(
+        default="", description="More authorities to trust for registries, as the text of a PEM file."
+    )
 
 
 class Spec(_Section):

@@ -1,46 +1,322 @@
-"""A first store, which only pulls images of one layer."""
+"""A node's images: each is fetched once for all who ask, and kept while there is room."""
 
 import asyncio
-import json
+import contextlib
+import logging
 import os
-import subprocess
-from collections.abc import Callable
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from envfleet.errors import RolloutLost
+from envfleet import errors, image_keys, spec
+from envfleet.errors import FleetError, SpecError
+from envfleet.images import transfer
+from envfleet.images.builds import Bases, Build
 from envfleet.images.image import BuildLimits, Image, ImageSource
+from envfleet.images.jobs import failure
+from envfleet.images.opaque_folders import is_real_root
 from envfleet.images.programs import programs
-from envfleet.spec import Images
+from envfleet.images.pulls import Pull
+from envfleet.images.ready import ReadyImage
+from envfleet.images.sent_folders import SentFolders
+from envfleet.images.storage import FORMAT, Storage
+from envfleet.system import home
+from envfleet.system.tasks import background
+from envfleet.system.threads import finish_in_thread
+
+MAX_PULLS = 4
+MAX_FETCHES = 4096  # Under way or waiting.
+FAILURE_MEMORY = 30.0
+TIDY_SECONDS = 5.0
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Fetch:
+    """A fetch, and how many wait for it. Its image is held until the last of them has a hold of its own."""
+
+    task: asyncio.Task[Image]
+    waiters: int = 0
+
+    def let_go(self) -> None:
+        """Release the image, if it has come and nobody waits."""
+        if self.task.done() and not self.task.cancelled() and not self.task.exception() and not self.waiters:
+            self.task.result().release()
 
 
 class ImageStore:
-    """A node's images."""
+    """One agent's images. `directory` is its own, and `cache` is the folder of images that the machine's agents share.
 
-    def __init__(self, directory: Path, changed: Callable[[], None]) -> None:
-        self._directory, self._lock = directory, asyncio.Lock()
-        self._images: dict[str, Image] = {}
+    `held` are the keys that are ready, and `fetching` has a line of progress for each that is under way. `changed` is
+    called when either changes.
+    """
 
-    def configure(self, images: Images) -> None:
-        """Take the spec's settings."""
+    def __init__(self, directory: Path, changed: Callable[[], None], cache: Path | None = None) -> None:
+        self.held: set[str] = set()
+        self.fetching: dict[str, str] = {}
+        self._directory, self._changed, self._cache = directory, changed, cache
+        self._images = spec.Images()
+        self._sent = SentFolders(directory / "folders")
+        self._ready: dict[str, ReadyImage] = {}
+        self._fetches: dict[str, _Fetch] = {}
+        self._failures: dict[str, tuple[float, FleetError]] = {}
+        self._pull_turns = asyncio.Semaphore(MAX_PULLS)
+        self._build_turns = asyncio.Semaphore(max(2, len(os.sched_getaffinity(0)) // 2))
+        self._storage: Storage | None = None
+        self._opening = asyncio.Lock()
+        self._tidying: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def configure(self, images: spec.Images) -> None:
+        """Use these settings from now on."""
+        self._images = images
+        self._failures.clear()
+
+    def has_folder(self, key: str) -> bool:
+        """Whether a client has sent the folder of this key."""
+        return key in self._sent
 
     async def get(self, source: ImageSource, limits: BuildLimits) -> Image:
-        """An image."""
-        async with self._lock:
-            if source.key not in self._images:
-                self._images[source.key] = await asyncio.to_thread(self._pull, (await programs()).skopeo, source.key)
-        return self._images[source.key]
+        """The image, which is pulled or built if need be. A fetch goes on when its callers are cancelled.
+
+        Raises RolloutLost with the reason "image", or FleetError with the reason "unsent" for a build with no folder.
+        """
+        while (image := self._hold(source.key)) is None:
+            fetch = self._fetches.get(source.key) or self._start(source, limits)
+            fetch.waiters += 1
+            try:
+                await asyncio.wait([fetch.task])
+                if fetch.task.cancelled():
+                    raise _stopping()
+                if isinstance(error := fetch.task.exception(), FleetError):
+                    raise errors.copy_of(error)
+                fetch.task.result()
+                if image := self._hold(source.key):
+                    break
+            finally:
+                fetch.waiters -= 1
+                fetch.let_go()
+        return image
+
+    async def add_folder(self, key: str, tar: Path) -> None:
+        """Keep a client's build folder. Raises SpecError unless it is that of this key."""
+        image_keys.check(key)
+        with _as_failure(key):
+            await self._sent.add(key, tar)
+
+    async def layers(self, key: str) -> list[str]:
+        """The digests of a held image's layers, lowest first."""
+        with self._holding(key) as ready:
+            return list(ready.digests)
+
+    async def lacking(self, layers: list[str]) -> list[str]:
+        """Those of these layers that this node does not have."""
+        with _as_failure("that was offered"):
+            stored = await (await self._open()).catalog()
+        here = {stored.layers[each].digest for each in stored.under(image.layer for image in stored.images.values())}
+        return [digest for digest in dict.fromkeys(layers) if digest not in here]
+
+    async def export(self, key: str, layers: list[str], target: Path) -> None:
+        """Write a held image to a file for `receive`, with only these of its layers."""
+        with self._holding(key) as ready, _as_failure(key):
+            storage = await self._open()
+            async with storage.job() as job:
+                await transfer.export(storage, job, ready.id, layers, target)
+
+    async def receive(self, key: str, file: Path) -> None:
+        """Store what another node's `export` wrote, unless this node holds the key by now."""
+        image_keys.check(key)
+        async with self._alone_with(key) as storage:
+            if (image := self._hold(key)) is None:
+                self._note(key, "receiving it from another node")
+                async with storage.job() as job:
+                    await transfer.receive(storage, job, key, file)
+                    image = await self._adopt(storage, key)
+        await self._make_room_for(image)
+        image.release()
 
     async def close(self) -> None:
-        """Stop."""
+        """Stop every fetch. The images stay in the cache. Safe to repeat."""
+        self._closed = True
+        tasks = [fetch.task for fetch in self._fetches.values()] + ([self._tidying] if self._tidying else [])
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if self._storage is not None:
+            with contextlib.suppress(OSError, ValueError):
+                await self._storage.sweep()
 
-    def _pull(self, skopeo: Path, key: str) -> Image:
-        (top := self._directory / os.urandom(4).hex()).joinpath("l").mkdir(parents=True)
-        copy = ["--insecure-policy", "copy", "--src-tls-verify=false", f"docker://{key}", f"dir:{top}/d"]
-        if (ran := subprocess.run([skopeo, *copy], capture_output=True, text=True)).returncode:
-            raise RolloutLost(ran.stderr, reason="image")
-        manifest = json.loads((top / "d/manifest.json").read_text())
-        subprocess.run(["tar", "xpf", top / "d" / manifest["layers"][0]["digest"][7:], "-C", top / "l"], check=True)
-        config = json.loads((top / "d" / manifest["config"]["digest"][7:]).read_text()).get("config", {})
-        env = dict(each.split("=", 1) for each in config.get("Env", []))
-        user, folder, entrypoint = config.get("User", ""), config.get("WorkingDir", ""), config.get("Entrypoint", [])
-        return Image(key, top, ("l",), user, folder, env, tuple(entrypoint), lambda: None)
+    def _hold(self, key: str) -> Image | None:
+        with _as_failure(key):
+            return self._ready[key].hold() if key in self._ready else None
+
+    @contextlib.contextmanager
+    def _holding(self, key: str) -> Iterator[ReadyImage]:
+        if (image := self._hold(key)) is None:
+            raise failure(f"This node does not hold the image {key}.")
+        try:
+            yield self._ready[key]
+        finally:
+            image.release()
+
+    def _start(self, source: ImageSource, limits: BuildLimits) -> _Fetch:
+        key, now = source.key, time.monotonic()
+        self._failures = {key: failed for key, failed in self._failures.items() if now - failed[0] < FAILURE_MEMORY}
+        if key in self._failures:
+            raise errors.copy_of(self._failures[key][1])
+        if len(self._fetches) >= MAX_FETCHES:
+            raise failure(f"This node has {MAX_FETCHES:,} images to fetch already.", "Ask for fewer at once.")
+        if self._closed:
+            raise _stopping()
+        try:
+            image_keys.check(key)
+        except SpecError as error:
+            raise failure(error.message, error.hint) from None
+
+        def ended(task: asyncio.Task[Image]) -> None:
+            del self._fetches[key]
+            self._note(key, None)
+            if not task.cancelled() and isinstance(error := task.exception(), errors.RolloutLost):
+                self._failures[key] = time.monotonic(), errors.copy_of(error)
+            fetch.let_go()
+
+        fetch = self._fetches[key] = _Fetch(background(self._fetch(source, limits)))
+        fetch.task.add_done_callback(ended)
+        self._note(key, "waiting for its turn")
+        return fetch
+
+    async def _fetch(self, source: ImageSource, limits: BuildLimits) -> Image:
+        with self._sent.use(source.key) as sent:
+            async with self._alone_with(source.key) as storage:
+                if (image := self._hold(source.key)) is None:
+                    if image_keys.is_build(source.key):
+                        image = await self._build(storage, source, source.folder or sent, limits)
+                    else:
+                        image = await self._pull(storage, source.key)
+        await self._make_room_for(image)
+        return image
+
+    async def _pull(self, storage: Storage, key: str) -> Image:
+        pull = Pull(key, self._images, storage, partial(self._note, key))
+        async with self._pull_turns, storage.job() as job:
+            stored = (await storage.catalog()).find(key)
+            if stored and await pull.is_current(job, stored.id) and (image := await self._try_adopt(storage, key)):
+                return image
+            await pull.run(job)
+            return await self._adopt(storage, key)
+
+    async def _build(self, storage: Storage, source: ImageSource, folder: Path | None, limits: BuildLimits) -> Image:
+        key = source.key
+        if image := await self._try_adopt(storage, key):
+            return image
+        if folder is None:
+            raise FleetError(f"This node has neither the image {key} nor its folder.", reason="unsent")
+        bases = Bases(self._hold, lambda base: self.get(ImageSource(base), limits))
+        async with storage.job() as job:
+            await finish_in_thread(_copy_folder, key, folder, copy := job.folder / "context")
+            build = Build(key, copy, source.build_timeout, limits, storage, bases, partial(self._note, key))
+            await build.run(job, self._build_turns)
+            return await self._adopt(storage, key)
+
+    @contextlib.asynccontextmanager
+    async def _alone_with(self, key: str) -> AsyncIterator[Storage]:
+        """In this block nobody else on the machine fetches the key."""
+        try:
+            with _as_failure(key):
+                storage = await self._open(partial(self._note, key))
+                async with storage.fetching(key):
+                    yield storage
+        finally:
+            if key not in self._fetches:
+                self._note(key, None)
+
+    async def _adopt(self, storage: Storage, key: str) -> Image:
+        if (image := await self._try_adopt(storage, key)) is None:
+            raise failure(f"The image {key} was evicted as soon as it was stored.", "Raise `images.disk`.")
+        return image
+
+    async def _try_adopt(self, storage: Storage, key: str) -> Image | None:
+        """Make ready, and hold, the image that is stored under this key, if there is one."""
+        stored = await storage.catalog()
+        if (found := stored.find(key)) is None or (pin := await storage.wait_for_pin(found.id)) is None:
+            return None
+        try:
+            self._ready[key] = await asyncio.to_thread(ReadyImage.read, key, found, stored, storage)
+            self.held.add(key)
+            self._failures.pop(key, None)
+            self._changed()
+            return self._hold(key)
+        finally:
+            storage.unpin(pin)
+
+    async def _open(self, progress: Callable[[str], object] = lambda line: None) -> Storage:
+        async with self._opening:
+            if self._closed:
+                raise _stopping()
+            if self._storage is None:
+                try:
+                    found = await programs(progress)
+                except FleetError as error:
+                    raise failure(error.message, error.hint) from None
+                name = f"images-v{FORMAT}" if is_real_root() else f"images-v{FORMAT}-rootless"
+                self._storage = Storage(found, self._cache or home.cache() / name, self._directory)
+                self._tidying = background(self._keep_tidy(self._storage))
+            return self._storage
+
+    async def _keep_tidy(self, storage: Storage) -> None:
+        while True:
+            await self._tidy(storage)
+            await asyncio.sleep(TIDY_SECONDS)
+
+    async def _make_room_for(self, image: Image) -> None:
+        try:
+            await self._tidy(await self._open())
+        except BaseException:
+            image.release()
+            raise
+
+    async def _tidy(self, storage: Storage) -> None:
+        """Clear up, evict what there is no room for, and forget what any agent has evicted."""
+        try:
+            await storage.sweep()
+            await storage.make_room(self._images.disk)
+        except (OSError, ValueError) as error:
+            _log.warning("The store of images could not be tidied: %s", error)
+        if gone := [key for key, ready in self._ready.items() if not storage.has(ready.id)]:
+            for key in gone:
+                del self._ready[key]
+            self.held.difference_update(gone)
+            self._changed()
+
+    def _note(self, key: str, progress: str | None) -> None:
+        if self.fetching.get(key) != progress:
+            if progress is None:
+                del self.fetching[key]
+            else:
+                self.fetching[key] = progress
+            self._changed()
+
+
+@contextlib.contextmanager
+def _as_failure(key: str) -> Iterator[None]:
+    """Turn the node's own trouble into the fault of those who wait for the image."""
+    try:
+        yield
+    except OSError as error:
+        raise failure(f"The node failed to handle the image {key}: {error}.") from None
+
+
+def _copy_folder(key: str, folder: Path, copy: Path) -> None:
+    """A build gets a copy, so that no edit meanwhile can put other files under this key, which outlives the fleet."""
+    try:
+        image_keys.copy_folder(folder, copy)
+        if image_keys.of_folder(copy) != key:
+            raise failure(f"The build folder {folder} has changed since the fleet read it.", "Start the fleet again.")
+    except SpecError as error:
+        raise failure(error.message, error.hint) from None
+
+
+def _stopping() -> FleetError:
+    return errors.RolloutLost("The node is stopping.", reason="node_lost")

@@ -1,0 +1,163 @@
+"""Running buildah and skopeo on the storage, each time in a jail."""
+
+import asyncio
+import contextlib
+import json
+import os
+import ssl
+import sys
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from envfleet.errors import RolloutLost
+from envfleet.images import jail, settings
+from envfleet.images.programs import Programs
+
+LOG_LINES = 40
+_MAX_LINE = 2000
+_ENDING_TIMEOUT = 30
+_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
+_CA_FILES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What one job's jail has besides the storage and the job's folder. The fields are those of `jail.Plan`."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    writable: dict[str, str] = field(default_factory=dict)
+    readable: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    cgroups: list[str] = field(default_factory=list)
+    network: int | None = None
+    output: str = ""
+    id_map: str = ""
+
+
+class Process:
+    """A program in a jail. `on_line` is told each line that it prints."""
+
+    def __init__(self, process: asyncio.subprocess.Process, on_line: Callable[[str], None]) -> None:
+        self.pid = process.pid
+        self._process, self._on_line = process, on_line
+        self._lines: deque[str] = deque(maxlen=LOG_LINES)
+        self._reading = asyncio.create_task(self._read())
+
+    @property
+    def log(self) -> str:
+        """The end of what it printed."""
+        return "\n".join(self._lines)
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether it has ended, and well."""
+        return self._process.returncode == 0
+
+    async def has_ended(self, within: float | None) -> bool:
+        """Wait up to this many seconds for it, and all that it started, to end."""
+        done, _ = await asyncio.wait([self._reading], timeout=within)
+        return bool(done)
+
+    def kill(self) -> None:
+        """End it, and all that it started."""
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+
+    async def _read(self) -> None:
+        assert self._process.stdout is not None
+        rest = b""
+        while data := await self._process.stdout.read(2**16):
+            *lines, rest = (rest + data).split(b"\n")
+            rest = rest[:_MAX_LINE]
+            for line in lines:
+                self._take(line)
+            await asyncio.sleep(len(lines) / 100_000)  # A step that prints without end must not occupy the agent.
+        self._take(rest)
+        await self._process.wait()
+
+    def _take(self, line: bytes) -> None:
+        if text := line[:_MAX_LINE].decode(errors="replace").rstrip():
+            self._lines.append(text)
+            self._on_line(text)
+
+
+class Job:
+    """One pull, build or copy. Its `folder` goes when it ends, and the programs see `files` as settings.WORK.
+
+    `features` is where the storage notes what the kernel can do, so that it need not find out each time.
+    """
+
+    def __init__(self, programs: Programs, storage: Path, features: Path, folder: Path) -> None:
+        self.programs, self.folder = programs, folder
+        self.files, self.containers = folder / "files", folder / "containers"
+        self._storage, self._features = storage, features
+        for each in (self.files, self.containers, folder / "root"):
+            each.mkdir(parents=True)
+
+    @contextlib.asynccontextmanager
+    async def start(
+        self, command: Sequence[str], extras: Extras | None = None, on_line: Callable[[str], None] = lambda line: None
+    ) -> AsyncIterator[Process]:
+        """Run buildah or skopeo, which is killed when the block ends."""
+        extras = extras or Extras()
+        started = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", "-S", jail.__file__),
+            env={},
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            pass_fds=[] if extras.network is None else [extras.network],
+            start_new_session=True,
+        )
+        process = Process(started, on_line)
+        try:
+            assert started.stdin is not None
+            started.stdin.write(json.dumps(self._plan(command, extras)).encode())
+            started.stdin.close()
+            yield process
+        finally:
+            process.kill()
+            await process.has_ended(_ENDING_TIMEOUT)
+
+    async def run(self, command: Sequence[str], action: str, timeout: float) -> None:
+        """Run a command that needs no network. Raises RolloutLost, saying that the node could not do `action`."""
+        async with self.start(command) as process:
+            if not await process.has_ended(timeout):
+                raise failure(f"The node could not {action} within {timeout:g}s.")
+            if not process.succeeded:
+                raise failure(f"The node could not {action}:\n{process.log}")
+
+    def _plan(self, command: Sequence[str], extras: Extras) -> jail.Plan:
+        readable = {path: path for path in (*_LIBRARIES, "/etc/resolv.conf") if os.path.exists(path)}
+        readable[settings.PROGRAMS] = str(self.programs.skopeo.parent.parent)
+        for number, file in enumerate(dict.fromkeys([ssl.get_default_verify_paths().cafile, *_CA_FILES])):
+            if file and os.path.isfile(file):
+                readable[f"{settings.CERTIFICATES}/{number}.pem"] = os.path.abspath(file)
+        writable = {
+            settings.STORAGE: str(self._storage),
+            f"{settings.STORAGE}/overlay-containers": str(self.containers),
+            settings.WORK: str(self.files),
+        }
+        if not extras.id_map:  # What real root can do, another may not.
+            writable[f"{settings.RUN_STATE}/overlay"] = str(self._features)
+        return jail.Plan(
+            agent=os.getpid(),
+            command=[f"{settings.PROGRAMS}/bin/{command[0]}", *command[1:]],
+            variables=settings.VARIABLES | extras.variables,
+            root=str(self.folder / "root"),
+            writable=writable | extras.writable,
+            readable=readable | extras.readable,
+            files=settings.common_files() | extras.files,
+            cgroups=extras.cgroups,
+            network=extras.network,
+            output=extras.output,
+            id_map=extras.id_map,
+        )
+
+
+def failure(message: str, hint: str = "") -> RolloutLost:
+    """The fault of a rollout whose image could not be had."""
+    return RolloutLost(message, hint=hint, reason="image")

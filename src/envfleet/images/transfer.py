@@ -1,0 +1,94 @@
+"""Copying an image between nodes, as a tar file of skopeo's `dir:` form that leaves out layers which the target has."""
+
+import hashlib
+import json
+import re
+import shutil
+import tarfile
+from collections.abc import Collection
+from pathlib import Path
+
+from envfleet.images import catalog, settings
+from envfleet.images.catalog import Layer
+from envfleet.images.jobs import Job, failure
+from envfleet.images.storage import Storage
+from envfleet.system.threads import finish_in_thread
+
+COPY_TIMEOUT = 3600
+_MANIFEST = "manifest.json"
+_DOCKER, _OCI = "application/vnd.docker", "application/vnd.oci"
+# The media types of a manifest, a config and a layer that is not compressed.
+_DOCKER_TYPES = (
+    f"{_DOCKER}.distribution.manifest.v2+json",
+    f"{_DOCKER}.container.image.v1+json",
+    f"{_DOCKER}.image.rootfs.diff.tar",
+)
+_OCI_TYPES = (f"{_OCI}.image.manifest.v1+json", f"{_OCI}.image.config.v1+json", f"{_OCI}.image.layer.v1.tar")
+
+
+async def export(storage: Storage, job: Job, image_id: str, wanted: Collection[str], target: Path) -> None:
+    """Write a pinned image to `target`, with only the layers whose digests are `wanted`."""
+    stored = await storage.catalog()
+    layers = stored.chain(stored.images[image_id].layer)[::-1]
+    sent = {_digits(layer.digest) for layer in layers if layer.digest in wanted}
+    blobs = job.files / "blobs" / "sha256"
+    blobs.mkdir(parents=True)
+    if sent:
+        # skopeo skips a layer that an OCI folder seems to have. It would rewrite the config, so we take only layers.
+        for digits in {_digits(layer.digest) for layer in layers} - sent:
+            (blobs / digits).touch()
+        command = ["skopeo", "--insecure-policy", "copy", "--quiet", "--dest-oci-accept-uncompressed-layers"]
+        await job.run([*command, f"containers-storage:@{image_id}", f"oci:{settings.WORK}"], "export", COPY_TIMEOUT)
+
+    def write() -> None:
+        config = catalog.config_of(storage.root, image_id)
+        (blobs / image_id).write_bytes(config)
+        (blobs / _MANIFEST).write_text(_manifest(catalog.manifest_of(storage.root, image_id), config, layers))
+        with tarfile.open(target, "w", copybufsize=2**20) as tar:  # type: ignore[call-overload]
+            for name in (_MANIFEST, image_id, *sent):
+                tar.add(blobs / name, name)
+                (blobs / name).unlink()
+
+    await finish_in_thread(write)
+
+
+async def receive(storage: Storage, job: Job, key: str, file: Path) -> None:
+    """Store the image in `file` under this key. skopeo checks each part against its digest."""
+    try:
+        image_id = await finish_in_thread(_unpack, file, job.files)
+    except (tarfile.TarError, FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise failure(f"The copy of the image {key} from another node is damaged: {error}.") from None
+    if (image := (await storage.catalog()).find(key)) is None or image.id != image_id:
+        command = ["skopeo", "--insecure-policy", "copy", "--quiet", f"dir:{settings.WORK}"]
+        await job.run([*command, f"containers-storage:{catalog.name_of(key)}"], f"store {key}", COPY_TIMEOUT)
+
+
+def _manifest(original: bytes, config: bytes, layers: list[Layer]) -> str:
+    is_docker = json.loads(original).get("mediaType", "").startswith(_DOCKER)
+    manifest_type, config_type, layer_type = _DOCKER_TYPES if is_docker else _OCI_TYPES
+    digest = f"sha256:{hashlib.sha256(config).hexdigest()}"
+    return json.dumps(
+        {
+            "schemaVersion": 2,
+            "mediaType": manifest_type,
+            "config": {"mediaType": config_type, "digest": digest, "size": len(config)},
+            "layers": [{"mediaType": layer_type, "digest": layer.digest, "size": layer.size} for layer in layers],
+        }
+    )
+
+
+def _unpack(file: Path, folder: Path) -> str:
+    """Returns the image's id."""
+    with tarfile.open(file, "r:") as tar:
+        for member in tar:
+            is_part = member.isreg() and (member.name == _MANIFEST or re.fullmatch("[0-9a-f]{64}", member.name))
+            if not is_part or (source := tar.extractfile(member)) is None:
+                raise ValueError(f"it holds {member.name[:100]!r}")
+            with open(folder / member.name, "wb") as target:
+                shutil.copyfileobj(source, target, 2**20)
+    (folder / "version").write_text("Directory Transport Version: 1.1\n")
+    return _digits(json.loads((folder / _MANIFEST).read_bytes())["config"]["digest"])
+
+
+def _digits(digest: str) -> str:
+    return digest.removeprefix("sha256:")
