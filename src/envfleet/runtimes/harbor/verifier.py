@@ -1,6 +1,8 @@
 """Runs a Harbor task's tests, in the model's box or in one of their own."""
 
 import contextlib
+import os
+import posixpath
 import tempfile
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from envfleet.harbor_tasks.task import TEST_SCRIPT, Container, HarborTask
 from envfleet.runtimes.box import Command
 from envfleet.runtimes.harbor import artifacts, readying, rewards
 from envfleet.runtimes.image.box import ImageBox
+from envfleet.runtimes.image.files import BoxFiles
 from envfleet.runtimes.image.plan import BoxPlan
 from envfleet.runtimes.image.server import ImageServer
 from envfleet.shell import processes
@@ -91,9 +94,23 @@ def _lay_out(box: ImageBox, task: HarborTask, shown: Path) -> None:
             files.copy_with_script(task.folder / "tests", task.tests, TEST_SCRIPT, Path(f"{shown}{_TESTS}"))
     except OSError as error:
         raise RolloutLost(f"The node could not copy the task's tests: {error}.", reason="no_workspace") from None
-    # A model that has removed its working directory must not escape its score by that.
-    with (
-        contextlib.suppress(WorkspaceError),
-        box.files.open_folder(box.workspace, box.files.resolve(box.workspace), create=True),
-    ):
+    # A model that has removed these, or put a file in their place, must not escape its score by that.
+    for folder in (box.workspace, posixpath.dirname(rewards.FOLDER)):
+        with contextlib.suppress(WorkspaceError):
+            _make_folder(box.files, folder)
+
+
+def _make_folder(box: BoxFiles, path: str) -> None:
+    """Make a folder and those above it, in place of anything that has one of their names and leads to no folder."""
+    with contextlib.suppress(WorkspaceError):
+        if box.is_folder(path):
+            return
+    above, name = posixpath.split(path)
+    if not name:
+        return
+    _make_folder(box, above)
+    parts = box.resolve(above)
+    with box.open_folder(path, parts) as parent, contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=parent)
+    with box.open_folder(path, [*parts, name], create=True):
         pass
