@@ -16,7 +16,7 @@ from released.helpers import RELEASE, unpack_release
 from support import peer_python
 
 HERE = Path(__file__).parent
-COMPARED = ["workdir", "shared", "fresh", "memory"]
+COMPARED = ["workdir", "shared", "fresh", "memory", "boxes"]
 ALONE = ["start", "stalls", "crowd", "endurance", "nodes", "folder", "neighbours"]
 SCRIPTS = {"folder": ["transfers.py"], "neighbours": ["neighbours.py"]}
 UNITS = {"cpu": "CPU ms", "call": "ms", "memory": "MB", "speed": "MB/s", "grew": "MB more"}
@@ -54,6 +54,17 @@ def against_release(name, args, rounds=5):
         print(f"{name} {key}: {ours:.2f} {UNITS[key]}; {RELEASE} {theirs:.2f}; {ours / theirs - 1:+.1%}", flush=True)
 
 
+def beside_docker():
+    """Print image boxes' figures beside those of Docker, by its command and by its API."""
+    peers = figures(sys.executable, "boxes.py")
+    ours = peers.pop("envfleet")
+    for key, unit in (("cpu", "CPU ms"), ("first", "ms"), ("memory", "MB")):
+        theirs = [f"{name} {each[key]:.2f}; {each[key] / ours[key]:.1f}x" for name, each in peers.items() if key in each]
+        print(f"boxes {key}: {ours[key]:.2f} {unit}", *theirs, sep="; ")
+    print(f"boxes pulls: {ours['pulls']}")
+    print(f"boxes idle: {ours['idle_boxes']} take {ours['idle_cores']:.1%} of a core", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=COMPARED + ALONE, help=", ".join(COMPARED + ALONE))
@@ -66,6 +77,9 @@ def main():
         big.flush()
         for name in options.names:
             args = {"workdir": [big.name], "stalls": [big.name], "memory": [options.servers]}.get(name, [])
+            if name == "boxes":  # The last release has none.
+                beside_docker()
+                continue
             if options.release:
                 against_release(name, args)
                 continue
