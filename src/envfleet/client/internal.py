@@ -49,4 +49,6 @@ async def open_box(
     base = messages.BoxRequest(disk=checks.size(disk, "disk"), network=network, variables=checks.variables(variables))
     attempts = Attempts(fleet._rollouts, wait)
     await attempts.open(None, await boxes.order(image, cpus, memory, base=base))
+    if not attempts.opened.replays:
+        attempts.journal.mark_incomplete("a sandbox is never forked")  # So its commands' input is not kept.
     return Rollout(attempts)
