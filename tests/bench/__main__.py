@@ -59,7 +59,9 @@ def beside_docker():
     peers = figures(sys.executable, "boxes.py")
     ours = peers.pop("envfleet")
     for key, unit in (("cpu", "CPU ms"), ("first", "ms"), ("memory", "MB")):
-        theirs = [f"{name} {each[key]:.2f}; {each[key] / ours[key]:.1f}x" for name, each in peers.items() if key in each]
+        theirs = [
+            f"{name} {each[key]:.2f}; {each[key] / ours[key]:.1f}x" for name, each in peers.items() if key in each
+        ]
         print(f"boxes {key}: {ours[key]:.2f} {unit}", *theirs, sep="; ")
     print(f"boxes pulls: {ours['pulls']}")
     print(f"boxes idle: {ours['idle_boxes']} take {ours['idle_cores']:.1%} of a core", flush=True)
