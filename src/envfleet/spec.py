@@ -21,6 +21,8 @@ from pydantic import (
     model_validator,
 )
 
+from envfleet import image_mirrors
+
 MAX_NODES = 1000
 MAX_SERVERS = 4096  # On one node.
 MAX_NODE_PORTS = 1024
@@ -198,19 +200,9 @@ class Limits(_Section):
 
 
 def _registry(text: str) -> str:
-    if not re.fullmatch(r"(?:localhost|[a-z0-9-]+(?=:)|[a-z0-9-]+(?:\.[a-z0-9-]+)+)(?::[0-9]{1,5})?", text):
+    if not image_mirrors.is_registry(text):
         raise ValueError(f"{text!r} is not a registry; write it like ghcr.io or 10.0.0.5:5000, with no https://")
     return text
-
-
-def _mirrors(mirrors: dict[str, str]) -> dict[str, str]:
-    for place in (*mirrors, *mirrors.values()):
-        if "@" in place:  # It is not quoted, since it may hold a password.
-            raise ValueError("a mirror's address holds no login; run `docker login` for it")
-        registry = place if "//" in place else place.partition("/")[0]
-        if not re.fullmatch(r"(?:/[a-z0-9][a-z0-9._-]*)*", place.removeprefix(_registry(registry))):
-            raise ValueError(f"{place!r} is not a registry, or a folder of one; write it like mirror.example.com/hub")
-    return mirrors
 
 
 def _certificates(text: str) -> str:
@@ -223,8 +215,9 @@ class Images(_Section):
     """Where images come from, and how much room they may take."""
 
     disk: Size | None = Field(default=None, description="The most that a node keeps. Default: half of its disk.")
-    mirrors: Annotated[dict[str, str], AfterValidator(_mirrors)] = Field(
-        default={}, description="For a registry such as docker.io, one to try first."
+    mirrors: Annotated[dict[str, str], AfterValidator(image_mirrors.check)] = Field(
+        default={},
+        description="For a registry, another to try first. For an image, another or an apt source to use instead.",
     )
     insecure: list[Annotated[str, AfterValidator(_registry)]] = Field(
         default=[], description="Registries that may speak plain HTTP, or show any certificate."

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envfleet import image_keys
-from envfleet.errors import FleetError, SpecError
-from envfleet.images import catalog, seccomp, settings
+from envfleet.errors import FleetError
+from envfleet.images import aliases, catalog, seccomp, settings
 from envfleet.images.build_log import BuildLog
 from envfleet.images.catalog import Catalog
 from envfleet.images.image import BuildLimits, Image
@@ -31,65 +31,68 @@ _POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Bases:
-    """How a build gets the images that it starts from: `hold` one that is ready, or else `get` it."""
+class Recipe:
+    """What to build, and the `name` to store it under. Without `keep_steps` it gets one layer, and caches no step."""
 
-    hold: Callable[[str], Image | None]
-    get: Callable[[str], Awaitable[Image]]
+    key: str
+    name: str
+    folder: Path
+    timeout: float
+    keep_steps: bool = True
 
 
 class Build:
-    """The build of one key. It runs buildah again each time that it finds a base missing, from the cached steps."""
+    """The build of one image. It runs buildah again each time that it finds a base missing, from the cached steps."""
 
     def __init__(
         self,
-        key: str,
-        folder: Path,
-        timeout: float,
+        recipe: Recipe,
         limits: BuildLimits,
         storage: Storage,
-        bases: Bases,
+        get_image: Callable[[str], Awaitable[Image]],
         progress: Callable[[str], None],
     ) -> None:
-        self._key, self._folder, self._timeout, self._limits = key, folder, timeout, limits
-        self._storage, self._bases, self._progress = storage, bases, progress
-        self._held: dict[str, Image] = {}  # By the name that the Dockerfile gives it.
-        self._missing = ""
+        self._recipe, self._limits, self._storage = recipe, limits, storage
+        self._get_image, self._progress = get_image, progress
+        self._bases: dict[str, Image] = {}  # By the name that the Dockerfile gives it.
+        self._aliases: dict[str, str] = {}  # The ids of those that buildah must find by that name.
         self._spent = 0.0
 
     async def run(self, job: Job, turn: asyncio.Semaphore) -> None:
-        """Store the image under its key. buildah runs only with a `turn`. Raises RolloutLost."""
+        """Store the image. buildah runs only with a `turn`. Raises RolloutLost."""
         try:
             while True:
                 self._progress("waiting for its turn to build")
                 async with turn:
-                    await self._attempt(job)
-                if not self._missing:
+                    missing = await self._attempt(job)
+                if not missing:
                     return
-                self._progress(f"waiting for its base, {self._missing}")
-                self._held[self._missing] = await self._get_base(self._missing)
+                if base := self._bases.get(missing):  # `--build-context` is not applied to `FROM $VARIABLE`.
+                    self._aliases[missing] = base.id
+                else:
+                    self._progress(f"waiting for its base, {missing}")
+                    self._bases[missing] = await self._get_base(missing)
         finally:
-            for image in self._held.values():
+            for image in self._bases.values():
                 image.release()
 
     async def _get_base(self, name: str) -> Image:
-        if len(self._held) >= MAX_BASES:
+        if len(self._bases) >= MAX_BASES:
             raise self._failure(f"it names over {MAX_BASES} images.")
         try:
-            return await self._bases.get(image_keys.of_reference(name))
+            return await self._get_image(image_keys.of_reference(name))
         except FleetError as error:
+            if error.reason == "node_lost":
+                raise
             raise self._failure(error.message, error.hint) from None
 
-    async def _attempt(self, job: Job) -> None:
-        """Run buildah once. That stores the image, sets `_missing`, or raises."""
-        self._missing, log = "", BuildLog()
+    async def _attempt(self, job: Job) -> str:
+        """Run buildah once. Returns the name of an image that it lacks, or "" if it has stored the image."""
+        log = BuildLog()
 
         def read(line: str) -> None:
-            for name in log.images_in(line):
-                if not self._missing and not self._hold(name):
-                    self._missing = name
-                    process.kill()
-            self._progress(f"building: {log.step[:120]}")
+            log.add(line)
+            self._progress(f"building: {log.step[:120]}".removesuffix(": "))
 
         began = time.monotonic()
         try:
@@ -102,25 +105,17 @@ class Build:
             self._spent += time.monotonic() - began
             if catalog.containers_in(job.containers):  # A buildah that is killed leaves them.
                 await job.run(["buildah", "rm", "--all"], "clear up after a build", REMOVAL_TIMEOUT)
-        built = (stored := await self._storage.catalog()).find(self._key)
-        if built and not stopped:
-            stopped = self._over_disk(self._added(stored, [built.layer]))
-        if built and (stopped or self._missing):  # It got that far before we could stop it.
-            await job.run(["buildah", "rmi", catalog.name_of(self._key)], "discard a build", REMOVAL_TIMEOUT)
+        if built := (stored := await self._storage.catalog()).find(self._recipe.name):
+            stopped = stopped or self._over_disk(self._added(stored, [built.layer]))
+            if stopped:  # It got that far before we could stop it.
+                await job.run(["buildah", "rmi", self._recipe.name], "discard a build", REMOVAL_TIMEOUT)
         if stopped:
             raise self._failure(f"{stopped}. Its log ends:\n{process.log}")
-        if not process.succeeded and not self._missing:
+        if process.succeeded:
+            return ""
+        if not log.missing or log.missing in self._aliases:
             raise self._failure(f"its log ends:\n{process.log}")
-
-    def _hold(self, name: str) -> bool:
-        """Whether buildah will find the right image under this name, which is then kept until the build ends."""
-        if name in self._held or any(name == catalog.name_of(image.key) for image in self._held.values()):
-            return True
-        with contextlib.suppress(SpecError):
-            key = image_keys.of_reference(name)
-            if catalog.name_of(key) == key and (image := self._bases.hold(key)):
-                self._held[name] = image
-        return name in self._held
+        return log.missing
 
     async def _watch(self, job: Job, process: Process, cgroup: Cgroup | None, began: float) -> str:
         """Wait until it ends, and return "", or until a limit or a shortage must stop it, and return which."""
@@ -128,8 +123,8 @@ class Build:
         while not await process.has_ended(_POLL_SECONDS):
             if cause := _struck(cgroup):
                 return cause
-            if self._spent + time.monotonic() - began > self._timeout:
-                return f"it passed its limit of {self._timeout:g}s"
+            if self._spent + time.monotonic() - began > self._recipe.timeout:
+                return f"it passed its limit of {self._recipe.timeout:g}s"
             if self._storage.is_full():
                 return "the node's disk is full"
             if (now := time.monotonic()) >= measure_at:
@@ -147,14 +142,15 @@ class Build:
 
     def _added(self, stored: Catalog, tops: list[str]) -> int:
         """The bytes of these layers and of those below them, without the bases."""
-        bases = [stored.find(image.key) for image in list(self._held.values())]
+        bases = [stored.images.get(image.id) for image in list(self._bases.values())]
         return stored.size(stored.under(tops) - stored.under(base.layer for base in bases if base))
 
     def _over_disk(self, used: int) -> str:
         return f"it passed its limit of {self._limits.disk / 2**20:,.0f} MB of disk" if used > self._limits.disk else ""
 
     def _command(self) -> list[str]:
-        command = ["buildah", "build", "--layers", "--force-rm", "--pull=never", "--identity-label=false"]
+        command = ["buildah", "build", "--force-rm", "--pull=never", "--identity-label=false"]
+        command += [f"--layers={self._recipe.keep_steps}"]
         command += ["--format=docker"]  # OCI's format has no SHELL.
         command += ["--isolation=oci", f"--runtime={settings.PROGRAMS}/bin/crun"]
         command += ["--runtime-flag=cgroup-manager=disabled", "--network=host", "--http-proxy=false"]
@@ -162,18 +158,21 @@ class Build:
         for name, limit in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
             most = resource.getrlimit(limit)[1]  # buildah's defaults may be more than this node can give.
             command.append(f"--ulimit={name}={most}:{most}")
-        for name, image in self._held.items():
-            if catalog.name_of(image.key) != image.key:
-                command.append(f"--build-context={name}=docker-image://{catalog.name_of(image.key)}")
-        return [*command, f"--tag={catalog.name_of(self._key)}", f"--file={_CONTEXT}/Dockerfile", _CONTEXT]
+        command += [f"--build-context={name}=docker-image://{image.id}" for name, image in self._bases.items()]
+        if self._aliases:
+            command.append(aliases.OPTION)
+        return [*command, f"--tag={self._recipe.name}", f"--file={_CONTEXT}/Dockerfile", _CONTEXT]
 
     def _extras(self, job: Job, network: Network | None, cgroup: Cgroup | None) -> Extras:
         ids, joining = self._limits.ids, []
         if cgroup is not None and (cgroups := self._limits.cgroups) is not None:
             joining = [str(top / cgroup.name / cgroups.members_file) for top in set(cgroups.tops.values())]
+        named = {image_keys.of_reference(name): image_id for name, image_id in self._aliases.items()}
+        for_aliases = aliases.extras(self._storage.root, named) if named else Extras()
+        rules = json.dumps(seccomp.rules(job.programs.seccomp_profile))
         return Extras(
-            writable={_CONTEXT: str(self._folder)},
-            files={settings.SECCOMP_FILE: json.dumps(seccomp.rules(job.programs.seccomp_profile))},
+            writable={_CONTEXT: str(self._recipe.folder)} | for_aliases.writable,
+            files={settings.SECCOMP_FILE: rules} | for_aliases.files,
             cgroups=joining,
             network=network.namespace if network else None,
             # buildah's own `--userns-uid-map` would write the node's ids into the layers.
@@ -206,7 +205,7 @@ class Build:
             cgroups.give_back(cgroup)
 
     def _failure(self, cause: str, hint: str = "") -> FleetError:
-        return failure(f"The image {self._key} could not be built: {cause}", hint)
+        return failure(f"The image {self._recipe.key} could not be built: {cause}", hint)
 
 
 def _struck(cgroup: Cgroup | None) -> str:

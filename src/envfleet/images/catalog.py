@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -55,9 +55,8 @@ class Catalog:
         layers = [layer for name in LAYERS for layer in _records(root / name, Layer)]
         return cls({image.id: image for image in images}, {layer.id: layer for layer in layers})
 
-    def find(self, key: str) -> StoredImage | None:
-        """The image that is stored under this key."""
-        name = name_of(key)
+    def find(self, name: str) -> StoredImage | None:
+        """The image that is stored under this name."""
         return next((image for image in self.images.values() if name in image.names), None)
 
     def chain(self, top: str) -> list[Layer]:
@@ -77,11 +76,13 @@ class Catalog:
         return sum(self.layers[layer].size for layer in layers)
 
 
-def name_of(key: str) -> str:
-    """An image's name in storage. A name with a digest would need the registry's own manifest, which a copy lacks."""
-    if image_keys.is_build(key) or "@" in key:
-        return f"localhost/envfleet:{hashlib.sha256(key.encode()).hexdigest()[:40]}"
-    return key
+def name_of(key: str, stand_ins: Mapping[str, str]) -> str:
+    """An image's name in storage, which differs with the stand-ins that may have gone into it.
+
+    It is not the image's reference, so buildah takes no stored image for a base unless we give it that one.
+    """
+    origin = [key, *sorted(stand_ins.items())] if image_keys.is_build(key) else [stand_ins.get(key, key)]
+    return f"localhost/envfleet:{hashlib.sha256(msgspec.json.encode(origin)).hexdigest()[:40]}"
 
 
 def config_of(root: Path, image_id: str) -> bytes:

@@ -51,7 +51,7 @@ class Image:
     """An unpacked image, which stays on the disk until `release` is called.
 
     `layers` are overlayfs layers, topmost first, by short paths from the folder `top`. Their files have the ids that
-    the image gives them. The other fields are its USER, WORKDIR, ENV and ENTRYPOINT.
+    the image gives them. The other fields are its USER, WORKDIR, ENV and ENTRYPOINT, and its config's digest.
     """
 
     key: str
@@ -62,3 +62,4 @@ class Image:
     variables: dict[str, str]
     entrypoint: tuple[str, ...]
     release: Callable[[], None]
+    id: str = ""

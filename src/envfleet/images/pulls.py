@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import psutil
 
 from envfleet import spec
-from envfleet.images import catalog, credentials, settings
+from envfleet.images import credentials, settings
 from envfleet.images.jobs import Extras, Job, Process, failure
 from envfleet.images.storage import Storage
 from envfleet.system import tree
@@ -38,9 +38,10 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Pull:
-    """The pull of one key. `progress` is told how far it is."""
+    """The pull of the reference `key`, to be stored under `name`. `progress` is told how far it is."""
 
     key: str
+    name: str
     images: spec.Images
     storage: Storage
     progress: Callable[[str], None]
@@ -63,7 +64,7 @@ class Pull:
         return True
 
     async def run(self, job: Job) -> None:
-        """Store the image under its key. Raises RolloutLost."""
+        """Store the image. Raises RolloutLost."""
         delays = list(RETRY_DELAYS)
         while cause := await self._attempt(job):
             if not delays or not _TRANSIENT.search(cause):
@@ -75,7 +76,7 @@ class Pull:
     async def _attempt(self, job: Job) -> str:
         """Returns why it failed, or ""."""
         self.progress("pulling")
-        target = f"containers-storage:{catalog.name_of(self.key)}"
+        target = f"containers-storage:{self.name}"
         command = ["skopeo", "--insecure-policy", "copy", "--quiet", "--remove-signatures"]
         async with job.start([*command, f"docker://{self.key}", target], self._extras()) as process:
             seen, seen_at = (0, 0), time.monotonic()

@@ -44,6 +44,7 @@ class ReadyImage:
             variables=dict(text.split("=", 1) for text in config.get("Env") or () if "=" in text),
             entrypoint=tuple(config.get("Entrypoint") or ()),
             release=lambda: None,
+            id=stored.id,
         )
         return cls(stored.id, [layer.digest for layer in reversed(layers)], image, storage)
 

@@ -3,7 +3,7 @@
 import ipaddress
 import json
 
-from envfleet import spec
+from envfleet import image_mirrors, spec
 from envfleet.images.seccomp import CAPABILITIES
 
 STORAGE = "/storage"
@@ -23,6 +23,11 @@ VARIABLES = {
     "CONTAINERS_CONF": "/etc/containers/containers.conf",
     "CONTAINERS_STORAGE_CONF": "/etc/containers/storage.conf",
     "REGISTRY_AUTH_FILE": AUTH_FILE,
+}
+# The storage is the only source, so a Dockerfile cannot name a file as an image.
+_POLICY = {
+    "default": [{"type": "reject"}],
+    "transports": {"containers-storage": {"": [{"type": "insecureAcceptAnything"}]}},
 }
 _STORAGE_CONF = f"""
 [storage]
@@ -47,11 +52,11 @@ helper_binaries_dir = ["{PROGRAMS}/lib/podman"]
 
 
 def common_files() -> dict[str, str]:
-    """What every jail has. The policy refuses all sources, so a Dockerfile cannot name a file as an image."""
+    """What every jail has."""
     return {
         VARIABLES["CONTAINERS_STORAGE_CONF"]: _STORAGE_CONF,
         VARIABLES["CONTAINERS_CONF"]: _CONTAINERS_CONF,
-        "/etc/containers/policy.json": json.dumps({"default": [{"type": "reject"}]}),
+        "/etc/containers/policy.json": json.dumps(_POLICY),
         "/etc/containers/registries.conf": 'unqualified-search-registries = ["docker.io"]\n',
         "/etc/passwd": f"root:x:0:0::{VARIABLES['HOME']}:/bin/false\n",
         "/etc/group": "root:x:0:\n",
@@ -70,7 +75,7 @@ def pull_files(key: str, images: spec.Images, logins: dict[str, dict[str, str]])
 
     registry = key.partition("/")[0]
     tables = {registry: place(registry)}
-    for source, mirror in images.mirrors.items():
+    for source, mirror in image_mirrors.of_registries(images.mirrors).items():
         tables[source] = f"{place(source)}[[registry.mirror]]\n{place(mirror)}"
     return {
         "/etc/containers/registries.conf": "".join(f"[[registry]]\n{table}" for table in tables.values()),

@@ -4,7 +4,7 @@
 |---|---|
 | storage/ | containers-storage, with the overlay driver |
 | pins/ID | Locked, shared, by each agent that uses the image. Its time is that of the last use |
-| keys/ | Locked by the agent that fetches a key |
+| keys/ | Locked by the agent that fetches an image |
 | jobs/, jobs.lock | A folder for each job under way, and a lock that they share |
 """
 
@@ -78,9 +78,9 @@ class Storage:
             os.utime(pin)
         os.close(pin)
 
-    def fetching(self, key: str) -> contextlib.AbstractAsyncContextManager[object]:
-        """In this block, nobody else on the machine fetches the key."""
-        return locks.locked(self._folder / "keys" / hashlib.sha256(key.encode()).hexdigest()[:32])
+    def fetching(self, name: str) -> contextlib.AbstractAsyncContextManager[object]:
+        """In this block, nobody else on the machine fetches the image of this name."""
+        return locks.locked(self._folder / "keys" / hashlib.sha256(name.encode()).hexdigest()[:32])
 
     @contextlib.asynccontextmanager
     async def job(self) -> AsyncIterator[Job]:

@@ -10,21 +10,19 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from envfleet import errors, image_keys, spec
+from envfleet import errors, image_keys, image_mirrors, spec
 from envfleet.errors import FleetError, SpecError
-from envfleet.images import transfer
-from envfleet.images.builds import Bases, Build
+from envfleet.images import catalog, transfer
+from envfleet.images.fetcher import Fetcher, Helpers, evicted_at_once
 from envfleet.images.image import BuildLimits, Image, ImageSource
 from envfleet.images.jobs import failure
 from envfleet.images.opaque_folders import is_real_root
 from envfleet.images.programs import programs
-from envfleet.images.pulls import Pull
 from envfleet.images.ready import ReadyImage
 from envfleet.images.sent_folders import SentFolders
 from envfleet.images.storage import FORMAT, Storage
 from envfleet.system import home
 from envfleet.system.tasks import background
-from envfleet.system.threads import finish_in_thread
 
 MAX_PULLS = 4
 MAX_FETCHES = 4096  # Under way or waiting.
@@ -58,6 +56,7 @@ class ImageStore:
         self.fetching: dict[str, str] = {}
         self._directory, self._changed, self._cache = directory, changed, cache
         self._images = spec.Images()
+        self._stand_ins: dict[str, str] = {}
         self._sent = SentFolders(directory / "folders")
         self._ready: dict[str, ReadyImage] = {}
         self._fetches: dict[str, _Fetch] = {}
@@ -71,8 +70,10 @@ class ImageStore:
 
     def configure(self, images: spec.Images) -> None:
         """Use these settings from now on."""
-        self._images = images
+        names = {key: self._name_of(key) for key in self._ready}
+        self._images, self._stand_ins = images, image_mirrors.stand_ins(images.mirrors)
         self._failures.clear()
+        self._forget([key for key, name in names.items() if name != self._name_of(key)])
 
     def has_folder(self, key: str) -> bool:
         """Whether a client has sent the folder of this key."""
@@ -128,12 +129,13 @@ class ImageStore:
     async def receive(self, key: str, file: Path) -> None:
         """Store what another node's `export` wrote, unless this node holds the key by now."""
         image_keys.check(key)
-        async with self._alone_with(key) as storage:
+        async with self._alone_with(key) as (storage, name):
             if (image := self._hold(key)) is None:
                 self._note(key, "receiving it from another node")
                 async with storage.job() as job:
-                    await transfer.receive(storage, job, key, file)
-                    image = await self._adopt(storage, key)
+                    await transfer.receive(storage, job, key, name, file)
+                    if (image := await self._try_adopt(key, name)) is None:
+                        raise evicted_at_once(key)
         await self._make_room_for(image)
         image.release()
 
@@ -188,66 +190,54 @@ class ImageStore:
         return fetch
 
     async def _fetch(self, source: ImageSource, limits: BuildLimits) -> Image:
-        with self._sent.use(source.key) as sent:
-            async with self._alone_with(source.key) as storage:
-                if (image := self._hold(source.key)) is None:
-                    if image_keys.is_build(source.key):
-                        image = await self._build(storage, source, source.folder or sent, limits)
-                    else:
-                        image = await self._pull(storage, source.key)
+        key, images = source.key, self._images
+        with self._sent.use(key) as sent:
+            async with self._alone_with(key) as (storage, name):
+                if (image := self._hold(key)) is None:
+                    fetcher = Fetcher(key, name, images, limits, storage, self._helpers(key, name, limits))
+                    image = await fetcher.get(source.folder or sent, source.build_timeout)
         await self._make_room_for(image)
         return image
 
-    async def _pull(self, storage: Storage, key: str) -> Image:
-        pull = Pull(key, self._images, storage, partial(self._note, key))
-        async with self._pull_turns, storage.job() as job:
-            stored = (await storage.catalog()).find(key)
-            if stored and await pull.is_current(job, stored.id) and (image := await self._try_adopt(storage, key)):
-                return image
-            await pull.run(job)
-            return await self._adopt(storage, key)
-
-    async def _build(self, storage: Storage, source: ImageSource, folder: Path | None, limits: BuildLimits) -> Image:
-        key = source.key
-        if image := await self._try_adopt(storage, key):
-            return image
-        if folder is None:
-            raise FleetError(f"This node has neither the image {key} nor its folder.", reason="unsent")
-        bases = Bases(self._hold, lambda base: self.get(ImageSource(base), limits))
-        async with storage.job() as job:
-            await finish_in_thread(_copy_folder, key, folder, copy := job.folder / "context")
-            build = Build(key, copy, source.build_timeout, limits, storage, bases, partial(self._note, key))
-            await build.run(job, self._build_turns)
-            return await self._adopt(storage, key)
+    def _helpers(self, key: str, name: str, limits: BuildLimits) -> Helpers:
+        return Helpers(
+            adopt=partial(self._try_adopt, key, name),
+            get_base=lambda base: self.get(ImageSource(base), limits),
+            progress=partial(self._note, key),
+            pull_turns=self._pull_turns,
+            build_turns=self._build_turns,
+        )
 
     @contextlib.asynccontextmanager
-    async def _alone_with(self, key: str) -> AsyncIterator[Storage]:
-        """In this block nobody else on the machine fetches the key."""
+    async def _alone_with(self, key: str) -> AsyncIterator[tuple[Storage, str]]:
+        """In this block nobody else on the machine fetches the image. It gets the image's name in storage."""
+        name = self._name_of(key)
         try:
             with _as_failure(key):
                 storage = await self._open(partial(self._note, key))
-                async with storage.fetching(key):
-                    yield storage
+                async with storage.fetching(name):
+                    yield storage, name
         finally:
             if key not in self._fetches:
                 self._note(key, None)
 
-    async def _adopt(self, storage: Storage, key: str) -> Image:
-        if (image := await self._try_adopt(storage, key)) is None:
-            raise failure(f"The image {key} was evicted as soon as it was stored.", "Raise `images.disk`.")
-        return image
+    def _name_of(self, key: str) -> str:
+        return catalog.name_of(key, self._stand_ins)
 
-    async def _try_adopt(self, storage: Storage, key: str) -> Image | None:
-        """Make ready, and hold, the image that is stored under this key, if there is one."""
+    async def _try_adopt(self, key: str, name: str) -> Image | None:
+        """Make ready, and hold, the image that is stored under this name, if there is one."""
+        storage = await self._open()
         stored = await storage.catalog()
-        if (found := stored.find(key)) is None or (pin := await storage.wait_for_pin(found.id)) is None:
+        if (found := stored.find(name)) is None or (pin := await storage.wait_for_pin(found.id)) is None:
             return None
         try:
-            self._ready[key] = await asyncio.to_thread(ReadyImage.read, key, found, stored, storage)
-            self.held.add(key)
-            self._failures.pop(key, None)
-            self._changed()
-            return self._hold(key)
+            ready = await asyncio.to_thread(ReadyImage.read, key, found, stored, storage)
+            if name == self._name_of(key):  # Its stand-in may have changed meanwhile.
+                self._ready[key] = ready
+                self.held.add(key)
+                self._failures.pop(key, None)
+                self._changed()
+            return ready.hold()
         finally:
             storage.unpin(pin)
 
@@ -284,10 +274,13 @@ class ImageStore:
             await storage.make_room(self._images.disk)
         except (OSError, ValueError) as error:
             _log.warning("The store of images could not be tidied: %s", error)
-        if gone := [key for key, ready in self._ready.items() if not storage.has(ready.id)]:
-            for key in gone:
-                del self._ready[key]
-            self.held.difference_update(gone)
+        self._forget([key for key, ready in self._ready.items() if not storage.has(ready.id)])
+
+    def _forget(self, keys: list[str]) -> None:
+        for key in keys:
+            del self._ready[key]
+            self.held.remove(key)
+        if keys:
             self._changed()
 
     def _note(self, key: str, progress: str | None) -> None:
@@ -306,16 +299,6 @@ def _as_failure(key: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise failure(f"The node failed to handle the image {key}: {error}.") from None
-
-
-def _copy_folder(key: str, folder: Path, copy: Path) -> None:
-    """A build gets a copy, so that no edit meanwhile can put other files under this key, which outlives the fleet."""
-    try:
-        image_keys.copy_folder(folder, copy)
-        if image_keys.of_folder(copy) != key:
-            raise failure(f"The build folder {folder} has changed since the fleet read it.", "Start the fleet again.")
-    except SpecError as error:
-        raise failure(error.message, error.hint) from None
 
 
 def _stopping() -> FleetError:

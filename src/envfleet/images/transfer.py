@@ -52,15 +52,15 @@ async def export(storage: Storage, job: Job, image_id: str, wanted: Collection[s
     await finish_in_thread(write)
 
 
-async def receive(storage: Storage, job: Job, key: str, file: Path) -> None:
-    """Store the image in `file` under this key. skopeo checks each part against its digest."""
+async def receive(storage: Storage, job: Job, key: str, name: str, file: Path) -> None:
+    """Store the image in `file` under `name`. skopeo checks each part against its digest."""
     try:
         image_id = await finish_in_thread(_unpack, file, job.files)
     except (tarfile.TarError, FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise failure(f"The copy of the image {key} from another node is damaged: {error}.") from None
-    if (image := (await storage.catalog()).find(key)) is None or image.id != image_id:
+    if (image := (await storage.catalog()).find(name)) is None or image.id != image_id:
         command = ["skopeo", "--insecure-policy", "copy", "--quiet", f"dir:{settings.WORK}"]
-        await job.run([*command, f"containers-storage:{catalog.name_of(key)}"], f"store {key}", COPY_TIMEOUT)
+        await job.run([*command, f"containers-storage:{name}"], f"store {key}", COPY_TIMEOUT)
 
 
 def _manifest(original: bytes, config: bytes, layers: list[Layer]) -> str:
