@@ -79,6 +79,9 @@ def rig(tmp_path_factory, busybox, registry):
         test="#!/bin/sh\necho $(id -un) $JUDGE_KEY ${#JUDGE_KEY}; echo 1 > /logs/verifier/reward.txt\n",
     )
     task("separate", SEPARATE, test="#!/bin/sh\nfind /work /logs/artifacts | sort; echo 1 > /logs/verifier/reward.txt")
+    slow_start = '(for i in $(seq 100000); do :; done; touch /listening; exec sleep 600) & exec "$@"'
+    entrypoint = {"Entrypoint": ["sh", "-c", slow_start, "-"]}
+    task("entrypoint", image=registry.push("entrypoint", bases.busybox(), config=entrypoint))
     checks = write_task(top / "checks", passes_if="test -f /logs/artifacts/proof")
     own = registry.push("verifier", bases.busybox(), checks)
     task("own-verifier", f'[verifier.environment]\ndocker_image = "{own}"', test=None)
@@ -169,6 +172,11 @@ async def test_a_prebuilt_task_gets_its_files_its_healthcheck_and_no_network(fle
         assert await bash(rollout, "pwd; wc -l < /tries; ip route | grep -c default") == "/app\n2\n0\n[exit code 1]"
         assert await rollout.reward() == {"a": 1, "b": 0.5}
         assert rollout.logs == ["test.sh", "seven"]
+
+
+async def test_the_model_begins_once_what_the_entrypoint_started_is_idle(fleet):
+    async with fleet.rollout("entrypoint") as rollout:
+        assert await rollout.read("/listening") == b""
 
 
 async def test_each_part_has_its_own_user_and_variables(fleet):

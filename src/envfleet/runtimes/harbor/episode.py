@@ -59,6 +59,8 @@ class HarborEpisode(BoxEpisode):
         await readying.put_files(box, self._planned.task.agent)
         if settings.environment.healthcheck is not None:
             await readying.wait_until_healthy(box, settings.environment.healthcheck)
+        else:
+            await readying.wait_until_settled(box)
         grading = settings.verifier.timeout_sec + sum(each.timeout_sec for each in settings.verifier.collect)
         fetching = self._planned.verifier.image.build_timeout if self._planned.verifier else 0
         self.timeouts["reward"] = fetching + grading + MARGIN

@@ -9,8 +9,12 @@ from envfleet.harbor_tasks.settings import Healthcheck
 from envfleet.harbor_tasks.task import Container
 from envfleet.runtimes.box import Command
 from envfleet.runtimes.image.box import ImageBox
+from envfleet.shell import processes
 from envfleet.system.threads import finish_in_thread
 
+MAX_SETTLING = 10.0  # Seconds.
+_QUIET_LOOKS, _LOOK_PAUSE = 5, 0.02
+_AT_WORK = ([b"R"], [b"D"])  # The states of a thread that runs, or waits for a core or for the disk.
 _LOG_FOLDERS = ("/logs/agent", "/logs/artifacts", "/logs/verifier")
 _SHOWN = 1000  # Characters of a failed healthcheck's output.
 
@@ -29,6 +33,18 @@ async def put_files(box: ImageBox, container: Container) -> None:
         await finish_in_thread(put)
     except (WorkspaceError, OSError) as error:
         raise RolloutLost(f"The task's files could not be put in its box: {error}", reason="setup") from None
+
+
+async def wait_until_settled(box: ImageBox) -> None:
+    """Wait until what the image's ENTRYPOINT started has stopped working, as a server does once it listens.
+
+    Docker takes long enough over a first command that tasks get away with having no healthcheck.
+    """
+    deadline, quiet = time.monotonic() + MAX_SETTLING, 0
+    while quiet < _QUIET_LOOKS and time.monotonic() < deadline and (pids := box.pids()):
+        threads = (thread for pid in pids for thread in processes.threads(pid))
+        quiet = 0 if any(processes.stat(thread)[:1] in _AT_WORK for thread in threads) else quiet + 1
+        await asyncio.sleep(_LOOK_PAUSE)
 
 
 async def wait_until_healthy(box: ImageBox, check: Healthcheck) -> None:

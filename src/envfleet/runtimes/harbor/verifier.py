@@ -46,6 +46,7 @@ async def move_to_own_box(server: ImageServer, task: HarborTask, container: Cont
             await finish_in_thread(tree.remove, str(scratch))
     except (OSError, WorkspaceError) as error:
         raise RewardError(f"The artifacts could not be brought to the verifier's box: {error}") from None
+    await readying.wait_until_settled(new)
     if task.tests is None:
         await new.execute(Command(["chmod", "+x", f"{_TESTS}/{TEST_SCRIPT}"], user="0"))
 
