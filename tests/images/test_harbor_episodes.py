@@ -82,6 +82,9 @@ def rig(tmp_path_factory, busybox, registry):
     slow_start = '(for i in $(seq 100000); do :; done; touch /listening; exec sleep 600) & exec "$@"'
     entrypoint = {"Entrypoint": ["sh", "-c", slow_start, "-"]}
     task("entrypoint", image=registry.push("entrypoint", bases.busybox(), config=entrypoint))
+    for name in ("built", "built-alike"):
+        dockerfile = f"FROM {busybox}\n# {name}\nRUN echo made > /made\n"
+        task(name, image=None, passes_if="test -f /made", **{"environment/Dockerfile": dockerfile})
     checks = write_task(top / "checks", passes_if="test -f /logs/artifacts/proof")
     own = registry.push("verifier", bases.busybox(), checks)
     task("own-verifier", f'[verifier.environment]\ndocker_image = "{own}"', test=None)
@@ -177,6 +180,12 @@ async def test_a_prebuilt_task_gets_its_files_its_healthcheck_and_no_network(fle
 async def test_the_model_begins_once_what_the_entrypoint_started_is_idle(fleet):
     async with fleet.rollout("entrypoint") as rollout:
         assert await rollout.read("/listening") == b""
+
+
+async def test_a_task_is_built_even_if_another_has_cached_all_its_steps(fleet):
+    for name in ("built", "built-alike"):
+        async with fleet.rollout(name) as rollout:
+            assert await rollout.reward() == {"reward": 1}
 
 
 async def test_each_part_has_its_own_user_and_variables(fleet):
