@@ -11,6 +11,8 @@ from envfleet.balancer.placement import Placement
 from envfleet.node import replies
 from envfleet.node.gate import Gate
 from envfleet.node.leases import Leases
+from envfleet.wire.messages import Room
+from envfleet.wire.room import NO_NEEDS
 
 seeded = settings(
     derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -72,19 +74,19 @@ class LeaseHistory(RuleBasedStateMachine):
 class PlacementHistory(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.placement, self.free, self.queues, self.count = Placement(), {}, {}, 0
+        self.placement, self.free, self.queues, self.count = Placement(lambda node, needs: 0), {}, {}, 0
         self.at_ease = {}
 
     @rule(node=st.sampled_from("xyz"), free=st.integers(-1, 4), under_pressure=st.booleans())
     def offer(self, node, free, under_pressure):
-        self.placement.offer(node, free, under_pressure=under_pressure)
+        self.placement.offer(node, free, Room(), under_pressure=under_pressure)
         self.at_ease[node] = not under_pressure
         self.free[node] = max(free, 0)
 
     @rule(client=st.sampled_from("pq"), count=st.integers(1, 4))
     def enqueue(self, client, count):
         for self.count in range(self.count + 1, self.count + 1 + count):  # noqa: B020
-            self.placement.enqueue(f"{client}{self.count}", client)
+            self.placement.enqueue(f"{client}{self.count}", client, NO_NEEDS)
             self.queues.setdefault(client, []).append(f"{client}{self.count}")
 
     @precondition(lambda self: any(self.queues.values()))

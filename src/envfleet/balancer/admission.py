@@ -1,21 +1,33 @@
-"""The way in: a rollout waits for a slot, is sent to the node that has it, and is sent elsewhere after a fault."""
+"""The way in: a rollout waits for a slot, is sent to the node that has it, and is sent elsewhere after a fault.
+
+One with an image first waits until the fleet has that, and holds no slot meanwhile. If it is then given a node that
+lacks the image, its slot there is booked while the image is copied. Neither wait counts against its `wait`.
+"""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
 
 from envfleet import faults
-from envfleet.balancer.node_health import RolloutOpened
+from envfleet.balancer.images import FleetImages
+from envfleet.balancer.needs import NeedsFinder
+from envfleet.balancer.node_health import RolloutOpened, RoomTaken
 from envfleet.balancer.node_link import NodeLink
 from envfleet.balancer.placement import Placement
 from envfleet.errors import FleetBusy, FleetError, RolloutLost
+from envfleet.system.tasks import background
 from envfleet.wire import ids, messages
+from envfleet.wire import room as rooms
+from envfleet.wire.access import as_fleet_error
 from envfleet.wire.dialer import Outgoing
 from envfleet.wire.histogram import Histogram
-from envfleet.wire.protocol import Respond, read_error, refuse, timer_seconds
+from envfleet.wire.protocol import Respond, pack, read_error, refuse, timer_seconds
 
 MAX_WAITING = 100_000
 MAX_WAITING_BYTES = 2**30
@@ -35,6 +47,9 @@ class _Ticket:
     since: float
     deadline: float
     responders: list[Respond]
+    needs: messages.Needs = rooms.NO_NEEDS
+    task: Any = None  # Kept only if it has images, whose build folders a node may find by this.
+    work: asyncio.Task[None] | None = None  # While it waits for its needs to be known, or for its images.
     node: NodeLink | None = None  # While the node has it.
     timer: asyncio.TimerHandle | None = None
     withdrawn: bool = False
@@ -45,17 +60,26 @@ class _Ticket:
 class Admission:
     """The rollouts that are being opened, by name. `summary` describes the fleet for one that gets no slot."""
 
-    def __init__(self, summary: Callable[[], str], outcomes: Counter[str]) -> None:
+    def __init__(
+        self, finder: NeedsFinder, images: FleetImages, summary: Callable[[], str], outcomes: Counter[str]
+    ) -> None:
         self.waits = Histogram()
-        self._placement: Placement[NodeLink] = Placement()
-        self._summary, self._outcomes = summary, outcomes
+        self._placement: Placement[NodeLink] = Placement(images.readiness)
+        self._finder, self._images, self._summary, self._outcomes = finder, images, summary, outcomes
         self._tickets: dict[str, _Ticket] = {}
+        self._booked: dict[NodeLink, dict[asyncio.Task[None], messages.Needs]] = {}  # By the `work` that fills it.
+        self._working = 0  # Tickets that have `work`.
         self._bytes = 0
 
     @property
     def waiting(self) -> int:
-        """How many have no slot yet."""
-        return self._placement.waiting
+        """How many have not been sent to a node yet."""
+        return self._placement.waiting + self._working
+
+    @property
+    def short_of_memory(self) -> bool:
+        """Whether rollouts are queued though a slot is free."""
+        return self._placement.short_of_memory
 
     def await_same_name(self, name: str, respond: Respond) -> bool:
         """If this rollout is already being opened, answer when that is done. Returns whether it is."""
@@ -64,7 +88,7 @@ class Admission:
         return ticket is not None
 
     def admit(self, client: Hashable, name: str, request: messages.Open, body: bytes, respond: Respond) -> None:
-        """Open a rollout on the freest node, or queue it. `body` is the request, packed."""
+        """Open a rollout on the node that suits it best, or queue it. `body` is the request, packed."""
         if self.waiting >= MAX_WAITING or self._bytes + len(body) > MAX_WAITING_BYTES:
             self._outcomes[faults.BUSY.reason] += 1
             raise FleetBusy(
@@ -74,16 +98,19 @@ class Admission:
         now, wait = time.monotonic(), timer_seconds(request.wait)
         ticket = self._tickets[name] = _Ticket(name, client, body, request.alias, wait, now, now + wait, [respond])
         self._bytes += len(body)
-        if not self.waiting and (node := self._placement.take()) is not None:
-            self._send(ticket, node)
+        if self._finder.is_light(request.box) and request.needs is None:
+            self._enter(ticket)
         else:
-            self._queue(ticket, first=False)
+            self._start(ticket, background(self._prepare(ticket, request)))
 
     def offer(self, node: NodeLink) -> None:
-        """Note how many slots a node has free, and give them to those who wait."""
-        self._placement.offer(node, node.health.free, under_pressure=node.health.under_pressure)
-        for name, chosen in self._placement.assign():
-            self._send(self._tickets[name], chosen)
+        """Note how many slots and how much room a node has, and give them to those who wait."""
+        free, room = node.health.free, node.health.room
+        for needs in self._booked[node].values() if node in self._booked else ():
+            free, room = free - 1, rooms.after(room, needs)
+        self._placement.offer(node, free, room, under_pressure=node.health.under_pressure)
+        if self._placement.waiting:
+            self._assign()
 
     def withdraw(self, name: str) -> bool:
         """Stop opening a rollout that its client no longer wants. Returns whether it was being opened."""
@@ -110,10 +137,86 @@ class Admission:
             if ticket.node is None:
                 self._refuse_waiting(ticket, error)
 
+    async def _prepare(self, ticket: _Ticket, request: messages.Open) -> None:
+        """Learn what a rollout needs, and queue it once the fleet has its images."""
+        try:
+            needs = ticket.needs = await self._finder.find(request.task, request.box, ticket.deadline)
+            body = pack(replace(request, needs=None if needs is rooms.NO_NEEDS else needs))
+            self._bytes += len(body) - len(ticket.body)
+            ticket.body, ticket.task = body, request.task if needs.images else None
+            await _off_the_clock(ticket, (self._images.fetch(key, ticket.task) for key in needs.images))
+        except TimeoutError:
+            self._finish_work(ticket)
+            self._expire(ticket)
+        except Exception as error:
+            self._finish_work(ticket)
+            self._turn_down(ticket, as_fleet_error(error))
+        else:
+            self._finish_work(ticket)
+            self._enter(ticket)
+
+    def _enter(self, ticket: _Ticket) -> None:
+        if not self._placement.waiting and (node := self._placement.take(ticket.needs)) is not None:
+            self._grant(ticket, node)
+        else:
+            self._queue(ticket, first=False)
+            self._assign()  # It may fit where those before it do not.
+
+    def _assign(self) -> None:
+        for name, node in self._placement.assign():
+            self._grant(self._tickets[name], node)
+
+    def _grant(self, ticket: _Ticket, node: NodeLink) -> None:
+        if ticket.timer is not None:
+            ticket.timer.cancel()
+        if node.health.images.issuperset(ticket.needs.images):
+            self._send(ticket, node)
+            return
+        for key in set(ticket.needs.images) - node.health.images:  # At once, so that the next rollout follows it.
+            self._images.start_bringing(key, ticket.task, node)
+        work = self._start(ticket, background(self._send_with_images(ticket, node)))
+        self._booked.setdefault(node, {})[work] = ticket.needs
+        work.add_done_callback(lambda _: self.offer(node) if self._unbook(node, work) else None)
+
+    async def _send_with_images(self, ticket: _Ticket, node: NodeLink) -> None:
+        try:
+            await _off_the_clock(ticket, (self._images.bring(key, ticket.task, node) for key in ticket.needs.images))
+        except FleetError as error:
+            self._unbook(node, self._finish_work(ticket))
+            if not self._try_again(ticket, node, error):
+                self._turn_down(ticket, error)
+                self.offer(node)
+        else:
+            self._unbook(node, self._finish_work(ticket))
+            self._send(ticket, node)
+
+    def _unbook(self, node: NodeLink, work: asyncio.Task[None]) -> bool:
+        """Says whether that work still had its slot booked."""
+        was_booked = self._booked.get(node, {}).pop(work, None) is not None
+        if was_booked and not self._booked[node]:
+            del self._booked[node]
+        return was_booked
+
+    def _start(self, ticket: _Ticket, work: asyncio.Task[None]) -> asyncio.Task[None]:
+        ticket.work = work
+        self._working += 1
+        return work
+
+    def _finish_work(self, ticket: _Ticket) -> asyncio.Task[None]:
+        work, ticket.work = ticket.work, None
+        assert work is not None
+        self._working -= 1
+        return work
+
+    def _turn_down(self, ticket: _Ticket, error: FleetError) -> None:
+        """Fail a rollout that no node has heard of, and so none has counted."""
+        self._outcomes[error.reason] += 1
+        refuse(partial(self._settle, ticket), error)
+
     def _queue(self, ticket: _Ticket, first: bool) -> None:
         left = max(ticket.deadline - time.monotonic(), 0)
         ticket.timer = asyncio.get_running_loop().call_later(left, self._expire, ticket)
-        self._placement.enqueue(ticket.name, ticket.client, first=first)
+        self._placement.enqueue(ticket.name, ticket.client, ticket.needs, first=first)
 
     def _expire(self, ticket: _Ticket) -> None:
         self._outcomes[faults.BUSY.reason] += 1
@@ -123,15 +226,18 @@ class Admission:
         )
 
     def _refuse_waiting(self, ticket: _Ticket, error: FleetError) -> None:
-        self._placement.withdraw(ticket.name)
+        if ticket.work is not None:
+            self._finish_work(ticket).cancel()
+        if self._placement.withdraw(ticket.name) and self._placement.short_of_memory:
+            asyncio.get_running_loop().call_soon(self._assign)  # A node may have been kept for it.
         refuse(partial(self._settle, ticket), error)
 
     def _send(self, ticket: _Ticket, node: NodeLink) -> None:
-        if ticket.timer is not None:
-            ticket.timer.cancel()
         ticket.node = node
         respond = partial(self._answered, ticket, node, time.monotonic())
         node.send(Outgoing(messages.Open.op, ticket.name, str(ticket.retries), ticket.body, respond))
+        if ticket.needs is not rooms.NO_NEEDS:
+            node.handle(RoomTaken(ticket.needs))
 
     def _answered(self, ticket: _Ticket, node: NodeLink, granted: float, ok: bool, body: bytes) -> None:
         assert node.health.facts is not None
@@ -169,3 +275,12 @@ class Admission:
             ticket.timer.cancel()
         for respond in ticket.responders:
             respond(ok, body)
+
+
+async def _off_the_clock(ticket: _Ticket, images: Iterable[Awaitable[None]]) -> None:
+    """Wait for a rollout's images, and put off its deadline by as long as that took."""
+    began = time.monotonic()
+    try:
+        await asyncio.gather(*images)
+    finally:
+        ticket.deadline += time.monotonic() - began

@@ -27,10 +27,12 @@ async def mounted(app: web.Application, name: str, secret: str) -> AsyncIterator
         resource = app.router.add_resource(r"/v1/rollouts/{rollout}/files/{path:[\s\S]+}")
         resource.add_route("GET", files.relay)
         resource.add_route("PUT", files.relay)
+        app.router.add_put("/v1/images/{key}", files.relay_build_folder)
         frontends.mount(app)
         observe.mount(app)
         yield router
     finally:
+        router.images.close()
         await router.nodes.close()
 
 

@@ -1,20 +1,20 @@
 """Files pass through the balancer as streams, on connections of their own."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator
 from urllib.parse import quote
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from envfleet import image_keys
 from envfleet.balancer.node_link import NodeLink
 from envfleet.balancer.router import ROUTER
 from envfleet.errors import RolloutLost
+from envfleet.wire import image_routes
 from envfleet.wire.access import GRANT
+from envfleet.wire.endpoint import error_in
 from envfleet.wire.protocol import DIGEST_HEADER
-from envfleet.wire.streams import CACHE_HEADER, STREAM_HEADER
+from envfleet.wire.streams import CACHE_HEADER, STREAM_HEADER, chunks_of
 
 _PASSED = ("Content-Length", "Content-Type", DIGEST_HEADER, STREAM_HEADER, CACHE_HEADER)
 
@@ -36,7 +36,7 @@ async def relay(request: web.Request) -> web.StreamResponse:
     data = chunks_of(request.content) if request.method == "PUT" else None
     response = web.StreamResponse()
     try:
-        async with _while_alive(node), nodes.http.request(request.method, url, data=data, **options) as answer:
+        async with node.while_alive(), nodes.http.request(request.method, url, data=data, **options) as answer:
             response.set_status(answer.status)
             response.headers.update({name: answer.headers[name] for name in _PASSED if name in answer.headers})
             await response.prepare(request)
@@ -44,31 +44,29 @@ async def relay(request: web.Request) -> web.StreamResponse:
                 await response.write(chunk)
     except (aiohttp.ClientError, OSError):
         if not response.prepared:
-            raise RolloutLost(f"The transfer to or from node {node.health.id} broke.", reason="transfer") from None
+            raise _broken(node) from None
         if request.transport is not None:
             request.transport.abort()  # The only way left to say that the body is not whole.
     return response
 
 
-async def chunks_of(body: aiohttp.StreamReader) -> AsyncIterator[bytes]:
-    """A body as it arrives. aiohttp's own `iter_chunks` never ends on an empty body, once it has been used on one."""
-    while not body.at_eof():
-        if chunk := (await body.readchunk())[0]:
-            yield chunk
+async def relay_build_folder(request: web.Request) -> web.Response:
+    """Pass a client's build folder to the node that is to build its image."""
+    request[GRANT].require("trainer")
+    key, router = request.match_info["key"], request.app[ROUTER]
+    image_keys.check(key)
+    if (node := router.images.node_for(key)) is None:
+        raise router.refusal() or RolloutLost("No node is ready to take a build folder.", reason="transfer")
+    url, body = image_routes.url_of(node.endpoint, image_routes.FOLDER, key), chunks_of(request.content)
+    try:
+        async with node.while_alive(), router.nodes.http.put(url, data=body, **node.endpoint.options()) as answer:
+            if not answer.ok:
+                raise await error_in(answer)
+    except (aiohttp.ClientError, OSError):
+        raise _broken(node) from None
+    router.images.note_folder(key, node)
+    return web.json_response({})
 
 
-@contextlib.asynccontextmanager
-async def _while_alive(node: NodeLink) -> AsyncIterator[None]:
-    """Raises TimeoutError once the node counts as lost, since a frozen one never closes its connections."""
-
-    async def watch() -> None:
-        while node.health.lost_because is None:
-            await asyncio.sleep(1)
-        limit.reschedule(0)
-
-    async with asyncio.timeout(None) as limit:
-        watcher = asyncio.create_task(watch())
-        try:
-            yield
-        finally:
-            watcher.cancel()
+def _broken(node: NodeLink) -> RolloutLost:
+    return RolloutLost(f"The transfer to or from node {node.health.id} broke.", reason="transfer")

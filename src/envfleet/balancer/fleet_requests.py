@@ -5,6 +5,9 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from envfleet import image_keys
+from envfleet.balancer.images import FleetImages
+from envfleet.balancer.needs import NeedsFinder
 from envfleet.balancer.node_link import NodeLink
 from envfleet.balancer.nodes import NodeLinks
 from envfleet.defaults import SLOT_WAIT
@@ -41,6 +44,21 @@ async def describe(
         for task in asking.values():
             task.cancel()
     raise FleetBusy(f"No node was ready in {SLOT_WAIT:g}s: {summary()}.", hint="See `envfleet logs`.")
+
+
+async def prepare(request: messages.Prepare, finder: NeedsFinder, images: FleetImages) -> messages.Prepared:
+    """Begin to fetch a rollout's images, and say which of them lacks the client's build folder."""
+    try:
+        needs = await finder.find(request.task, request.box, time.monotonic() + SLOT_WAIT)
+    except TimeoutError:
+        raise FleetBusy(f"No node was ready in {SLOT_WAIT:g}s.", hint="See `envfleet logs`.") from None
+    prepared, asked = messages.Prepared(), request.box.image if request.box else ""
+    for key in needs.images:
+        if key == asked and image_keys.is_build(key) and not finder.is_specs_image(key) and images.lacks_folder(key):
+            prepared.unsent.append(key)
+        else:
+            images.hint(key, request.task)
+    return prepared
 
 
 async def find_record(nodes: NodeLinks, rollout: str) -> RolloutRecord:

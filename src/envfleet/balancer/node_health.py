@@ -4,6 +4,7 @@ A balancer that cannot reach a node refuses its own clients' requests for it. It
 may reach the node perfectly well.
 """
 
+from collections import deque
 from typing import Literal
 
 from msgspec import Struct
@@ -11,7 +12,8 @@ from msgspec import Struct
 from envfleet import faults
 from envfleet.errors import FleetError, RolloutLost, Unauthorized, from_wire
 from envfleet.moves import checked_move
-from envfleet.wire.messages import NodeFacts, NodeHello, NodeLoad
+from envfleet.wire import room as rooms
+from envfleet.wire.messages import Needs, NodeFacts, NodeHello, NodeLoad, Room
 from envfleet.wire.status import NodeState, NodeStatus
 
 # In ticks of a second, for which an answer has been overdue.
@@ -65,6 +67,12 @@ class OpenSent(Struct):
     """An `Open` is on its way to the node."""
 
 
+class RoomTaken(Struct):
+    """The `Open` that was just sent has these needs."""
+
+    needs: Needs
+
+
 class RolloutOpened(Struct):
     """A rollout was opened or forked through this balancer."""
 
@@ -88,6 +96,7 @@ Event = (
     | Ticked
     | Removed
     | OpenSent
+    | RoomTaken
     | RolloutOpened
     | RequestRefused
 )
@@ -135,9 +144,12 @@ class NodeHealth:
         self.reach: Reach = "dialling"
         self.facts: NodeFacts | None = None
         self.lost_because: FleetError | None = None  # Set while it is lost or removed.
+        self.images: set[str] = set()
+        self.fetching: dict[str, str] = {}
         self._id, self._url = node_id, url
         self._load = NodeLoad()
         self._opens_sent = 0
+        self._taken: deque[tuple[int, Needs]] = deque()  # By the opens that the node has not seen, with their numbers.
         self._trouble = ""
         self._own: set[str] = set()  # Opened through this balancer.
         self._counted: set[str] = set()
@@ -159,6 +171,19 @@ class NodeHealth:
     def free(self) -> int:
         """The node's own count, less the slots that this balancer has asked for and it had not yet seen."""
         return self._load.free - (self._opens_sent - self._load.opens_seen) if self.reach == "answering" else 0
+
+    @property
+    def reported_room(self) -> Room:
+        """The room that it last said that it has."""
+        return self._load.room
+
+    @property
+    def room(self) -> Room:
+        """The room that it has left after the opens that this balancer has sent and it had not yet seen."""
+        room = self._load.room
+        for _, needs in self._taken:
+            room = rooms.after(room, needs)
+        return room
 
     @property
     def under_pressure(self) -> bool:
@@ -195,6 +220,8 @@ class NodeHealth:
             status.progress, status.capacity = facts.progress, facts.capacity
             if status.state in ("ready", "draining"):
                 status.slots, status.busy = facts.slots, self._load.busy
+                status.fits = min(facts.slots, self._load.fits or facts.slots)
+                status.images, status.fetching = len(self.images), self.fetching
         return status
 
     def handle(self, event: Event) -> list[Action]:
@@ -202,10 +229,12 @@ class NodeHealth:
         match event:
             case OpenSent():
                 self._opens_sent += 1
+            case RoomTaken():
+                self._taken.append((self._opens_sent, event.needs))
             case RolloutOpened():
                 self._own.add(event.rollout)
             case NodeLoad() if self.reach in ("answering", "suspect"):
-                self._load = event
+                self._take_load(event)
                 self._forget(event.ended)
                 return [Changed()]
             case NodeFacts() if self.reach in ("answering", "suspect"):
@@ -217,6 +246,7 @@ class NodeHealth:
                 if self.reach == "lost":
                     self._move("dialling")
                 self.lost_because, self._trouble, self._opens_sent = None, "", event.opens_pending
+                self._taken.clear()
             case Disconnected() if self.reach in ("answering", "suspect"):
                 self._move("dialling")
                 return [Changed()]
@@ -242,9 +272,19 @@ class NodeHealth:
             error = self._loss("has restarted")
             actions = [RemoveTag(self.facts.tag, error), *self._count(self._own, error)]
         self._forget(list({*self._own, *self._counted, *self._refused} - set(hello.rollouts)))
-        self.facts, self._load = hello.facts, hello.load
+        self.facts, self.images, self.fetching = hello.facts, set(), {}
+        self._take_load(hello.load)
         self._move("answering")
         return [*actions, AddTag(hello.facts.tag), Changed()]
+
+    def _take_load(self, load: NodeLoad) -> None:
+        self._load = load
+        while self._taken and self._taken[0][0] <= load.opens_seen:
+            self._taken.popleft()
+        if (news := load.images) is not None:
+            self.images.difference_update(news.evicted)
+            self.images.update(news.gained)
+            self.fetching = news.fetching
 
     def _ticked(self, silence: int) -> list[Action]:
         if silence >= LOST_AFTER:

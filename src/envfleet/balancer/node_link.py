@@ -1,8 +1,10 @@
 """A balancer's link to one node: carries out what `NodeHealth` decides."""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
+from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
 import aiohttp
@@ -62,6 +64,22 @@ class NodeLink:
         self.send(Outgoing(request.op, "", "", pack(request), respond))
         reply: Reply = read_reply(*await answer, request.reply_type)
         return reply
+
+    @contextlib.asynccontextmanager
+    async def while_alive(self, timeout: float | None = None) -> AsyncIterator[None]:
+        """Raises TimeoutError once the node counts as lost, since a frozen one never closes its connections."""
+
+        async def watch() -> None:
+            while self.health.lost_because is None:
+                await asyncio.sleep(1)
+            limit.reschedule(0)
+
+        async with asyncio.timeout(timeout) as limit:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
 
     def tick(self) -> None:
         """Count a second."""

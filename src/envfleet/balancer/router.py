@@ -14,6 +14,8 @@ from msgspec.structs import replace
 from envfleet import auth, faults
 from envfleet.balancer import fleet_requests
 from envfleet.balancer.admission import Admission
+from envfleet.balancer.images import FleetImages
+from envfleet.balancer.needs import NeedsFinder
 from envfleet.balancer.node_health import RolloutOpened
 from envfleet.balancer.node_link import NodeLink
 from envfleet.balancer.nodes import NodeLinks
@@ -36,7 +38,8 @@ class Router:
     def __init__(self, name: str, secret: str) -> None:
         self.secret = secret
         self.nodes = NodeLinks(secret, self._node_changed)
-        self.admission = Admission(self._summary, self.nodes.outcomes)
+        self.images, self._needs = FleetImages(self.nodes), NeedsFinder(self.nodes)
+        self.admission = Admission(self._needs, self.images, self._summary, self.nodes.outcomes)
         self._name, self._url = name, ""
         self._clients: set[Link] = set()
         self._notes = ControllerNotes()
@@ -114,6 +117,7 @@ class Router:
             waiting=self.admission.waiting,
             balancer=ProcessStatus(os.getpid()),
             nodes=nodes,
+            short_of_memory=self.admission.short_of_memory,
             **msgspec.structs.asdict(self._notes),
         )
 
@@ -144,13 +148,8 @@ class Router:
                 answer(request, self.status(), respond)
             case messages.Describe():
                 answer_later(request, fleet_requests.describe(self.nodes, self.refusal, self._summary), respond)
-            case messages.FindNeeds():
-                box = request.box or messages.BoxRequest()
-                answer(
-                    request, messages.Needs((box.image,) if box.image else (), box.cpus or 0, box.memory or 0), respond
-                )
             case messages.Prepare():
-                answer(request, messages.Prepared(), respond)
+                answer_later(request, fleet_requests.prepare(request, self._needs, self.images), respond)
             case messages.FindRecord():
                 answer_later(request, fleet_requests.find_record(self.nodes, request.rollout), respond)
             case messages.Configure():
@@ -270,6 +269,8 @@ class Router:
         self.nodes.configure(request.nodes)
 
     def _node_changed(self, node: NodeLink) -> None:
+        self._needs.note(node)
+        self.images.stock(node)
         self.admission.offer(node)
         if node.health.facts is not None and node.health.facts.ended_because and self.refusal() is not None:
             self._announce_refusal()
@@ -288,9 +289,8 @@ class Router:
         status = self.status()
         states = ", ".join(f"{count} {state}" for state, count in Counter(n.state for n in status.nodes).items())
         trouble = next((f"; {node.id}: {node.error.rstrip('.')}" for node in status.nodes if node.error), "")
-        return (
-            f"{status.busy} of {status.slots} slots busy, {status.waiting} waiting, nodes: {states or 'none'}{trouble}"
-        )
+        busy = f"{status.busy} of {status.slots} slots busy{', and no memory for more' * status.short_of_memory}"
+        return f"{busy}, {status.waiting} waiting, nodes: {states or 'none'}{trouble}"
 
 
 def _marked_by_token(sent: Outgoing, grant: auth.Grant) -> Outgoing:

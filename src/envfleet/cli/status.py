@@ -18,6 +18,7 @@ from envfleet.errors import FleetError, LaunchError, SpecError
 from envfleet.wire.endpoint import Endpoint
 from envfleet.wire.status import FleetStatus, NodeStatus, SandboxStatus
 
+_FETCHES = 12
 _BAR = 20
 
 
@@ -89,6 +90,9 @@ def _describe(status: FleetStatus, rate: float | None) -> list[str]:
 def _notes(status: FleetStatus) -> list[str]:
     notes = [f"{node.id}: {node.error}" for node in status.nodes if node.error]
     notes += [f"{node.id}: {node.progress}" for node in status.nodes if node.progress]
+    notes += [f"{node.id}: {key}: {line}" for node in status.nodes for key, line in node.fetching.items()][:_FETCHES]
+    if status.short_of_memory:
+        notes.append("Rollouts wait for memory, though slots are free.")
     notes += [
         f"{node.id}: under pressure, so it gets new rollouts last." for node in status.nodes if node.under_pressure
     ]

@@ -398,7 +398,8 @@ class Steering:
             least = most = self.record.pinned
         elif self.record.phase == "starting":
             least = max(1, least)
-        wanted = self._scaler.wanted(now, demand=self._watch.demand, size=size, least=least, most=most, boot=self._boot)
+        demand, fits = self._watch.demand, self._watch.fits
+        wanted = self._scaler.wanted(now, demand=demand, fits=fits, size=size, least=least, most=most, boot=self._boot)
         return int(min(wanted, self._ceiling))
 
     def _grow(self, count: int, now: float) -> str:

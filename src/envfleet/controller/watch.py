@@ -6,6 +6,7 @@ blames nobody.
 
 from collections import defaultdict
 from dataclasses import dataclass
+from statistics import fmean
 
 from envfleet.controller.record import NodeRecord
 from envfleet.wire.messages import TimeLimits
@@ -38,6 +39,7 @@ class Watch:
     def __init__(self, now: float, tick: float, patience: float) -> None:
         self.nodes: defaultdict[str, NodeView] = defaultdict(NodeView)
         self.demand = 0  # Open and waiting rollouts.
+        self.fits: float | None = None  # How many a node holds, on average, where that is fewer than its slots.
         self.idle = 0.0  # Seconds for which no rollout has been seen.
         self.last_used = self._observed = now
         self._max_step, self._patience = MAX_STEP_TICKS * tick, patience
@@ -53,7 +55,7 @@ class Watch:
         self.idle += step
         if status is None:
             return {}
-        self.demand = status.busy + status.waiting
+        self._see_demand(status)
         if self.demand:
             self.mark_used(now)
         reported = {each.id: each for each in status.nodes}
@@ -78,6 +80,14 @@ class Watch:
                 view.silence += step
                 view.given_up = view.silence > limit
         return seen
+
+    def _see_demand(self, status: FleetStatus) -> None:
+        self.demand = status.busy + status.waiting
+        if ready := [node for node in status.nodes if node.state == "ready" and node.fits]:
+            bound_by_memory = any(node.fits < node.slots for node in ready)
+            self.fits = fmean(node.fits for node in ready) if bound_by_memory else None
+            if status.short_of_memory:  # Those that wait may be larger than those that were measured.
+                self.demand = max(self.demand, sum(node.fits for node in ready) + 1)
 
     def _silence_limit(self, node: NodeRecord, view: NodeView, silent_nodes: int) -> float | None:
         """None while nothing at all answers, since it is then our own network that is down."""

@@ -29,9 +29,14 @@ class Scaler:
         self._needs: list[_NodeNeed] = []
         self._short_since: float | None = None
 
-    def wanted(self, now: float, *, demand: int, size: int, least: int, most: int, boot: float) -> int:
-        """The number of nodes to have now. `demand` counts open and waiting rollouts, and `size` booting nodes too."""
-        need = min(most, math.ceil(demand / self._slots))
+    def wanted(
+        self, now: float, *, demand: int, size: int, least: int, most: int, boot: float, fits: float | None = None
+    ) -> int:
+        """The number of nodes to have now. `demand` counts open and waiting rollouts, and `size` booting nodes too.
+
+        `fits` is how many rollouts a node holds, if its memory makes that fewer than its slots.
+        """
+        need = min(most, math.ceil(demand / (fits or self._slots)))
         if need <= size:
             self._short_since = None
         else:

@@ -12,11 +12,27 @@ BUILD_TIMEOUT = 3600.0
 
 @dataclass(frozen=True)
 class ImageSource:
-    """An image by its key. A build's `folder` is None if a client has sent it, or if it is not on this node."""
+    """An image by its key. A build's `folder` is None if a client has sent it, or if it is not on this node.
+
+    A build pulls only the bases in `pulled_bases`, unless that is None.
+    """
 
     key: str
     folder: Path | None = None
     build_timeout: float = BUILD_TIMEOUT
+    pulled_bases: frozenset[str] | None = None
+
+    def may_pull(self, base: str) -> bool:
+        """Whether its build may pull the base with this key."""
+        return self.pulled_bases is None or base in self.pulled_bases
+
+
+class BaseLacking(Exception):
+    """A build has stopped for want of a base that it may not pull."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(key)
+        self.key = key
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from envfleet import errors, image_keys, image_mirrors, spec
 from envfleet.errors import FleetError, SpecError
 from envfleet.images import catalog, transfer
 from envfleet.images.fetcher import Fetcher, Helpers, evicted_at_once
-from envfleet.images.image import BuildLimits, Image, ImageSource
+from envfleet.images.image import BaseLacking, BuildLimits, Image, ImageSource
 from envfleet.images.jobs import failure
 from envfleet.images.opaque_folders import is_real_root
 from envfleet.images.programs import programs
@@ -82,7 +82,8 @@ class ImageStore:
     async def get(self, source: ImageSource, limits: BuildLimits) -> Image:
         """The image, which is pulled or built if need be. A fetch goes on when its callers are cancelled.
 
-        Raises RolloutLost with the reason "image", or FleetError with the reason "unsent" for a build with no folder.
+        Raises RolloutLost with the reason "image", or FleetError with the reason "unsent" for a build with no folder,
+        or BaseLacking.
         """
         while (image := self._hold(source.key)) is None:
             fetch = self._fetches.get(source.key) or self._start(source, limits)
@@ -93,6 +94,8 @@ class ImageStore:
                     raise _stopping()
                 if isinstance(error := fetch.task.exception(), FleetError):
                     raise errors.copy_of(error)
+                if isinstance(error, BaseLacking) and source.may_pull(error.key):
+                    continue  # The fetch was begun for another caller.
                 fetch.task.result()
                 if image := self._hold(source.key):
                     break
@@ -138,6 +141,15 @@ class ImageStore:
                         raise evicted_at_once(key)
         await self._make_room_for(image)
         image.release()
+
+    @contextlib.contextmanager
+    def showing(self, key: str) -> Iterator[Callable[[str], None]]:
+        """A function that sets the key's line in `fetching`, for the length of the block."""
+        try:
+            yield partial(self._note, key)
+        finally:
+            if key not in self._fetches:
+                self._note(key, None)
 
     async def close(self) -> None:
         """Stop every fetch. The images stay in the cache. Safe to repeat."""
@@ -194,16 +206,21 @@ class ImageStore:
         with self._sent.use(key) as sent:
             async with self._alone_with(key) as (storage, name):
                 if (image := self._hold(key)) is None:
-                    fetcher = Fetcher(key, name, images, limits, storage, self._helpers(key, name, limits))
+                    fetcher = Fetcher(key, name, images, limits, storage, self._helpers(source, name, limits))
                     image = await fetcher.get(source.folder or sent, source.build_timeout)
         await self._make_room_for(image)
         return image
 
-    def _helpers(self, key: str, name: str, limits: BuildLimits) -> Helpers:
+    def _helpers(self, source: ImageSource, name: str, limits: BuildLimits) -> Helpers:
+        async def get_base(key: str) -> Image:
+            if key not in self.held and not source.may_pull(key):
+                raise BaseLacking(key)
+            return await self.get(ImageSource(key), limits)
+
         return Helpers(
-            adopt=partial(self._try_adopt, key, name),
-            get_base=lambda base: self.get(ImageSource(base), limits),
-            progress=partial(self._note, key),
+            adopt=partial(self._try_adopt, source.key, name),
+            get_base=get_base,
+            progress=partial(self._note, source.key),
             pull_turns=self._pull_turns,
             build_turns=self._build_turns,
         )
@@ -212,14 +229,10 @@ class ImageStore:
     async def _alone_with(self, key: str) -> AsyncIterator[tuple[Storage, str]]:
         """In this block nobody else on the machine fetches the image. It gets the image's name in storage."""
         name = self._name_of(key)
-        try:
-            with _as_failure(key):
-                storage = await self._open(partial(self._note, key))
-                async with storage.fetching(name):
-                    yield storage, name
-        finally:
-            if key not in self._fetches:
-                self._note(key, None)
+        with self.showing(key) as progress, _as_failure(key):
+            storage = await self._open(progress)
+            async with storage.fetching(name):
+                yield storage, name
 
     def _name_of(self, key: str) -> str:
         return catalog.name_of(key, self._stand_ins)

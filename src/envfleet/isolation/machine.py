@@ -46,6 +46,7 @@ class Machine:
         self.in_pod = "KUBERNETES_SERVICE_HOST" in os.environ or os.path.isdir("/run/secrets/kubernetes.io")
         # A pod on its host's network has its host's name, and a firewall there would be the host's.
         self.has_own_firewall = not self.in_pod or os.environ.get("SKYPILOT_POD_NAME") == os.uname().nodename
+        self.cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self.cgroups: Cgroups | None = None
         self.why_no_cgroups = ""
         self._disk = os.open(directory, os.O_RDONLY)

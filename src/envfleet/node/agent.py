@@ -14,7 +14,8 @@ from envfleet.isolation.machine import Machine
 from envfleet.node import forking
 from envfleet.node.history import Histories, RolloutHistory
 from envfleet.node.leases import Leases
-from envfleet.node.limits import PERIOD, LimitChecker
+from envfleet.node.limits import PERIOD, LimitChecker, in_use
+from envfleet.node.packing import Packing
 from envfleet.node.pool import Pool, PooledServer
 from envfleet.node.replies import LargeReplies
 from envfleet.node.reporter import Reporter
@@ -23,6 +24,7 @@ from envfleet.node.rollout_state import closed
 from envfleet.node.shortage import Shortages
 from envfleet.system.tasks import background
 from envfleet.wire import ids, messages
+from envfleet.wire import room as rooms
 from envfleet.wire.link import Link
 from envfleet.wire.protocol import DONE, Respond
 
@@ -40,8 +42,9 @@ class Agent:
         self.pool: Pool | None = None
         self.histories, self.large_replies, self.leases = Histories(), LargeReplies(), Leases()
         self.reporter = Reporter(self._facts, self._load)
-        self.images = ImageStore(machine.directory / "images", self.reporter.facts_changed)
-        self.last_used = time.monotonic()  # When a slot was last taken or freed.
+        self.images = ImageStore(machine.directory / "images", self._images_changed)
+        self._packing = Packing(machine.cpus, machine.supplies()["memory"])
+        self.last_used = time.monotonic()  # When a slot was last taken or freed, or its images changed.
         self.empty = asyncio.Event()
         self.empty.set()
         self._ended_because: FleetError | None = None
@@ -61,6 +64,11 @@ class Agent:
             return 0
         free, room = self.pool.spec.slots_per_node - self.leases.busy, self.pool.room()
         return max(free if room is None else min(free, room), 0)
+
+    @property
+    def room(self) -> messages.Room:
+        """The memory that it has for more rollouts."""
+        return self._packing.room(empty=not self.leases.busy)
 
     @property
     def busy_seconds(self) -> float:
@@ -111,17 +119,17 @@ class Agent:
         """Give a rollout a slot and set it up. A repeat gets the first one's reply."""
         if not ids.NAME.fullmatch(name):
             raise SpecError(f"{name[:64]!r} cannot be a rollout's name.")
-        rollout_id = ids.rollout_id(name, self.tag, retries)
+        rollout_id, needs = ids.rollout_id(name, self.tag, retries), request.needs or rooms.NO_NEEDS
         if request.repeat or rollout_id in self.histories.by_id:
             rollout = self.find(rollout_id)
-        elif self.pool is None or not self.free:
+        elif self.pool is None or not self.free or not rooms.fits(self.room, needs):
             raise FleetBusy(f"Node {self.id} has no free slot.", reason="full")
         else:
             alias = messages.Alias(name, rollout_id, retries) if request.alias else None
             if request.box is not None:
                 self.pool.check(request.box)
             take = partial(self.pool.take, request.task, request.box)
-            rollout = self._admit(rollout_id, name, self.pool, take, request.recovered, alias)
+            rollout = self._admit(rollout_id, name, self.pool, take, needs, request.recovered, alias)
         if (once := rollout.replies.first(_OPEN_KEY, respond)) is not None:
             rollout.open(request.task, request.hold_setup, once)
 
@@ -130,10 +138,11 @@ class Agent:
         twin_id, pool = ids.rollout_id(name, self.tag), origin.pool
         if not ids.NAME.fullmatch(name) or twin_id in self.histories.by_id:
             raise SpecError(f"{name[:64]!r} cannot be a new rollout's name.")
-        if why_not := forking.obstacle(origin, self.free):
+        needs = self._packing.needs_of(origin.id)
+        if why_not := forking.obstacle(origin, self.free if rooms.fits(self.room, needs) else 0):
             return messages.Forked(why_not=why_not)
         try:
-            twin = self._admit(twin_id, name, pool, pool.make_twin)
+            twin = self._admit(twin_id, name, pool, pool.make_twin, needs)
         except RolloutLost as error:
             return messages.Forked(why_not=error.message)
         if why_not := await forking.copy(origin, twin):
@@ -171,6 +180,7 @@ class Agent:
         self._count_busy_time()
         del self._leaving[rollout.id]
         self.leases.cleaned(rollout.id)
+        self._packing.release(rollout.id)
         self.reporter.ended(rollout.id)
         if not self.leases.busy:
             self.empty.set()
@@ -181,6 +191,7 @@ class Agent:
         name: str,
         pool: Pool,
         get_server: Callable[[], PooledServer],
+        needs: messages.Needs,
         recovered: bool = False,
         alias: messages.Alias | None = None,
     ) -> Rollout:
@@ -196,6 +207,7 @@ class Agent:
         history = RolloutHistory(rollout_id, name, server.server.tail, recovered, alias)
         rollout = self._rollouts[rollout_id] = self._by_name[name] = Rollout(self, pool, server, history)
         self.histories.open(history)
+        self._packing.admit(rollout_id, needs)
         self.empty.clear()
         self.reporter.opened(alias)
         self._watch = self._watch or background(self._watch_rollouts())
@@ -204,6 +216,21 @@ class Agent:
 
     def _pools_in_use(self) -> set[Pool]:
         return {rollout.pool for rollout in self._rollouts.values()}
+
+    def _images_changed(self) -> None:
+        self._count_busy_time()  # Its time of idleness begins when a fetch has ended.
+        self.reporter.images_changed(self.images.held, self.images.fetching)
+
+    def _measure_room(self, seconds: float, pools: set[Pool]) -> None:
+        used, light = {}, []
+        for _, pooled in in_use(pools):
+            if (memory := self._limits.memory.get(pooled)) is None:
+                continue
+            if self._packing.counts(rollout := next(iter(pooled.rollouts))):
+                used[rollout] = memory
+            else:
+                light += [memory // len(pooled.rollouts)] * len(pooled.rollouts)
+        self._packing.observe(seconds, self.machine.supplies()["memory"], used, light)
 
     def _why_ended(self, rollout_id: str) -> FleetError:
         if (history := self.histories.by_id.get(rollout_id)) is None:
@@ -230,7 +257,8 @@ class Agent:
             facts.fleet, facts.slots = pool.spec.name, pool.spec.slots_per_node
             facts.lease_timeout = pool.spec.lease_timeout
             facts.fingerprint, facts.sandbox = pool.runtime.fingerprint, pool.runtime.sandbox
-            facts.notes = pool.runtime.notes
+            facts.notes, facts.shares_servers = pool.runtime.notes, pool.shared
+            facts.images, facts.needs_vary = pool.runtime.default_images, pool.runtime.needs_vary
         return facts
 
     def _load(self) -> messages.NodeLoad:
@@ -240,14 +268,17 @@ class Agent:
             opened=self.histories.counts.opened,
             busy_seconds=self.busy_seconds,
             under_pressure=self.shortages.low or (self._limits.crowded and self.leases.busy > 0),
+            room=self.room,
+            fits=self._packing.fits,
         )
 
     async def _watch_rollouts(self) -> None:
         """Keep timeouts, leases and limits. It runs only while there are rollouts, so an idle node does nothing."""
-        before, notes = time.monotonic(), 0
+        before, notes, step = time.monotonic(), 0, 0.0
         while pools := self._pools_in_use():
             self._limits.check(pools)
-            self.reporter.load_changed()  # Its pressure may have.
+            self._measure_room(step, pools)
+            self.reporter.load_changed()  # Its pressure and its room may have.
             # After an update, the owners of older rollouts still renew at the pace that they were told.
             timeout = max(pool.spec.lease_timeout for pool in pools)
             await asyncio.sleep(min(PERIOD, timeout / 8))
@@ -259,7 +290,7 @@ class Agent:
                 rollout.set_timers()
             if not self.reporter.lost_last_link_within(BALANCER_GRACE):
                 self._advance_leases(now - before, timeout)
-            before = now
+            before, step = now, now - before
         self._watch = None
 
     def _advance_leases(self, seconds: float, timeout: float) -> None:

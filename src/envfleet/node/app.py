@@ -21,6 +21,7 @@ from envfleet.isolation.network.firewall import Block, protect
 from envfleet.node.agent import Agent
 from envfleet.node.dispatch import Dispatcher
 from envfleet.node.files import Files
+from envfleet.node.image_transfers import ImageTransfers
 from envfleet.node.lifetime import Lifetime
 from envfleet.node.monitoring import LogBuffer
 from envfleet.node.notices import wait_for_notice
@@ -91,11 +92,13 @@ class NodeServer:
         log = LogBuffer()
         logging.getLogger().addHandler(log)
         self.lifetime = Lifetime(self._agent, options.read_spec, options.deadline)
-        self._dispatcher = Dispatcher(self._agent, self.lifetime, self._files, log)
+        images = ImageTransfers(self._agent.images, options.machine, secret)
+        self._dispatcher = Dispatcher(self._agent, self.lifetime, self._files, images, log)
         self.app = application(secret)
         self.app.router.add_get("/node/link", self._link, allow_head=False)
         self.app.router.add_get("/node/files/{rollout}", self._file, allow_head=False)
         self.app.router.add_put("/node/files/{rollout}", self._file)
+        self.app.add_routes(images.routes())
 
     async def run(self, address: Address, on_listening: Callable[[str], None]) -> None:
         """Serve until the node ends. Raises if its environment could not be built."""

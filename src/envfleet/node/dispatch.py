@@ -8,8 +8,10 @@ from envfleet.errors import FleetBusy, FleetError, SpecError
 from envfleet.guest import contract
 from envfleet.node.agent import Agent
 from envfleet.node.files import Files
+from envfleet.node.image_transfers import ImageTransfers
 from envfleet.node.lifetime import Lifetime
 from envfleet.node.monitoring import LogBuffer, stats
+from envfleet.node.pool import Pool
 from envfleet.node.rollout import AgentWork, Rollout
 from envfleet.wire import messages
 from envfleet.wire.access import as_fleet_error
@@ -23,8 +25,8 @@ MAX_RECORDS = 200
 class Dispatcher:
     """The node's `LinkServer`. Only balancers link to a node, with admin tokens, so it checks no scopes."""
 
-    def __init__(self, agent: Agent, lifetime: Lifetime, files: Files, log: LogBuffer) -> None:
-        self._agent, self._lifetime, self._files, self._log = agent, lifetime, files, log
+    def __init__(self, agent: Agent, lifetime: Lifetime, files: Files, images: ImageTransfers, log: LogBuffer) -> None:
+        self._agent, self._lifetime, self._files, self._images, self._log = agent, lifetime, files, images, log
 
     def join(self, link: Link) -> None:
         """A balancer has connected."""
@@ -107,6 +109,11 @@ class Dispatcher:
             case _:
                 raise SpecError(f"A node does not take the request {request.op!r}.")
 
+    def _pool(self) -> Pool:
+        if self._agent.pool is None:
+            raise FleetBusy(f"Node {self._agent.id} is still starting.")
+        return self._agent.pool
+
     def _to_node(self, request: messages.Request[Any], target: str, respond: Respond) -> None:
         agent = self._agent
         match request:
@@ -120,9 +127,17 @@ class Dispatcher:
                 agent.withdraw(target)
                 respond(True, DONE)
             case messages.Describe():
-                if agent.pool is None:
-                    raise FleetBusy(f"Node {agent.id} is still starting.")
-                answer(request, agent.pool.description, respond)
+                answer(request, self._pool().description, respond)
+            case messages.FindNeeds():
+                answer_later(request, self._pool().runtime.needs(request.task, request.box), respond)
+            case messages.FetchImage():
+                answer_later(request, self._pool().runtime.fetch(request), respond)
+            case messages.ListLayers():
+                answer_later(request, self._images.list_layers(request), respond)
+            case messages.FindLacking():
+                answer_later(request, self._images.find_lacking(request), respond)
+            case messages.CopyImage():
+                answer_later(request, self._images.copy(request), respond)
             case messages.FindRecord():
                 if (history := agent.histories.latest_attempt(request.rollout)) is None:
                     raise FleetError(f"Node {agent.id} has no such record.", reason="unknown")

@@ -98,7 +98,7 @@ class Lifetime:
         limits: list[tuple[float, FleetError]] = []
         own = self._limits or TimeLimits(spec.idle_timeout, spec.max_lifetime)
         if own.idle_timeout:
-            since = now if self._agent.leases.busy else self._agent.last_used
+            since = now if self._agent.leases.busy or self._agent.images.fetching else self._agent.last_used
             limits.append((since + own.idle_timeout - now, self._node_lost("it was unused for its idle_timeout")))
         if own.max_lifetime:
             limits.append((self._born + own.max_lifetime - now, self._node_lost("it reached its max_lifetime")))

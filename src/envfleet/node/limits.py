@@ -27,6 +27,7 @@ class LimitChecker:
 
     def __init__(self) -> None:
         self.crowded = False
+        self.memory: WeakKeyDictionary[PooledServer, int] = WeakKeyDictionary()  # What each held when last measured.
         self._next = {"processes": 0.0, "disk": 0.0}
         self._running: dict[str, asyncio.Task[None]] = {}
         self._seen: set[PooledServer] = set()
@@ -58,6 +59,7 @@ class LimitChecker:
             if pooled.removal is not None or pool.discard_if_struck(pooled):
                 continue
             self._unnamed[pooled], caps = usage.unnamed, caps_of(pooled.limits, pool.spec.rollouts_per_server)
+            self.memory[pooled] = usage.memory
             waiting.append(self._part_spent_waiting(pooled))
             if usage.memory > caps.memory and pool.runtime.sandbox.cgroups == "none":
                 pool.discard(pooled, limit_faults.over_limit("memory", pooled.limits))

@@ -23,6 +23,7 @@ from envfleet.spec import Limits, Spec
 from envfleet.system.tasks import background
 from envfleet.wire.access import as_fleet_error
 from envfleet.wire.messages import BoxRequest, Description
+from envfleet.wire.room import no_box_of_its_own
 
 START_TIMEOUT = 300
 MAX_BACKOFF = 30.0
@@ -117,8 +118,7 @@ class Pool:
     def check(self, asked: BoxRequest) -> None:
         """Raise SpecError unless a rollout can have what it asks for."""
         if self.shared:
-            message = "A rollout on a shared server has no box of its own, so it can ask for no image, cpus or memory."
-            raise SpecError(message, hint="Set `rollouts_per_server: 1`.")
+            raise no_box_of_its_own()
         if (asked.variables or not asked.network) and not self.runtime.has_image(asked):
             raise SpecError("Only a rollout with an image can have variables or a network setting of its own.")
 

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 
 from envfleet.wire.link import Link
-from envfleet.wire.messages import Alias, NodeFacts, NodeHello, NodeLoad
+from envfleet.wire.messages import Alias, ImageNews, NodeFacts, NodeHello, NodeLoad
 from envfleet.wire.protocol import pack
 
 
@@ -17,6 +17,9 @@ class Reporter:
         self._opens_seen: dict[Link, int] = {}
         self._ended: list[str] = []
         self._aliases: list[Alias] = []
+        self._images: set[str] = set()  # As the balancers have been told.
+        self._fetching: dict[str, str] = {}
+        self._image_news: ImageNews | None = None
         self._push_due = False
         self._last_linked = time.monotonic()
 
@@ -24,7 +27,7 @@ class Reporter:
         """Greet a new link, and keep it up to date."""
         self._opens_seen[link] = 0
         load = self._load()
-        load.aliases = aliases
+        load.aliases, load.images = aliases, ImageNews(list(self._images), fetching=self._fetching)
         link.push(pack(NodeHello(self._facts(), load, rollouts)))
 
     def part(self, link: Link) -> None:
@@ -60,6 +63,16 @@ class Reporter:
             link.push(pack(self._facts()))
         self.load_changed()
 
+    def images_changed(self, held: Set[str], fetching: Mapping[str, str]) -> None:
+        """A new image is pushed at once, so that it is known by the time that the reply to its fetch is."""
+        self._fetching = dict(fetching)
+        self._image_news = ImageNews(list(held - self._images), list(self._images - held), self._fetching)
+        if held == self._images:
+            self.load_changed()
+        else:
+            self._images = set(held)
+            self._push_load()
+
     def load_changed(self) -> None:
         """Push the node's load soon."""
         if not self._push_due:
@@ -68,8 +81,8 @@ class Reporter:
 
     def _push_load(self) -> None:
         load = self._load()
-        load.ended, load.aliases = self._ended, self._aliases
-        self._ended, self._aliases, self._push_due = [], [], False
+        load.ended, load.aliases, load.images = self._ended, self._aliases, self._image_news
+        self._ended, self._aliases, self._image_news, self._push_due = [], [], None, False
         for link, opens_seen in self._opens_seen.items():
             load.opens_seen = opens_seen
             link.push(pack(load))

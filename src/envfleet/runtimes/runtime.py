@@ -1,6 +1,7 @@
 """An environment made ready on a node: built, described, and able to make servers."""
 
 import asyncio
+import dataclasses
 import hashlib
 import os
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from envfleet import folder as folders
 from envfleet import harbor_tasks
 from envfleet.errors import SpecError
 from envfleet.guest import contract
+from envfleet.images.image import BaseLacking
 from envfleet.images.store import ImageStore
 from envfleet.isolation.cgroups import Caps
 from envfleet.isolation.hierarchy import MAX_THREADS
@@ -32,7 +34,7 @@ from envfleet.runtimes.mcp.server import McpFolderServer
 from envfleet.runtimes.protection import Protection
 from envfleet.runtimes.server import GuestServer, Server, checked
 from envfleet.spec import SHELL_SERVICE, Spec
-from envfleet.wire.messages import BoxRequest, Description, Needs
+from envfleet.wire.messages import BoxRequest, Description, Fetched, FetchImage, Needs
 from envfleet.wire.values import printable_all
 
 # What benchmax installs before setup.sh. Its fastmcp does not import beside a later pydantic.
@@ -85,9 +87,9 @@ class Runtime:
         return _SPARE_SHELLS if self._is_shell_service else self.spec.servers_per_node
 
     @property
-    def default_needs(self) -> Needs:
-        """What a rollout needs that asks for nothing, unless `needs_vary`."""
-        return Needs((self._planner.default.key,)) if self._planner.default else Needs()
+    def default_images(self) -> tuple[str, ...]:
+        """The key of the spec's image, if it has one and rollouts that name none get it."""
+        return (self._planner.default.key,) if self._planner.default and not self.needs_vary else ()
 
     @property
     def needs_vary(self) -> bool:
@@ -110,9 +112,15 @@ class Runtime:
         """A rollout's image box, if it has one."""
         return await self._planner.plan(task, asked)
 
-    async def fetch(self, key: str, task: Any) -> None:
-        """Pull or build an image that a rollout of this task needs."""
-        (await self._images.image(await self._planner.source_for(key, task))).release()
+    async def fetch(self, request: FetchImage) -> Fetched:
+        """Pull or build an image that a balancer has asked for."""
+        source = await self._planner.source_for(request.image, request.task)
+        try:
+            image = await self._images.image(dataclasses.replace(source, pulled_bases=frozenset(request.bases)))
+        except BaseLacking as lacking:
+            return Fetched(lacking.key)
+        image.release()
+        return Fetched()
 
     def services_replaced(self) -> bool:
         """Whether an update has stopped the services that its setup.sh started."""

@@ -97,6 +97,20 @@ class Needs(Struct, frozen=True, omit_defaults=True):
     memory: int = 0
 
 
+class Room(Struct, frozen=True, omit_defaults=True):
+    """What a node can take besides its free slots. `envfleet.wire.room` has the rules.
+
+    `memory` is the bytes that more rollouts may count as, and an `empty` node takes one whatever that is. `expected`
+    is what a new rollout counts as, by the memory that it asks for. None may ask for more than the last two.
+    """
+
+    memory: int = 0
+    empty: bool = True
+    expected: dict[int, int] = {}
+    most_cpus: int = 0
+    most_memory: int = 0
+
+
 class Opened(Struct):
     """A rollout that has its slot. The balancer adds `token` if it was asked for one."""
 
@@ -409,14 +423,6 @@ class FindRecord(FleetRequest[RolloutRecord]):
     rollout: str
 
 
-@_request("find_needs", scope="trainer", once=False)
-class FindNeeds(FleetRequest[Needs]):
-    """Ask any node that is serving what a rollout of this task would need."""
-
-    task: Any = None
-    box: BoxRequest | None = None
-
-
 class Prepared(Struct):
     """The keys of the build folders that must be sent before their images can be made."""
 
@@ -476,12 +482,30 @@ class Reload(NodeRequest[Done]):
     """Read the spec and the environment again, and serve new rollouts from those."""
 
 
+@_request("find_needs", scope="admin", once=False)
+class FindNeeds(NodeRequest[Needs]):
+    """What a rollout of this task would need."""
+
+    task: Any = None
+    box: BoxRequest | None = None
+
+
+class Fetched(Struct):
+    """The node has the image, unless its build has stopped for want of the base with this key."""
+
+    lacks_base: str = ""
+
+
 @_request("fetch_image", scope="admin", once=False)
-class FetchImage(NodeRequest[Done]):
-    """Pull or build an image. `task` is one that needs it, by which a node finds the folder of a build."""
+class FetchImage(NodeRequest[Fetched]):
+    """Pull or build an image. `task` is one that needs it, by which a node finds the folder of a build.
+
+    A build pulls no base but those in `bases`, which the node was given and may have evicted since.
+    """
 
     image: str
     task: Any = None
+    bases: list[str] = []
 
 
 class Layers(Struct):
@@ -502,6 +526,15 @@ class FindLacking(NodeRequest[Layers]):
     """Those of an image's layers that the node must be sent. The image itself then streams over HTTP."""
 
     layers: list[str]
+
+
+@_request("copy_image", scope="admin", once=False)
+class CopyImage(NodeRequest[Done]):
+    """Get an image, with these of its layers, from the node at the address `source`."""
+
+    image: str
+    layers: list[str]
+    source: str
 
 
 @_request("read_node_log", scope="admin", once=False)
@@ -546,6 +579,9 @@ class NodeFacts(Struct, tag=True, kw_only=True):
     notes: list[str] = []
     progress: str = ""
     capacity: Capacity = msgspec.field(default_factory=Capacity)
+    images: tuple[str, ...] = ()  # The key of the spec's image, if it has one.
+    needs_vary: bool = False  # Whether a rollout's task decides what it needs.
+    shares_servers: bool = False
     ended_because: WireError | None = None
 
 
@@ -557,6 +593,14 @@ class Alias(Struct):
     retries: int
 
 
+class ImageNews(Struct, omit_defaults=True):
+    """The keys of the images that a node has gained and evicted, and a line of progress for each that it fetches."""
+
+    gained: list[str] = []
+    evicted: list[str] = []
+    fetching: dict[str, str] = {}
+
+
 class NodeLoad(Struct, tag=True, kw_only=True, omit_defaults=True):
     """A node's slots, and what has come and gone since the last such push."""
 
@@ -565,13 +609,16 @@ class NodeLoad(Struct, tag=True, kw_only=True, omit_defaults=True):
     opened: int = 0
     busy_seconds: float = 0.0
     under_pressure: bool = False
-    opens_seen: int = 0  # On this link. `free` does not yet allow for any that were sent after them.
+    room: Room = Room()
+    fits: int | None = None  # How many rollouts like its latest ones its memory holds.
+    opens_seen: int = 0  # On this link. `free` and `room` do not yet allow for any that were sent after them.
+    images: ImageNews | None = None
     ended: list[str] = []
     aliases: list[Alias] = []
 
 
 class NodeHello(Struct, tag=True):
-    """A node's first push on a link. `load` has every alias that it remembers."""
+    """A node's first push on a link. `load` has every alias that it remembers, and every image."""
 
     facts: NodeFacts
     load: NodeLoad

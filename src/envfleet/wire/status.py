@@ -91,6 +91,9 @@ class NodeStatus(Struct, kw_only=True):
     progress: str = ""  # What its build is doing.
     capacity: Capacity = msgspec.field(default_factory=Capacity)
     under_pressure: bool = False
+    fits: int = 0  # Its slots, or fewer if its memory holds no more rollouts like its latest ones.
+    images: int = 0
+    fetching: dict[str, str] = {}  # A line of progress, by image.
 
 
 class ProcessStatus(Struct):
@@ -135,6 +138,7 @@ class FleetStatus(ControllerNotes, kw_only=True):
     waiting: int
     balancer: ProcessStatus
     nodes: list[NodeStatus]
+    short_of_memory: bool = False  # Whether rollouts wait though a slot is free.
 
     def as_json(self) -> dict[str, Any]:
         """The dict that `Fleet.status` gives and `envfleet status --json` prints."""

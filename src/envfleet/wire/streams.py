@@ -1,7 +1,7 @@
 """The private bodies that a client and a node exchange on the file routes: content, and then its BLAKE3 digest."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Protocol
 
 import aiohttp
@@ -44,6 +44,13 @@ def split_key(key: str) -> tuple[str, str]:
     """The outline and the digest in a `cache_key`."""
     outline, _, digest = key.partition("-")
     return outline, digest
+
+
+async def chunks_of(body: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """A body as it arrives. aiohttp's own `iter_chunks` never ends on an empty body, once it has been used on one."""
+    while not body.at_eof():
+        if chunk := (await body.readchunk())[0]:
+            yield chunk
 
 
 async def receive(

@@ -1,0 +1,194 @@
+"""The fleet's images. One node pulls or builds each, and the others get it from a node that has it."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from envfleet import faults
+from envfleet.balancer.image_copies import Copier
+from envfleet.balancer.node_link import NodeLink
+from envfleet.balancer.nodes import NodeLinks
+from envfleet.errors import FleetError, RolloutLost, copy_of
+from envfleet.system.tasks import background
+from envfleet.wire.access import as_fleet_error
+from envfleet.wire.messages import FetchImage, Needs
+
+MAX_TRIES = 3  # Nodes that are asked to fetch an image, or to copy it to one other.
+MAX_COPIES_FROM_A_NODE = 2  # The rest wait, and so go to the nodes that have it by then.
+MAX_HINTED = 256  # Fetches under way, past which a hint is dropped.
+MAX_FOLDERS = 4096
+_log = logging.getLogger(__name__)
+
+_Work = asyncio.Task[FleetError | None]
+
+
+class FleetImages:
+    """The fetches and copies that this balancer has under way. Each goes on when those who wait for it have left."""
+
+    def __init__(self, nodes: NodeLinks) -> None:
+        self._nodes, self._copier = nodes, Copier(nodes.http)
+        self._fetches: dict[str, _Work] = {}
+        self._arrivals: dict[tuple[str, NodeLink], _Work] = {}
+        self._copies_from: Counter[NodeLink] = Counter()
+        self._copy_ended = asyncio.Condition()
+        self._folders: OrderedDict[str, NodeLink] = OrderedDict()  # Where each build folder was sent.
+        self._stocked: WeakKeyDictionary[NodeLink, tuple[str, ...]] = WeakKeyDictionary()
+
+    def readiness(self, node: NodeLink, needs: Needs) -> int:
+        """2 for each of a rollout's images that the node has, and 1 for each that is on its way there."""
+        return sum(2 if key in node.health.images else int((key, node) in self._arrivals) for key in needs.images)
+
+    async def fetch(self, key: str, task: Any, near: NodeLink | None = None) -> None:
+        """Return once a node has the image, or at once if no node is ready. Raises why it cannot be had.
+
+        `task` is one that needs it. `near` is a node that wants it.
+        """
+        if not self._holders(key):
+            await _outcome(self._fetches.get(key) or self._start_fetch(key, task, near))
+
+    async def bring(self, key: str, task: Any, node: NodeLink) -> None:
+        """Return once this node has the image. Raises why it cannot have it."""
+        if key not in node.health.images:
+            await _outcome(self.start_bringing(key, task, node))
+
+    def start_bringing(self, key: str, task: Any, node: NodeLink) -> _Work:
+        """Put the image on its way to a node, unless it is."""
+        if (key, node) not in self._arrivals:
+            work = self._bring(key, task, node)
+            self._arrivals[key, node] = _start(work, lambda: self._arrivals.pop((key, node)))
+        return self._arrivals[key, node]
+
+    def hint(self, key: str, task: Any) -> None:
+        """Begin to fetch an image that will soon be needed. The rollout that needs it meets any fault again."""
+        if key not in self._fetches and len(self._fetches) < MAX_HINTED and not self._holders(key):
+            self._start_fetch(key, task, None)
+
+    def stock(self, node: NodeLink) -> None:
+        """Bring the spec's image to a node that has become ready, or the nodes that have it would get every rollout."""
+        facts = node.health.facts
+        if facts and facts.images and self._stocked.get(node) != facts.images and node.health.state == "ready":
+            self._stocked[node] = facts.images
+            for key in facts.images:
+                self.start_bringing(key, None, node)
+
+    def lacks_folder(self, key: str) -> bool:
+        """Whether the image of a client's build folder can be made only once that folder is sent."""
+        return not (key in self._folders or key in self._fetches or self._holders(key))
+
+    def node_for(self, key: str, near: NodeLink | None = None) -> NodeLink | None:
+        """The ready node that is to fetch an image. Unless one is `near`, every balancer picks the same."""
+        ready = [node for node in self._nodes.all if node.health.state == "ready"]
+
+        def rank(node: NodeLink) -> tuple[bool, bool, bool, bytes]:
+            lot = hashlib.sha256(f"{key} {node.health.id}".encode()).digest()
+            return key in node.health.fetching, node is self._folders.get(key), node is near, lot
+
+        return max(ready, key=rank, default=None)
+
+    def note_folder(self, key: str, node: NodeLink) -> None:
+        """A build folder has been sent to this node."""
+        self._folders[key] = node
+        if len(self._folders) > MAX_FOLDERS:
+            self._folders.popitem(last=False)
+
+    def close(self) -> None:
+        """Give up what is under way."""
+        for work in (*self._fetches.values(), *self._arrivals.values()):
+            work.cancel()
+
+    def _holders(self, key: str) -> list[NodeLink]:
+        serving = (node for node in self._nodes.all if node.health.state in ("ready", "draining"))
+        return [node for node in serving if key in node.health.images]
+
+    def _start_fetch(self, key: str, task: Any, near: NodeLink | None) -> _Work:
+        self._fetches[key] = _start(self._fetch(key, task, near), lambda: self._fetches.pop(key))
+        return self._fetches[key]
+
+    async def _fetch(self, key: str, task: Any, near: NodeLink | None) -> None:
+        for tries_left in reversed(range(MAX_TRIES)):
+            if self._holders(key) or (node := self.node_for(key, near)) is None:
+                return
+            try:
+                return await self._fetch_on(node, key, task)
+            except FleetError as error:
+                if faults.of(error) is faults.UNSENT:
+                    self._folders.pop(key, None)
+                if not tries_left or not faults.of(error).recoverable:
+                    raise
+
+    async def _fetch_on(self, node: NodeLink, key: str, task: Any) -> None:
+        """The bases of a build are images like any other, so the fleet fetches each of those once too."""
+        bases: list[str] = []
+        while base := (await node.ask(FetchImage(key, task, bases))).lacks_base:
+            try:
+                await self.bring(base, None, node)
+            except FleetError as error:
+                if faults.of(error) is not faults.IMAGE:
+                    raise
+                message = f"The image {key} could not be built without its base. {error.message}"
+                raise RolloutLost(message, hint=error.hint, reason="image") from None
+            bases.append(base)
+
+    async def _bring(self, key: str, task: Any, node: NodeLink) -> None:
+        await self.fetch(key, task, node)
+        failed: list[NodeLink] = []
+        while key not in node.health.images and len(failed) < MAX_TRIES:
+            async with self._source(key, failed) as source:
+                if source is None:
+                    break
+                try:
+                    return await self._copier.copy(key, source, node)
+                except FleetError as error:
+                    if node.health.lost_because is not None:
+                        raise copy_of(node.health.lost_because) from None
+                    _log.warning("The image %s was not copied to node %s. %s", key, node.health.id, error.message)
+                    failed.append(source)
+        if key not in node.health.images:
+            await self._fetch_on(node, key, task)
+
+    @contextlib.asynccontextmanager
+    async def _source(self, key: str, failed: Iterable[NodeLink]) -> AsyncIterator[NodeLink | None]:
+        """A node to copy the image from, once one has a turn to spare, or None if only those that `failed` have it."""
+
+        def least_busy() -> NodeLink | None:
+            sources = [node for node in self._holders(key) if node not in failed]
+            return min(sources, key=lambda node: self._copies_from[node], default=None)
+
+        async with self._copy_ended:
+            while (source := least_busy()) and self._copies_from[source] >= MAX_COPIES_FROM_A_NODE:
+                await self._copy_ended.wait()
+        if source is None:
+            yield None
+            return
+        self._copies_from[source] += 1
+        try:
+            yield source
+        finally:
+            self._copies_from -= Counter([source])
+            async with self._copy_ended:
+                self._copy_ended.notify_all()
+
+
+def _start(work: Coroutine[Any, Any, None], forget: Callable[[], object]) -> _Work:
+    """The task gives its fault, and does not raise it, since all who waited may have left."""
+
+    async def run() -> FleetError | None:
+        try:
+            await work
+        except Exception as error:
+            return as_fleet_error(error)
+        finally:
+            forget()
+        return None
+
+    return background(run())
+
+
+async def _outcome(work: _Work) -> None:
+    if (error := await asyncio.shield(work)) is not None:
+        raise copy_of(error)
