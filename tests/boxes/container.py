@@ -16,6 +16,7 @@ from envfleet.guest import linux
 
 USER = 1000
 DEFAULT = "+chown,+dac_override,+fowner,+fsetid,+kill,+setgid,+setuid,+setpcap,+net_bind_service,+sys_chroot,+mknod"
+DEFAULT += ",+setfcap"
 GRANTED = "+sys_admin,+net_admin,+sys_ptrace"
 UNSHARE, LANDLOCK = 272 if os.uname().machine == "x86_64" else 97, 444
 

@@ -24,6 +24,9 @@ _HERE, _COPY, _NO_PATH, _FROM_DESCRIPTOR, _ID_MAPPED = -100, 0x1, 0x1000, 0x4, 0
 _SET_PARENT_DEATH_SIGNAL = 1
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+# By their bits. Without one of the first seven, skopeo starts itself again in a user namespace, here without end.
+_NEEDED_CAPABILITIES = {"CHOWN": 0, "DAC_OVERRIDE": 1, "FOWNER": 3, "FSETID": 4, "SYS_ADMIN": 21, "MKNOD": 27}
+_NEEDED_CAPABILITIES |= {"SETFCAP": 31, "SYS_CHROOT": 18}
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -46,6 +49,14 @@ class Plan(TypedDict):
     network: int | None
     output: str
     id_map: str
+
+
+def require_capabilities() -> None:
+    """Raise OSError unless this process has the capabilities that buildah and skopeo need."""
+    with open("/proc/self/status") as status:
+        held = int(status.read().partition("CapEff:")[2].split()[0], 16)
+    if missing := [f"CAP_{name}" for name, bit in _NEEDED_CAPABILITIES.items() if not held >> bit & 1]:
+        raise OSError(f"its agent lacks {', '.join(missing)}, which its container or pod must be given")
 
 
 def _check(result: int, action: str) -> None:
@@ -150,6 +161,7 @@ def main() -> int:
     _die_with_parent()
     if os.getppid() != plan["agent"]:
         return FAILED
+    require_capabilities()
     os.umask(0o022)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for file in plan["cgroups"]:

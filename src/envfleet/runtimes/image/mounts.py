@@ -20,7 +20,7 @@ from envfleet.images.image import Ids, Image
 # nothing that crun needs is in it.
 STAGE = "/dev/shm"
 ROOT, KIT, OWN, SHOWN = (f"{STAGE}/{name}" for name in ("root", "kit", "own", "shown"))
-_LAYERS, _SETTINGS = f"{STAGE}/layers", f"{STAGE}/settings"
+_LAYERS, _SETTINGS, _PROC = (f"{STAGE}/{name}" for name in ("layers", "settings", "proc"))
 # crun refuses a machine that has both versions of cgroups, even when it is told to use neither.
 _SECOND_CGROUPS = "/sys/fs/cgroup/unified"
 _OWN_FOLDERS, _NEW_MOUNTS = 0x200, 0x20000
@@ -87,6 +87,9 @@ def stage_image(image: Image, mapping: int | None, settings: Path, kit: Path, fo
         _attach(layers, _LAYERS)
     finally:
         os.close(layers)
+    if mapping is not None:  # A box may mount its /proc only beside one with no part covered, which a pod lacks.
+        os.mkdir(_PROC)
+        _call("mounting a /proc", "mount", "proc", _PROC, "proc", 0, None)
     os.chdir(_LAYERS)  # For short paths, since all options must fit in one page.
     # Without `redirect_dir` an image's folders cannot be renamed. A user namespace may not have it.
     options = "userxattr" if mapping is None else "redirect_dir=on"

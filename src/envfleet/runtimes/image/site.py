@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from envfleet.errors import FleetError, LaunchError, RolloutLost
-from envfleet.images import programs, seccomp
+from envfleet.images import jail, programs, seccomp
 from envfleet.images.image import BuildLimits, Ids, Image, ImageSource
 from envfleet.images.store import ImageStore
 from envfleet.isolation.machine import Machine
@@ -113,6 +113,7 @@ class ImageSite:
             obstacle = await asyncio.to_thread(subordinate_ids.obstacle)
             why, step = obstacle or _NOT_EXPECTED
             raise LaunchError(f"This machine cannot run images: {why}.", hint=step, reason="sandbox")
+        jail.require_capabilities()
         ids = _ids_here()
         with contextlib.ExitStack() as descriptors:
             if (mapping := await asyncio.to_thread(mounts.id_mapping, ids)) is not None:
