@@ -1,10 +1,13 @@
 """Reading Harbor's task folders, and what their tests write."""
 
 import shutil
+import sys
+from argparse import Namespace
 
 import pytest
 
 from envfleet import RewardError, SpecError
+from envfleet.cli import check
 from envfleet.harbor_tasks import files, is_task_set, variables_to_pass
 from envfleet.harbor_tasks.task_set import Choice, TaskFolders
 from envfleet.runtimes.harbor.artifacts import is_excluded
@@ -122,6 +125,19 @@ def test_one_task_is_refused_by_name_and_the_rest_are_not(tmp_path, task, reason
     with pytest.raises(SpecError, match=f"^Task bad cannot be played. .*{reason}"):
         folders.read("bad")
     assert folders.read("good").solution
+
+
+def test_check_reads_the_tasks_of_a_remote_fleet_on_a_machine_that_cannot_run_them(tmp_path, monkeypatch, capsys):
+    write_task(tmp_path / "env" / "good")
+    write_task(tmp_path / "env" / "gpu", environment="gpus = 1")
+    write_files(tmp_path, {"fleet.yaml": "{name: far, env: ./env, provider: ray}"})
+    monkeypatch.setattr(sys, "platform", "darwin")
+    check.main(Namespace(file=tmp_path / "fleet.yaml", tasks=None, oracle=False))
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "--  Task gpu cannot be played. It needs a GPU, which envfleet does not offer.",
+        "ok  tasks: 1 of 2 can be played",
+        "--  environment: not tried, since this machine cannot run images: it is not Linux",
+    ]
 
 
 @pytest.mark.parametrize("link", ["instruction.md", "environment", "tests/data", "solution/deep"])

@@ -131,9 +131,11 @@ def test_skyrl_plays_the_dataset_of_a_harbor_folder(tmp_path, busybox, monkeypat
     cli("up", write_spec(tmp_path, "skyrl"))
     try:
         run(python, "-m", "envfleet", "dataset", "skyrl", "--out", tmp_path, "--test-share", 0)
+        run(python, "-m", "envfleet", "dataset", tmp_path / "fleet.yaml", "--out", tmp_path / "same", "--test-share", 0)
         played = last_json(run(python, PEERS / "with_skyrl.py", "skyrl", tmp_path / "train.parquet"))["played"]
     finally:
         cli("down", "skyrl")
+    assert (tmp_path / "same" / "train.parquet").read_bytes() == (tmp_path / "train.parquet").read_bytes()
     assert list(played) == ["good"] and played["good"]["reward"] == 1
     assert [message["content"] for message in played["good"]["prompt"][1:]] == [turns]
 

@@ -14,6 +14,7 @@ from envfleet.cli.launching import progress
 from envfleet.cli.status import in_force
 from envfleet.cli.text import counted, harmless
 from envfleet.client import Fleet
+from envfleet.controller.providers import images
 from envfleet.controller.providers.skypilot import preflight, resources
 from envfleet.cost.fit import overcommitted
 from envfleet.entry import launching
@@ -26,6 +27,7 @@ from envfleet.play.target import on_this_machine
 from envfleet.play.tasks import Task, read_tasks
 from envfleet.spec import Spec
 from envfleet.specfile import load_spec
+from envfleet.system import subordinate_ids
 from envfleet.wire.status import Capacity, SandboxStatus
 
 
@@ -53,10 +55,22 @@ def main(args: Namespace) -> None:
         raise SpecError(f"--oracle plays Harbor tasks' solutions, and {spec.env} holds no such task.")
     if folders is not None:
         tasks = check_harbor.read(folders, spec, tasks, args.oracle)
-    asyncio.run(_try(spec, tasks, args.oracle))
+    could_skip = spec.provider != "local" and not args.oracle and not args.tasks and images.are_needed(spec)
+    if could_skip and (why := _why_no_images_here()):
+        print(f"--  environment: not tried, since this machine cannot run images: {why}")
+    else:
+        asyncio.run(_try(spec, tasks, args.oracle))
     if spec.provider == "skypilot":
         sys.stdout.flush()  # So that in a pipe an error comes last.
         asyncio.run(_ask_the_clouds(spec))
+
+
+def _why_no_images_here() -> str:
+    """What is known to keep a laptop from running images, though the fleet's own nodes may well do so."""
+    if sys.platform != "linux":
+        return "it is not Linux"
+    obstacle = subordinate_ids.obstacle() if os.geteuid() else None
+    return obstacle[0] if obstacle else ""
 
 
 async def _ask_the_clouds(spec: Spec) -> None:

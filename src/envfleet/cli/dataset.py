@@ -10,9 +10,12 @@ from envfleet.cli.text import harmless
 from envfleet.client import Tool
 from envfleet.entry import connect, launching
 from envfleet.errors import SpecError
+from envfleet.harbor_tasks import is_task_set
 from envfleet.play import harbor
 from envfleet.play.target import is_spec, on_this_machine, spec_of
 from envfleet.play.tasks import BOX_KEYS, Task
+from envfleet.runtimes.harbor import HarborTasks
+from envfleet.runtimes.image.tools import DESCRIPTIONS
 from envfleet.specfile import load_spec
 
 _TEST_SHARE = 0.2
@@ -86,6 +89,9 @@ def _from_data(args: Namespace, targets: list[Path]) -> dict[str, list[Task]]:
 async def _describe(file: str) -> tuple[str, str, list[Tool]]:
     if is_spec(file):
         spec = load_spec(file, check_folder=True)
+        if is_task_set(spec.env):  # Every set has the same tools, so this machine need not be able to run images.
+            tools = [Tool(each["name"], each["description"], each["input_schema"]) for each in DESCRIPTIONS]
+            return spec.name, HarborTasks.system_prompt, tools
         name, reaching = spec.name, launching(on_this_machine(spec))
     else:
         name, reaching = file, connect(file)
