@@ -113,6 +113,13 @@ def test_a_command_that_times_out_before_it_has_begun_goes_no_further_than_its_f
     assert not (shell.workspace / "sub" / "after").exists()
 
 
+@pytest.mark.parametrize("command", ["kill -URG $$; for i in 1; do :; done", "for i in 1 2; do kill -URG $$; done"])
+def test_the_shell_survives_being_told_to_drop_a_command_at_the_head_of_a_for(shell, command):
+    assert shell.bash(f"{command}; touch after") == "[no output]"
+    assert has_its_state(shell)
+    assert not (shell.workspace / "sub" / "after").exists()
+
+
 def test_a_timeout_kills_all_of_its_command_and_nothing_that_an_earlier_job_starts_meanwhile(shell):
     shell.bash("(until [ -e pids ]; do sleep 0.01; done; setsid sleep 1000 & echo $! > spared) &")
     command = f"{ESCAPING_JOBS}; until [ -s spared ]; do sleep 0.01; done; echo > begun; wait"

@@ -26,11 +26,12 @@ LONGEST_REPORT = len(f"{2**64} 255\n")
 _CHUNK = 2**16
 
 # Bash has no way to drop a command and live on. So this trap runs in place of each of the command's remaining steps,
-# and leaves a function or the loops around it, until the top of `_LOOP` is reached.
+# and leaves a function or the loops around it, until the top of `_LOOP` is reached. At the head of a `for`, bash would
+# count one loop too many and leave `_LOOP` too, so the trap waits for the step after that.
 _SKIP = """
 if [[ $BASH_COMMAND == __envfleet_code=* ]]; then builtin trap - DEBUG; builtin shopt -u extdebug;
 elif [[ ${FUNCNAME-} ]]; then builtin return 2;
-else ! builtin continue 9999; fi
+elif [[ $BASH_COMMAND != "for "* ]]; then ! builtin continue 9999; fi
 """
 _DROP = """
 __envfleet_running=; builtin set +ex; builtin shopt -s extdebug; builtin trap "$__envfleet_skip" DEBUG
