@@ -382,7 +382,8 @@ class Rollout:
             operation.internal_error = reply.is_error and bool(result.get("internal_error"))
             return reply
         if request["method"] == "setup":
-            self.pooled.server.box.mark_setup_done()
+            if not self.pool.shared:  # Only `reward_files` need this, and a shared server takes none.
+                self.pooled.server.box.mark_setup_done()
             return self.opened(outcomes.observation(result), own_logs)
         if request["method"] == "reward":
             return messages.Scored(outcomes.scores(result), own_logs)
