@@ -31,7 +31,7 @@ class Env(envfleet.ShellTools, envfleet.Environment):
 IS_RUNNING = "grep -qs '^State:.[^Z]' /proc/$(cat {})/status"
 
 
-@pytest.fixture(scope="module", params=["auto", pytest.param("none", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["auto", "none"])
 def rig(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("commands")
     env = write_files(folder / "env", {"environment.py": CLASS})
@@ -103,7 +103,7 @@ async def test_only_the_reward_sees_its_files(fleet, tmp_path):
         assert after == f"{RESTARTED}\nforged\nanswer\nown\n"
 
 
-@pytest.mark.slow
+@pytest.mark.manual
 async def test_a_folder_of_mcp_servers_takes_commands_and_reward_files(tmp_path):
     env = ROOT / "tests" / "guarantees" / "handmade"
     files = {"key": write_files(tmp_path, {"key": "hidden"}) / "key"}

@@ -15,6 +15,9 @@ from envfleet.shell.output import joined
 
 _NAMES = [name for name, member in vars(ShellTools).items() if hasattr(member, "envfleet_order")]
 _SHAPES = {name: schemas.of_call(getattr(ShellTools(), name)) for name in _NAMES}
+_DEFAULT_LIMITS = contract.ShellLimits(
+    timeout=ShellTools.shell_timeout, max_timeout=ShellTools.shell_max_timeout, max_output=ShellTools.shell_max_output
+)
 
 
 def described_for_image(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -37,17 +40,9 @@ DESCRIPTIONS = described_for_image(
 
 
 class BoxTools:
-    """The tools of `ShellTools` in one box. The limits are its `shell_timeout` and so on, and have its defaults."""
+    """The tools of `ShellTools` in one box."""
 
-    def __init__(
-        self,
-        box: ImageBox,
-        *,
-        timeout: float = ShellTools.shell_timeout,
-        max_timeout: float = ShellTools.shell_max_timeout,
-        max_output: int = ShellTools.shell_max_output,
-    ) -> None:
-        self.limits = contract.ShellLimits(timeout=timeout, max_timeout=max_timeout, max_output=max_output)
+    def __init__(self, box: ImageBox) -> None:
         self._box, self._shell = box, BoxShell(box)
 
     async def call(self, tool: str, args: dict[str, Any]) -> contract.ToolResult:
@@ -55,7 +50,7 @@ class BoxTools:
         if tool not in _SHAPES:
             return contract.unknown_tool(tool, _NAMES)
         try:
-            text = await self._use(tool, args, self.limits, new_shell=False)
+            text = await self._use(tool, args, _DEFAULT_LIMITS, new_shell=False)
         except (OSError, ValueError) as error:
             return contract.tool_error(str(error))
         return {"content": [{"type": "text", "text": text}]}
