@@ -1,6 +1,7 @@
 """The key by which a fleet knows an image: its reference in full, or for a build a digest of its folder."""
 
 import hashlib
+import io
 import os
 import re
 import shutil
@@ -75,9 +76,23 @@ def of_folder(folder: Path) -> str:
             elif stat.S_ISREG(details.st_mode):
                 with open(folder / name, "rb") as file:
                     content = hashlib.file_digest(file, "sha256").hexdigest().encode()
-            digest.update(b"%s\0%o\0%o\0%s\0" % (os.fsencode(name), _kind(details), _mode(details), content))
+            digest.update(_hashed(name, _kind(details), _mode(details), content))
     except OSError as error:
         raise _unreadable(folder, error) from None
+    return BUILD_PREFIX + digest.hexdigest()[:32]
+
+
+def of_packed(file: IO[bytes]) -> str:
+    """The key of the folder in a tar file such as `pack_folder` writes. This blocks."""
+    digest = hashlib.sha256()
+    with tarfile.open(fileobj=file, mode="r:") as tar:
+        for member in sorted(tar, key=lambda member: os.fsencode(member.name)):
+            kind, content = stat.S_IFDIR, b""
+            if member.issym():
+                kind, content = stat.S_IFLNK, os.fsencode(member.linkname)
+            elif isinstance(data := tar.extractfile(member), io.BufferedReader):
+                kind, content = stat.S_IFREG, hashlib.file_digest(data, "sha256").hexdigest().encode()
+            digest.update(_hashed(member.name, kind, member.mode, content))
     return BUILD_PREFIX + digest.hexdigest()[:32]
 
 
@@ -156,6 +171,11 @@ def _open(folder: Path, name: str) -> IO[bytes]:
         return open(folder / name, "rb")
     except OSError as error:
         raise _unreadable(folder, error) from None
+
+
+def _hashed(name: str, kind: int, mode: int, content: bytes) -> bytes:
+    """What a key covers of one entry. `content` is a file's digest, or a link's target."""
+    return b"%s\0%o\0%o\0%s\0" % (os.fsencode(name), kind, mode, content)
 
 
 def _kind(details: os.stat_result) -> int:

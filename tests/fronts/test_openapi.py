@@ -7,6 +7,8 @@ import pytest
 from fronts.helpers import served_routes
 from support import ROOT
 
+PRIVATE = ("/v1/link", "/v1/images/{key}")
+
 
 @pytest.fixture
 def document(api):
@@ -22,7 +24,7 @@ def test_the_document_is_valid(document):
 
 
 async def test_the_document_and_the_manual_list_the_routes_that_are_served(document):
-    served = {route for route in await served_routes() if route[1].startswith("/v1/") and route[1] != "/v1/link"}
+    served = {route for route in await served_routes() if route[1].startswith("/v1/") and route[1] not in PRIVATE}
     assert operations(document) == served
     assert set(re.findall(r"(?m)^\| `(\w+) (/v1\S+)`", (ROOT / "docs" / "http.md").read_text())) == served
 
@@ -69,6 +71,7 @@ def test_real_requests_and_replies_fit_the_document(api, rig, document):
     send("DELETE", one, rollout=rollout)
     send("GET", one, rollout=rollout)
     send("POST", f"{one}/renew", {}, expect=410, rollout=rollout)
+    send("POST", "/v1/images", b"no tar file", expect=400)  # tests/images posts a real one.
     for path in ("status", "tools", "openapi.json", "rollouts"):
         send("GET", f"/v1/{path}")
     assert tried == operations(document)

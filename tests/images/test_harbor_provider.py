@@ -93,11 +93,13 @@ def harbor_run(rig, folder, *arguments, **variables):
 
 def test_the_oracle_scores_1_and_nop_0_and_a_compose_task_fails_alone(rig, tasks, tmp_path):
     job = {"agents": [{"name": "oracle"}, {"name": "nop"}]}
-    job["tasks"] = [{"path": str(tasks / name)} for name in ("shared", "separate", "compose")]
+    job["tasks"] = [{"path": str(tasks / name)} for name in ("shared", "separate", "built", "compose")]
     (tmp_path / "job.json").write_text(json.dumps(job))
     assert harbor_run(rig, tmp_path, "-c", tmp_path / "job.json") == {
         ("oracle", "shared"): (1, None),
         ("oracle", "separate"): (1, None),
+        ("oracle", "built"): (1, None),
+        ("nop", "built"): (0, None),
         ("nop", "shared"): (0, None),
         ("nop", "separate"): (0, None),
         ("oracle", "compose"): (None, "RuntimeRequestError"),

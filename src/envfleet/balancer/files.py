@@ -1,5 +1,7 @@
 """Files pass through the balancer as streams, on connections of their own."""
 
+from collections.abc import AsyncIterator
+from typing import IO
 from urllib.parse import quote
 
 import aiohttp
@@ -8,7 +10,7 @@ from yarl import URL
 
 from envfleet import image_keys
 from envfleet.balancer.node_link import NodeLink
-from envfleet.balancer.router import ROUTER
+from envfleet.balancer.router import ROUTER, Router
 from envfleet.errors import RolloutLost
 from envfleet.wire import image_routes
 from envfleet.wire.access import GRANT
@@ -51,13 +53,18 @@ async def relay(request: web.Request) -> web.StreamResponse:
 
 
 async def relay_build_folder(request: web.Request) -> web.Response:
-    """Pass a client's build folder to the node that is to build its image."""
+    """Pass on a build folder that the Python client has packed."""
     request[GRANT].require("trainer")
-    key, router = request.match_info["key"], request.app[ROUTER]
-    image_keys.check(key)
+    image_keys.check(key := request.match_info["key"])
+    await send_build_folder(request.app[ROUTER], key, chunks_of(request.content))
+    return web.json_response({})
+
+
+async def send_build_folder(router: Router, key: str, body: AsyncIterator[bytes] | IO[bytes]) -> None:
+    """Give a packed build folder to the node that is to build its image."""
     if (node := router.images.node_for(key)) is None:
         raise router.refusal() or RolloutLost("No node is ready to take a build folder.", reason="transfer")
-    url, body = image_routes.url_of(node.endpoint, image_routes.FOLDER, key), chunks_of(request.content)
+    url = image_routes.url_of(node.endpoint, image_routes.FOLDER, key)
     try:
         async with node.while_alive(), router.nodes.http.put(url, data=body, **node.endpoint.options()) as answer:
             if not answer.ok:
@@ -65,7 +72,6 @@ async def relay_build_folder(request: web.Request) -> web.Response:
     except (aiohttp.ClientError, OSError):
         raise _broken(node) from None
     router.images.note_folder(key, node)
-    return web.json_response({})
 
 
 def _broken(node: NodeLink) -> RolloutLost:

@@ -36,6 +36,7 @@ def boxes(folder: str, image: str):
         return Sample(command, id=name, target=target, sandbox=("envfleet", config), **more)
 
     samples = [
+        sample("dockerfile", "whoami; pwd", "worker\n/work", f"{folder}/Dockerfile"),
         sample("image", "cat a b", "12", image, files={"a": "1"}, setup="#!/bin/sh\necho 2 > b"),
         sample("compose", "echo $LEVEL $PWD $(id -u)", "7 /new 1", f"{folder}/compose.yaml", metadata={"level": 7}),
         sample("killed", "echo alive", "alive", image),

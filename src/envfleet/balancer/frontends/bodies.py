@@ -99,6 +99,12 @@ class SetUp(Struct):
     observation: Annotated[Any, Meta(description="What setup returned.")]
 
 
+class BuildFolder(Struct):
+    """A build folder that the fleet now has."""
+
+    image: Annotated[str, Meta(description="Open rollouts with this as their `image`.")]
+
+
 class Result(Struct):
     """A tool's result."""
 

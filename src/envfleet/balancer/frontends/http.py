@@ -11,7 +11,7 @@ from aiohttp import web
 from envfleet import image_keys
 from envfleet.auth import Grant
 from envfleet.balancer import fleet_requests
-from envfleet.balancer.frontends import bodies, exchange, openapi
+from envfleet.balancer.frontends import bodies, exchange, openapi, posted_folders
 from envfleet.balancer.frontends.openapi import Route
 from envfleet.balancer.router import ROUTER
 from envfleet.errors import FleetError, SpecError
@@ -168,6 +168,7 @@ def mount(app: web.Application) -> None:
     """Add this frontend's routes."""
     for route, handler in ROUTES:
         app.router.add_route(route.method, route.path, _served(route, handler))
+    app.router.add_post("/v1/images", posted_folders.receive)
 
 
 def _served(route: Route, handler: _Handler) -> Callable[[web.Request], Awaitable[web.Response]]:

@@ -31,10 +31,11 @@ _FILE_OPTIONS = {
     "executable": {"type": "string", "enum": ["1"]},
     "for_reward": {"type": "string", "enum": ["1"], "description": "Only the reward sees it. Needs a trainer token."},
 }
-# The balancer serves these itself, since they stream.
+# These have handlers of their own, since they stream.
 FILE_ROUTES = [
     Route("PUT", _FILE, "rollout", "Write a workspace file", bodies.Stored, bytes, query=_FILE_OPTIONS),
     Route("GET", _FILE, "rollout", "Read a workspace file", bytes),
+    Route("POST", "/v1/images", "trainer", "Send a build folder, as a tar file", bodies.BuildFolder, bytes),
 ]
 
 _TEXT = {"type": "string"}
@@ -80,9 +81,9 @@ def _operation(route: Route, content: dict[Any, Any]) -> dict[str, Any]:
     parameters = [{"name": name, "in": "path", "required": True, **_IN_PATH[name]} for name in names]
     parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in route.query.items()]
     success = {"description": "Done.", "content": content[route.reply]}
-    if route.method == "POST":
+    if route.method == "POST" and route.request is not bytes:
         parameters.append(_KEY)
-    if route.request is bytes:
+    if route.method == "PUT":
         parameters.append({"name": DIGEST_HEADER, "in": "header", **_CHECKSUM_IS})
     if route.reply is bytes:
         success["headers"] = {DIGEST_HEADER: _CHECKSUM_IS}
