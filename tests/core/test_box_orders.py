@@ -204,6 +204,7 @@ def test_http_gives_files_to_setup_and_to_the_reward(rig):
     assert api("POST", f"{one}/setup")[0] == 400
     api.ok("PUT", f"{one}/files/tests/key?for_reward=1", b"2")
     assert holder("PUT", f"{one}/files/tests/key?for_reward=1", b"3")[0] == 403
+    assert api("PUT", f"{one}/files/tests/key?for_reward=0", b"3")[0] == 400
     assert holder("GET", f"{one}/files/tests/key")[0] == 404
     assert holder.ok("POST", f"{one}/reward")["scores"]["key"] == 2
     api.ok("DELETE", one)

@@ -11,7 +11,7 @@ from yarl import URL
 from envfleet import image_keys
 from envfleet.balancer.node_link import NodeLink
 from envfleet.balancer.router import ROUTER, Router
-from envfleet.errors import RolloutLost
+from envfleet.errors import RolloutLost, SpecError
 from envfleet.wire import image_routes
 from envfleet.wire.access import GRANT
 from envfleet.wire.endpoint import error_in
@@ -28,7 +28,9 @@ async def relay(request: web.Request) -> web.StreamResponse:
     if STREAM_HEADER in request.headers or CACHE_HEADER in request.headers:
         request[GRANT].require("trainer")  # The cache is shared by all of a node's rollouts.
     query = {"path": request.match_info["path"], "executable": request.query.get("executable", "")}
-    if request.query.get("for_reward"):
+    if (for_reward := request.query.get("for_reward")) is not None:
+        if for_reward != "1":
+            raise SpecError(f"`for_reward` is {for_reward[:40]!r}.", hint="Set it to 1, or leave it out.")
         request[GRANT].require("trainer")  # The model may hold a rollout's token, and must not write what grades it.
         query["for_reward"] = "1"
     nodes = request.app[ROUTER].nodes
