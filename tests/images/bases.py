@@ -50,10 +50,10 @@ def debian():
     """The tar file of a small Debian 12, with apt, su, tmux and ps."""
 
     def make(target):
-        command = ["mmdebstrap", "--quiet", "--format=tar", *_DEBIAN, "bookworm", target, _debian_source()]
+        command = ["mmdebstrap", "--quiet", "--format=tar", *_DEBIAN, "bookworm", target, debian_source()]
         subprocess.run(["unshare", "--mount", *command], check=True, stdin=subprocess.DEVNULL)
 
-    return _cached("debian", [_DEBIAN, _debian_source(), Path(_CERTIFICATES).read_text()], make)
+    return _cached("debian", [_DEBIAN, debian_source(), Path(_CERTIFICATES).read_text()], make)
 
 
 def busybox():
@@ -113,14 +113,14 @@ class Registry:
         self._process.kill()
         self._process.wait()
 
-    def push(self, name, *layers, config=None, login=None):
+    def push(self, name, *layers, config=None, login=None, architecture=None):
         """Serve an image as `name` or `name:tag`, and return its reference.
 
         Each layer is a folder or a tar file, lowest first. `config` has OCI's keys, such as User, Env and WorkingDir.
         """
         reference = f"{self.address}/{name if ':' in name else f'{name}:latest'}"
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-            _write_image(Path(scratch), layers, {"Env": [PATH], **(config or {})})
+            _write_image(Path(scratch), layers, {"Env": [PATH], **(config or {})}, architecture)
             options = ["--quiet", "--preserve-digests", "--dest-tls-verify=false"]
             options += [f"--dest-creds={login}"] if login else []
             command = [tools().skopeo, "--insecure-policy", "copy", *options, f"dir:{scratch}", f"docker://{reference}"]
@@ -143,7 +143,7 @@ class Registry:
             return blob.read(2) == b'{"'
 
 
-def _debian_source():
+def debian_source():
     """The first of this machine's apt sources that is Debian's main archive."""
     listed = subprocess.check_output(["apt-get", "indextargets", "--no-release-info"], text=True)
     return re.search(r"(?m)^Repo-URI: (\S+/debian)/$", listed)[1].join(["deb ", " bookworm main"])
@@ -166,7 +166,7 @@ def _pack(folder, target):
             tar.add(entry, entry.name)
 
 
-def _write_image(folder, layers, config):
+def _write_image(folder, layers, config, architecture):
     """Write an image as skopeo's `dir:` reads it. Layers are not compressed, which saves time at both ends."""
 
     def blob(file, kind):
@@ -186,7 +186,7 @@ def _write_image(folder, layers, config):
             _pack(layer, folder / f"{number}.tar")
         described.append(blob(folder / f"{number}.tar" if layer.is_dir() else layer, "layer.v1.tar"))
     whole = {
-        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
+        "architecture": architecture or {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
         "os": "linux",
         "config": config,
         "rootfs": {"type": "layers", "diff_ids": [layer["digest"] for layer in described]},

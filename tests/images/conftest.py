@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from images import bases
+from images.stores import Front, Stores
 
 
 @pytest.fixture(scope="session")
@@ -29,3 +30,20 @@ def debian(registry):
 def busybox(registry):
     """The reference of a static BusyBox, with no bash and no libc."""
     return registry.push("busybox", bases.busybox(), config={"Cmd": ["sh"]})
+
+
+@pytest.fixture
+async def stores(registry, tmp_path):
+    """See `Stores`."""
+    made = Stores(tmp_path / "stores")
+    yield made
+    await made.close()
+    shutil.rmtree(made.folder, ignore_errors=True)
+
+
+@pytest.fixture
+def front(registry):
+    """See `Front`."""
+    made = Front(registry)
+    yield made
+    made.close()

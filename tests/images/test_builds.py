@@ -1,32 +1,169 @@
 """Images built from Dockerfiles, by the real buildah."""
 
+import asyncio
+import os
+import time
+from dataclasses import replace
+
 import pytest
 
+from envfleet import FleetError, image_keys
+from envfleet.images.image import ImageSource
+from envfleet.isolation import hierarchy
+from envfleet.isolation.cgroups import Caps, Cgroups
+from envfleet.isolation.network.access import Access, Rules
+from envfleet.isolation.network.networks import Networks
 from envfleet.spec import SHELL_SERVICE
+from images import bases
+from images.stores import IDS, failure_of, file_in, get, layer, layers_on_disk, text_in
 from rig import Rig
 from support import write_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.images]
 
 
-async def test_a_box_is_made_of_a_build(tmp_path, busybox):
-    dockerfile = f"""\
-ARG BASE={busybox}
-FROM $BASE AS first
-ARG WORD=made
-RUN <<END
-mkdir /out
-echo $WORD >/out/word
-chown 5:6 /out/word
-END
-FROM {busybox}
-COPY --from=first /out /out
-COPY note /note
-RUN rm /bin/vi && cat /proc/self/uid_map >/ids
-WORKDIR /out
-"""
+@pytest.fixture
+def cgroups():
+    made = Cgroups(hierarchy.position(), 4096)
+    yield made
+    made.close()
+
+
+async def test_a_box_sees_what_each_layer_added_and_removed(tmp_path, registry):
+    lower = layer(tmp_path, {"gone": "", "pulled/old": "", "built/old": "", "uncached": os.urandom(8).hex()})
+    upper = layer(tmp_path, {".wh.gone": "", "pulled/.wh..wh..opq": "", "pulled/new": ""})
+    base = registry.push("layered", bases.busybox(), lower, upper)
+    dockerfile = f"""
+        ARG BASE={base}
+        FROM $BASE AS first
+        ARG WORD=made
+        RUN <<END
+        echo $WORD $(ls /pulled /gone) >/word
+        chown 5:6 /word
+        END
+        FROM {base}
+        COPY --from=first /word /out/
+        COPY note /note
+        RUN rm -r /built /bin/vi && mkdir /built && touch /built/new
+        WORKDIR /out
+    """
     folder = write_files(tmp_path / "context", {"Dockerfile": dockerfile, "note": "copied\n"})
     with Rig(tmp_path / "rig", SHELL_SERVICE, image=str(folder)) as rig:
         async with rig.connect() as fleet, fleet.rollout() as rollout:
-            done = await rollout.exec("cat word /note; stat -c %u:%g word /note /ids; test ! -e /bin/vi; cat /ids")
-            assert done.stdout.startswith("made\ncopied\n5:6\n0:0\n0:0\n"), done
+            done = await rollout.exec("cat word /note; stat -c %u:%g word /note; ls /built/* /pulled/* /gone /bin/vi")
+    assert done.stdout.splitlines() == ["made /pulled: new", "copied", "5:6", "0:0", "/built/new", "/pulled/new"]
+
+
+async def test_a_build_takes_files_from_other_images(stores, registry, busybox, tmp_path):
+    one, two = (registry.push(name, layer(tmp_path, {name: name})) for name in ("one", "two"))
+    dockerfile = f"""
+        FROM {registry.address}/unused AS unused
+        FROM {busybox}
+        COPY --from={one} /one /one
+        ARG OTHER={two}
+        RUN --mount=from=$OTHER,target=/other --mount=type=cache,target=/cache cp /other/two /two
+        SHELL ["/bin/sh", "-ec"]
+        USER nobody
+        RUN grep localhost /etc/hosts >/tmp/localhost
+    """
+    image = await get(stores.new(), stores.source(dockerfile))
+    assert [text_in(image, name) for name in ("one", "two")] == ["one", "two"]
+    assert image.user == "nobody" and "127.0.0.1" in text_in(image, "tmp/localhost")
+
+
+async def test_builds_share_their_base_and_their_steps(stores, registry):
+    base = registry.push("common", bases.busybox())
+    begun = f"FROM {base}\nRUN cat /proc/sys/kernel/random/uuid >/once\n"
+    nodes, source = [stores.new(), stores.new()], stores.source(begun)
+    images = await asyncio.gather(*(get(node, source) for node in nodes for _ in range(5)))
+    images += await asyncio.gather(*(get(nodes[0], stores.source(f"{begun}RUN touch /{name}")) for name in "ab"))
+    assert len({text_in(image, "once") for image in images}) == 1
+    assert (len(layers_on_disk(images[0])), registry.pulls("common")) == (4, 1)
+
+
+async def test_a_failed_build_gives_the_end_of_its_log(stores, registry, busybox):
+    store = stores.new()
+    said = await failure_of(store, stores.source(f"FROM {busybox}\nRUN seq 5000; echo it broke >&2; exit 7"))
+    assert "5000" in said and "it broke" in said and "status 7" in said and len(said) < 2000
+    assert "manifest unknown" in await failure_of(store, stores.source(f"FROM {registry.address}/absent"))
+    assert "MAKE" in await failure_of(store, stores.source(f"FROM {busybox}\nMAKE it"))
+    assert store.held == {busybox} and not store.fetching
+
+
+async def test_a_build_is_unprivileged_and_sees_none_of_the_nodes_files(stores, busybox, tmp_path):
+    store, secret = stores.new(), tmp_path / "secret"
+    secret.write_text("the node's")
+    step = "RUN cat /proc/self/uid_map /proc/self/status >/seen && ! unshare -U true && ! mknod /null c 1 3"
+    seen = text_in(await get(store, stores.source(f"FROM {busybox}\n{step}")), "seen")
+    assert seen.split()[:2] == ["0", str(IDS.first)] and "Seccomp:\t2" in seen
+    for step in (
+        "COPY link /secret",
+        f"COPY ../../../../../../..{secret} /secret",
+        "RUN --mount=type=bind,source=link,target=/secret grep node /secret",
+        f"RUN --mount=type=bind,source=../../../../../../..{secret},target=/secret grep node /secret",
+    ):
+        folder = stores.source(f"FROM {busybox}\n{step}").folder
+        (folder / "link").symlink_to(secret)
+        assert "could not be built" in await failure_of(store, ImageSource(image_keys.of_folder(folder), folder))
+
+
+async def test_a_build_reaches_only_what_a_rollout_would(stores, registry, front, busybox):
+    """As on a rented node, where a service that was there before the fleet is not the environment's."""
+    rules = Rules(node_ports=frozenset([front.server_port]), services_since=time.time() + 60)
+    store, networks = stores.new(), Networks(Access(rules, lambda port: None))
+    try:
+        for step in ("ADD http://{}/v2/ /got", "RUN --network=host wget -O /got http://{}/v2/"):
+            allowed, refused = (stores.source(f"FROM {busybox}\n{step.format(to.address)}") for to in (front, registry))
+            assert text_in(await get(store, allowed, networks=networks), "got") == "{}"
+            said = await failure_of(store, refused, networks=networks)
+            assert "refused" in said or "reset" in said
+    finally:
+        await networks.close()
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        ("head -c 400000000 /dev/zero | sort; true", "200 MB of memory"),
+        ("for n in $(seq 90); do sleep 100 & done; wait", "64 processes"),
+        ("head -c 30000000 /dev/zero >/large; sleep 100", "20 MB of disk"),
+        ("head -c 30000000 /dev/zero >/large", "20 MB of disk"),
+        ("--mount=type=bind,target=/folder,rw head -c 50000000 /dev/zero >/folder/large; sleep 100", "20 MB of disk"),
+        ("sleep 100", "limit of 2s"),
+    ],
+)
+async def test_a_build_has_a_rollouts_limits(stores, busybox, cgroups, step, cause):
+    store, source = stores.new(), stores.source(f"FROM {busybox}\nRUN {step}")
+    if cause.endswith("2s"):
+        source = replace(source, build_timeout=2)
+    base = await get(store, busybox)
+    said = await failure_of(store, source, cgroups=cgroups, caps=Caps(200 * 2**20, 64, 1024), disk=20 * 2**20)
+    assert cause in said
+    await store.close()
+    assert len(layers_on_disk(base)) == 1
+
+
+async def test_a_sent_folder_is_built(stores, tmp_path):
+    store, source = stores.new(), stores.source("FROM scratch\nCOPY . /app", {"deep/note": "sent"})
+    with pytest.raises(FleetError) as raised:
+        await get(store, ImageSource(source.key))
+    assert raised.value.reason == "unsent"
+    (source.folder / "deep/note").chmod(0o600)
+    os.chown(source.folder / "deep/note", 1000, 1000)
+    assert "has changed" in await failure_of(store, source)
+
+    with open(tmp_path / "tar", "wb") as tar:
+        image_keys.pack_folder(source.folder, tar)
+    await store.add_folder(key := image_keys.of_folder(source.folder), tmp_path / "tar")
+    image = await get(store, ImageSource(key))
+    assert text_in(image, "app/deep/note") == "sent" and file_in(image, "app/deep/note").stat().st_uid == 0
+
+
+@pytest.mark.manual
+async def test_debians_packages_make_a_base_in_which_apt_works(stores, registry):
+    reference = f"{registry.address}/debian:bookworm-slim"
+    mirrors = {reference: bases.debian_source()}
+    steps = "RUN apt-get update && apt-get install -y jq && useradd -m ada && su ada -c 'jq -n 6*7' >/answer"
+    image = await get(stores.new(mirrors=mirrors), stores.source(f"FROM {reference}\n{steps}"))
+    assert text_in(image, "answer") == "42"
+    assert (await get(stores.new(mirrors=mirrors), reference)).layers == image.layers[1:]

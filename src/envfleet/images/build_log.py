@@ -27,4 +27,5 @@ class BuildLog:
         elif _NO_BASE.match(line) and (base := _FROM.search(self.step)):
             self.missing = base[1]
         elif source := _NO_SOURCE.match(line):
-            self.missing = source[1] or source[2]
+            name = source[1] or source[2]
+            self.missing = "" if name.isdecimal() else name  # A number is a stage.

@@ -135,10 +135,11 @@ class Build:
         return _struck(cgroup)
 
     def _disk_use(self, job: Job, stored: Catalog) -> int:
-        """The bytes of its finished steps, and of the one under way. buildah's copy of a step's tar is not counted."""
+        """The bytes of its finished steps, and of the one under way or of what that has written to its mounts."""
         layers = [container.layer for container in catalog.containers_in(job.containers)]
-        folders = [*(self._storage.root / "overlay" / layer / "diff" for layer in layers), *job.files.glob("*cache*")]
-        return self._added(stored, layers) + sum(tree.disk_use(str(folder)).size for folder in folders)
+        changes = tree.disk_use(*(str(self._storage.root / "overlay" / layer / "diff") for layer in layers)).size
+        in_mounts = tree.disk_use(str(job.files)).size // 2  # buildah keeps two copies of a step here as it stores it.
+        return self._added(stored, layers) + max(changes, in_mounts)
 
     def _added(self, stored: Catalog, tops: list[str]) -> int:
         """The bytes of these layers and of those below them, without the bases."""

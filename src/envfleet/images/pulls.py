@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import psutil
 
 from envfleet import spec
+from envfleet.errors import SpecError
 from envfleet.images import credentials, settings
 from envfleet.images.jobs import Extras, Job, Process, failure
 from envfleet.images.storage import Storage
@@ -94,10 +95,14 @@ class Pull:
         address = settings.address_of(self.key.partition("/")[0])
         if address is not None and address.is_link_local:
             raise failure(f"The image {self.key} is at a link-local address, where clouds keep a machine's secrets.")
+        try:
+            logins = credentials.logins()
+        except SpecError as error:
+            raise failure(error.message, error.hint) from None
         return Extras(
             variables={name: os.environ[name] for name in _PROXY_VARIABLES if name in os.environ},
             readable={file: file for file in ("/etc/hosts", "/etc/nsswitch.conf") if os.path.exists(file)},
-            files=settings.pull_files(self.key, self.images, credentials.logins()),
+            files=settings.pull_files(self.key, self.images, logins),
             output=output,
         )
 

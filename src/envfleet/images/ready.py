@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from envfleet.images.catalog import Catalog, StoredImage
 from envfleet.images.image import Image
 from envfleet.images.jobs import failure
 from envfleet.images.storage import Storage
+
+_ARCHITECTURES = {"x86_64": ("amd64", "386", "x86_64"), "aarch64": ("arm64", "arm", "aarch64")}
 
 
 @dataclass
@@ -32,9 +35,16 @@ class ReadyImage:
         for layer in layers:
             opaque_folders.mark_for_all(top / layer.id)
         try:
-            config = json.loads(catalog.config_of(storage.root, stored.id)).get("config") or {}
+            whole = json.loads(catalog.config_of(storage.root, stored.id))
         except FileNotFoundError:
             raise failure(f"The image {key} has Docker's first format.", "Push it with a newer Docker.") from None
+        runnable = _ARCHITECTURES[platform.machine()]
+        if (architecture := whole.get("architecture") or runnable[0]) not in runnable:
+            raise failure(
+                f"The image {key} is for {architecture} processors, and this node's are {runnable[0]}.",
+                "Use nodes of that kind, or an image for these.",
+            )
+        config = whole.get("config") or {}
         image = Image(
             key=key,
             top=top,

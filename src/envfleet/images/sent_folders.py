@@ -1,6 +1,7 @@
 """The build folders that clients have sent to a node."""
 
 import contextlib
+import errno
 import os
 import shutil
 import tarfile
@@ -16,6 +17,7 @@ from envfleet.system.threads import finish_in_thread
 
 MAX_FOLDERS = 4096
 MAX_SIZE = 2 * image_keys.MAX_FOLDER_SIZE
+_BAD_NAME = (errno.EEXIST, errno.ENAMETOOLONG, errno.ENOENT)
 
 
 class SentFolders:
@@ -80,8 +82,11 @@ def _unpack(file: Path, folder: Path, key: str) -> int:
                 _make(tar, member, folder / member.name)
                 if member.isdir():
                     folders.add(member.name)
-    except (tarfile.TarError, ValueError, FileExistsError) as error:
-        raise SpecError(f"The build folder that was sent for {key} cannot be unpacked: {error}.") from None
+    except (tarfile.TarError, ValueError, RecursionError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in _BAD_NAME:
+            raise
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise SpecError(f"The build folder that was sent for {key} cannot be unpacked: {cause}.") from None
     if image_keys.of_folder(folder) != key:
         raise SpecError(f"The build folder that was sent is not that of {key}.", hint="It may have changed meanwhile.")
     return size

@@ -17,6 +17,7 @@ import math
 import os
 import re
 import shutil
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -43,6 +44,7 @@ class Storage:
     def __init__(self, programs: Programs, folder: Path, scratch: Path) -> None:
         self.root = folder / "storage"
         self._programs, self._folder, self._features = programs, folder, scratch / "features"
+        self._swept: object = None  # What the folder of jobs was like after the last sweep.
         self._catalog: tuple[object, Catalog] | None = None
         for name in ("storage/overlay-containers", "pins", "keys", "jobs"):
             (folder / name).mkdir(parents=True, exist_ok=True)
@@ -75,7 +77,7 @@ class Storage:
     def unpin(self, pin: int) -> None:
         """Let the image go, and note that it was used until now."""
         with contextlib.suppress(OSError):
-            os.utime(pin)
+            os.utime(pin, ns=(time.time_ns(),) * 2)  # The kernel's own time for files moves in steps.
         os.close(pin)
 
     def fetching(self, name: str) -> contextlib.AbstractAsyncContextManager[object]:
@@ -109,9 +111,11 @@ class Storage:
 
     async def sweep(self) -> None:
         """Remove what failed or killed jobs have left, unless a job is under way on the machine."""
-        if (lock := locks.try_lock(self._folder / "jobs.lock")) is not None:
+        jobs = self._folder / "jobs"
+        if _stamp(jobs) != self._swept and (lock := locks.try_lock(self._folder / "jobs.lock")) is not None:
             try:
                 await finish_in_thread(self._sweep)
+                self._swept = _stamp(jobs)
             finally:
                 os.close(lock)
 

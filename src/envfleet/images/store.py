@@ -112,7 +112,7 @@ class ImageStore:
 
     async def layers(self, key: str) -> list[str]:
         """The digests of a held image's layers, lowest first."""
-        with self._holding(key) as ready:
+        async with self._holding(key) as (_, ready):
             return list(ready.digests)
 
     async def lacking(self, layers: list[str]) -> list[str]:
@@ -124,10 +124,8 @@ class ImageStore:
 
     async def export(self, key: str, layers: list[str], target: Path) -> None:
         """Write a held image to a file for `receive`, with only these of its layers."""
-        with self._holding(key) as ready, _as_failure(key):
-            storage = await self._open()
-            async with storage.job() as job:
-                await transfer.export(storage, job, ready.id, layers, target)
+        async with self._holding(key) as (storage, ready), storage.job() as job:
+            await transfer.export(storage, job, ready.id, layers, target)
 
     async def receive(self, key: str, file: Path) -> None:
         """Store what another node's `export` wrote, unless this node holds the key by now."""
@@ -166,14 +164,17 @@ class ImageStore:
         with _as_failure(key):
             return self._ready[key].hold() if key in self._ready else None
 
-    @contextlib.contextmanager
-    def _holding(self, key: str) -> Iterator[ReadyImage]:
-        if (image := self._hold(key)) is None:
-            raise failure(f"This node does not hold the image {key}.")
-        try:
-            yield self._ready[key]
-        finally:
-            image.release()
+    @contextlib.asynccontextmanager
+    async def _holding(self, key: str) -> AsyncIterator[tuple[Storage, ReadyImage]]:
+        """In this block a held image stays."""
+        with _as_failure(key):
+            ready, storage = self._ready.get(key), self._storage
+            if ready is None or storage is None or (pin := await storage.wait_for_pin(ready.id)) is None:
+                raise failure(f"This node does not hold the image {key}.")
+            try:
+                yield storage, ready
+            finally:
+                storage.unpin(pin)
 
     def _start(self, source: ImageSource, limits: BuildLimits) -> _Fetch:
         key, now = source.key, time.monotonic()
