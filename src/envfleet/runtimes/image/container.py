@@ -18,12 +18,14 @@ from envfleet.images.image import Ids, Image
 from envfleet.isolation.cgroups import Cgroup
 from envfleet.runtimes.image import configs, mounts
 from envfleet.runtimes.image.crun import Crun, Running, Streams, file_of, path_of
+from envfleet.runtimes.image.orphans import Orphans
 from envfleet.shell import processes
 from envfleet.system import tree
 from envfleet.system.threads import outlast
 
 START_TIMEOUT = 120
 EXIT_TIMEOUT = 10
+_EXIT_PAUSE = 0.5
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Host:
     seccomp: configs.Config
     ids: Ids
     mapping: int | None
+    orphans: Orphans
 
 
 class Container:
@@ -81,6 +84,7 @@ class Container:
         except TimeoutError:
             running.signal(signal.SIGKILL)
             raise OSError(f"crun did not start it in {START_TIMEOUT}s") from None
+        host.orphans.sweep_soon()  # crun has detached a copy of itself.
         if ending.code:
             raise OSError(ending.complaint.strip() or f"crun exited with {ending.code}")
         init = int(Path(folder, "pid").read_bytes())
@@ -144,8 +148,12 @@ class Container:
         for running in self._running:
             running.signal(signal.SIGCONT)  # The init is not gone until each has reaped its command.
         waits: list[asyncio.Future[Any]] = [running.ended for running in self._running]
-        if waits := [*waits, *([self._exited] if self.init else [])]:
-            await asyncio.wait(waits, timeout=EXIT_TIMEOUT)
+        waits += [self._exited] if self.init else []
+        for _ in range(round(EXIT_TIMEOUT / _EXIT_PAUSE)):
+            self._host.orphans.sweep_soon()  # For a command whose crun was killed, as for memory.
+            if not waits:
+                break
+            waits = list((await asyncio.wait(waits, timeout=_EXIT_PAUSE))[1])
         for running in self._running:
             running.signal(signal.SIGKILL)
 
@@ -168,6 +176,8 @@ class Container:
 
     def _init_exited(self) -> None:
         self._loop.remove_reader(self._init_handle)
+        with contextlib.suppress(ChildProcessError):  # `Orphans` was quicker.
+            os.waitid(os.P_PIDFD, self._init_handle, os.WEXITED | os.WNOHANG)
         os.close(self._init_handle)
         self.init = 0
         self._exited.set_result(None)

@@ -19,6 +19,7 @@ from envfleet.runtimes.image import kit, mounts, settings
 from envfleet.runtimes.image.box import ImageBox, Surroundings
 from envfleet.runtimes.image.container import Host
 from envfleet.runtimes.image.crun import Crun
+from envfleet.runtimes.image.orphans import Orphans
 from envfleet.runtimes.image.plan import BoxPlan
 from envfleet.runtimes.progress import silent
 from envfleet.runtimes.protection import Protection
@@ -122,7 +123,7 @@ class ImageSite:
             await asyncio.to_thread(self._make_folder)
             crun = Crun(mounts.read_only_view(found.crun.parents[1]), self._folder / "crun")
             descriptors.callback(os.close, crun.prefix)
-            host = Host(crun, self._folder / "kit", seccomp.rules(found.seccomp_profile), ids, mapping)
+            host = Host(crun, self._folder / "kit", seccomp.rules(found.seccomp_profile), ids, mapping, Orphans())
             await self._networks_with(way_out=True)  # Builds have one, whatever the spec says.
             await self._try_a_box(host)
             self._descriptors = descriptors.pop_all()
