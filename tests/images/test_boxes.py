@@ -1,18 +1,21 @@
 """Image boxes, through a real node and balancer."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from envfleet import LimitExceeded, RewardError, RolloutLost, SpecError, Unauthorized, WorkspaceError
+from envfleet.isolation.hierarchy import position
+from envfleet.runtimes.image.orphans import UNCLAIMED_SECONDS
 from envfleet.spec import SHELL_SERVICE
+from envfleet.wire import messages
 from images import bases
-from rig import Rig
+from rig import Rig, ask
 from support import eventually, until, write_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.images]
@@ -113,7 +116,9 @@ async def test_root_inside_is_nobody_outside(fleet, rig):
         await output(rollout, "touch /mine; chown 5:6 /mine; mv /root /moved; sleep 1004 &")
         assert await output(rollout, "id -u; stat -c %u:%g /mine /bin/busybox") == "0\n5:6\n0:0\n"
         assert int((await output(rollout, "cat /proc/self/uid_map")).split()[1]) > 2**30
-        assert "Seccomp:\t2" in await output(rollout, "cat /proc/self/status")
+        filtered = "grep -h Seccomp: /proc/self/status /proc/1/status"
+        assert await output(rollout, filtered) == await output(rollout, filtered, user="nobody") == "Seccomp:\t2\n" * 2
+        assert (await rollout.call("bash", {"command": filtered})).text.split().count("2") == 2
         for refused in ("unshare -U true", "mount -t tmpfs x /tmp", "mknod /null c 1 3", "touch /.envfleet/x"):
             assert (await rollout.exec(refused)).exit_code, refused
         assert (await neighbour.exec("test -e /mine")).exit_code == 1
@@ -137,6 +142,23 @@ async def test_a_box_sees_the_cores_that_it_was_given(fleet):
         assert int(await output(rollout, "nproc")) == len(os.sched_getaffinity(0))
 
 
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+async def test_busy_boxes_on_one_core_are_moved_apart(fleet):
+    async def cores_of(rollout, pid="self"):
+        return await output(rollout, f"grep Cpus_allowed_list /proc/{pid}/status")
+
+    async def are_apart():
+        return await cores_of(first, loops[0]) != await cores_of(second, loops[1])
+
+    async with fleet.rollout(cpus=1) as first:
+        while await cores_of(second := await fleet.rollout(cpus=1)) != await cores_of(first):
+            await second.close()
+        loops = [int(await output(each, "while :; do :; done & echo $!")) for each in (first, second)]
+        await eventually(are_apart)
+        assert await output(first, "nproc") == await output(second, "nproc") == "1\n"
+        await second.close()
+
+
 @pytest.mark.parametrize(
     ("command", "reason"),
     [
@@ -147,35 +169,68 @@ async def test_a_box_sees_the_cores_that_it_was_given(fleet):
     ],
 )
 async def test_a_limit_is_a_fault(fleet, command, reason):
-    async with fleet.rollout(memory="50MB") as rollout:
+    async with fleet.rollout(memory="50MB") as rollout, fleet.rollout(memory="50MB") as neighbour:
+        honest = "until [ -e /done ]; do seq 9999 | sort >/sorted || exit; sleep 0.05; done; wc -l </sorted"
+        await output(neighbour, "seq 9999 >/sorted")
+        working = asyncio.ensure_future(output(neighbour, honest))
         with pytest.raises(LimitExceeded) as raised:
             await rollout.exec(command.replace("200m", "200000000"))
         assert raised.value.reason == reason
+        await neighbour.write("/done", "")
+        assert await working == "9999\n"
 
 
-async def test_a_box_that_ends_is_a_fault(fleet):
+def family(rig):
+    """The agent's inits, and its processes that are not reaped."""
+    inits, zombies = [], []
+    for process in psutil.Process(rig.nodes[0].pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.status() == psutil.STATUS_ZOMBIE:
+                zombies.append(process)
+            elif process.cmdline()[-1:] == ["init"]:
+                inits.append(process)
+    return inits, zombies
+
+
+@pytest.mark.parametrize("victim", ["init", "crun"])
+async def test_a_box_whose_own_process_is_killed_is_a_fault_and_is_reaped(fleet, rig, victim):
     async with fleet.rollout() as rollout:
-        name = f"sleep {time.time_ns() % 10**9}"
-        sleeping = asyncio.ensure_future(rollout.exec(name))
-
-        def find():
-            return [each for each in psutil.process_iter(["cmdline"]) if " ".join(each.info["cmdline"] or []) == name]
-
-        await eventually(lambda: asyncio.to_thread(find))
-        namespace = os.readlink(f"/proc/{find()[0].pid}/ns/pid")
-        for pid in psutil.pids():
-            if os.path.exists(link := f"/proc/{pid}/ns/pid") and is_init_of(pid, link, namespace):
-                os.kill(pid, 9)
+        sleeping = asyncio.ensure_future(rollout.exec("sleep 1006"))
+        agent = psutil.Process(rig.nodes[0].pid)
+        [command] = await eventually(lambda: running(agent, "sleep 1006"))
+        [init], _ = family(rig)
+        [crun] = [each for each in command.parents() if each.ppid() == agent.pid]
+        {"init": init, "crun": crun}[victim].kill()
         with pytest.raises(RolloutLost):
             await sleeping
+    await eventually(lambda: family(rig) == ([], []), timeout=UNCLAIMED_SECONDS / 2)
 
 
-def is_init_of(pid, link, namespace):
-    try:
-        status = Path(f"/proc/{pid}/status").read_text()
-        return os.readlink(link) == namespace and status.partition("NSpid:")[2].partition("\n")[0].split()[-1] == "1"
-    except OSError:
-        return False
+def running(agent, line):
+    found = []
+    for process in agent.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if " ".join(process.cmdline()) == line:
+                found.append(process)
+    return found
+
+
+async def test_root_cannot_end_its_box_by_a_signal(fleet):
+    async with fleet.rollout() as rollout:
+        await rollout.exec("for number in $(seq 64); do kill -$number 1; done; kill -9 -1")
+        await output(rollout, "(sleep 0.05 &); sleep 0.3")
+        assert "Z" not in await output(rollout, "ps -o stat")
+
+
+async def test_background_jobs_count_in_their_nodes_figures(fleet):
+    async def held():
+        return (await ask(fleet, messages.GetStats(), "n0")).memory_bytes
+
+    async with fleet.rollout() as rollout:
+        before = await held()
+        await output(rollout, "(x=$(yes | head -c 60000000); touch /held; sleep 1007; :) >/dev/null &")
+        await output(rollout, "until [ -e /held ]; do sleep 0.05; done")
+        assert await held() > before + 40_000_000
 
 
 async def test_files_go_by_the_paths_of_the_box(fleet, tmp_path):
@@ -233,8 +288,40 @@ async def test_an_image_needs_no_files(fleet, registry, tmp_path):
 async def test_roots_work_in_debian(fleet, debian):
     async with fleet.rollout(image=debian) as rollout:
         await output(rollout, "useradd -m ada; tmux new -d -s work 'sleep 100'")
+        package = "Package: tool\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: none\n"
+        await rollout.write("/tool/DEBIAN/control", package)
+        install = "install -D -m 4755 /bin/id /tool/usr/bin/tool; dpkg-deb -b /tool; apt-get install -y /tool.deb"
+        await output(rollout, f"({install}) 2>&1")
+        assert await output(rollout, "tool -un; tool -run", user="ada") == "root\nada\n"
         assert await output(rollout, "su ada -c whoami; tmux ls -F '#S'") == "ada\nwork\n"
         assert await output(rollout, 'perl -e \'print rename "/usr/share", "/usr/shared"\'') == "1"
+
+
+@pytest.mark.manual
+async def test_packages_install_from_debians_archive(tmp_path, debian):
+    with Rig(tmp_path, SHELL_SERVICE, image=debian) as rig:
+        async with rig.connect() as fleet, fleet.rollout() as rollout:
+            await output(rollout, "(apt-get update && apt-get install -y sudo) 2>&1")
+            await output(rollout, "useradd ada; echo 'ada ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/ada")
+            assert await output(rollout, "sudo whoami", user="ada") == "root\n"
+
+
+@pytest.mark.parametrize("count", [4, pytest.param(124, marks=pytest.mark.manual)])  # Docker allows 125 in all.
+async def test_an_images_layers_are_seen_in_order(fleet, registry, tmp_path, count):
+    layers = [write_files(tmp_path / str(n), {f"made/{n}": "", "last": str(n)}) for n in range(count)]
+    write_files(layers[-1], {"made/.wh.0": ""})
+    image = await asyncio.to_thread(registry.push, f"layers{count}", bases.busybox(), *layers)
+    async with fleet.rollout(image=image) as rollout:
+        assert await output(rollout, "ls /made | wc -l; cat /last; test ! -e /made/0") == f"{count - 1}\n{count - 1}"
+
+
+async def test_a_fork_is_played_again_in_a_box_of_its_own(fleet):
+    async with fleet.rollout(cpus=1) as rollout:
+        await output(rollout, "echo one >/file")
+        await rollout.call("bash", {"command": "echo two >>/file"})
+        async with await rollout.fork() as twin:
+            await output(rollout, "rm /file")
+            assert await output(twin, "cat /file; nproc") == "one\ntwo\n1\n"
 
 
 async def test_a_missing_image_fails_only_its_own_rollout(fleet, registry):
@@ -266,7 +353,7 @@ async def test_only_the_reward_sees_its_files(grader, busybox, tmp_path):
     files = {"/app/tests": tmp_path / "tests", "/key": tmp_path / "tests/answer"}
     spy = "while :; do cat /key /app/tests/answer /proc/*/root/key >>/tmp/seen; sleep 0.01; done 2>/dev/null &"
     async with grader.connect() as fleet, fleet.rollout(image=busybox, cpus=1, reward_files=files) as rollout:
-        assert await rollout.reward("nproc", "1") == {"reward": 1}
+        assert await rollout.reward("nproc; grep Seccomp: /proc/self/status", "1\nSeccomp:\t2") == {"reward": 1}
         await output(rollout, "mkdir -p /app/tests; echo -n own >/app/tests/own; echo forged >/app/tests/answer")
         await output(rollout, f"httpd -p 80 -h /app/tests; {spy}")
         grading = "sleep 0.3; cd /app/tests; cat answer more/deep /key; wget -qO- http://127.0.0.1/own; sleep 1005 &"
@@ -280,21 +367,28 @@ async def test_only_the_reward_sees_its_files(grader, busybox, tmp_path):
             await rollout.reward("touch /tmp/grading; until [ $(cat /key) = 1 ]; do :; done 2>&-; cat /key", "1")
 
 
-async def test_nothing_outlives_a_killed_agent(tmp_path, busybox):
-    name = f"sleep {time.time_ns() % 10**9}"
-    with Rig(tmp_path, SHELL_SERVICE, image=busybox) as rig:
+async def test_nothing_outlives_a_lease_or_a_killed_agent(tmp_path, busybox):
+    async def open_one(fleet, name):
+        opened = await ask(fleet, messages.Open(), name)  # Past the client, so nothing renews its lease.
+        await ask(fleet, messages.Exec("setsid sleep 1008 &"), opened.id)
+        [job] = await eventually(lambda: running(psutil.Process(rig.nodes[0].pid), "sleep 1008"))
+        return [job, job.parent()]
+
+    with Rig(tmp_path, SHELL_SERVICE, image=busybox, lease_timeout=3) as rig:
         async with rig.connect() as fleet:
-            async with fleet.rollout() as rollout:
-                await output(rollout, "touch /file")
-            assert not list((tmp_path / "n0/envfleet-work/boxes").iterdir())
-            rollout = await fleet.rollout()
-            await output(rollout, f"setsid {name} &")
+            left = await open_one(fleet, "abandoned")
+            await eventually(lambda: not any(each.is_running() for each in left))
+            await eventually(lambda: not list((tmp_path / "n0/envfleet-work/boxes").iterdir()))
 
-            def sleepers():
-                return [
-                    each for each in psutil.process_iter(["cmdline"]) if " ".join(each.info["cmdline"] or []) == name
-                ]
-
-            until(sleepers)
+            left = await open_one(fleet, "orphaned")
+            tops = [parent / name for parent in position().parents().values() for name in os.listdir(parent)]
+            tops = [top for top in tops if top.name.startswith(f"envfleet-{rig.nodes[0].pid}-")]
             rig.nodes[0].kill()
-            until(lambda: not sleepers())
+            until(lambda: not any(map(is_alive, left)) and not any(top.exists() for top in tops))
+            assert tops and str(tmp_path) not in Path("/proc/self/mountinfo").read_text()
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -8,6 +8,8 @@ from weakref import WeakKeyDictionary
 from envfleet.node import limit_faults
 from envfleet.node.pool import Pool, PooledServer
 from envfleet.runtimes.box import caps_of
+from envfleet.runtimes.image.boxes import ImageBoxes
+from envfleet.runtimes.image.cores import CoreSpreader
 from envfleet.system import tree
 
 PERIOD = 0.5
@@ -30,6 +32,7 @@ class LimitChecker:
         self.memory: WeakKeyDictionary[PooledServer, int] = WeakKeyDictionary()  # What each held when last measured.
         self._next = {"processes": 0.0, "disk": 0.0}
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._cores = CoreSpreader()
         self._seen: set[PooledServer] = set()
         self._unnamed: WeakKeyDictionary[PooledServer, int] = WeakKeyDictionary()
         self._waits: WeakKeyDictionary[PooledServer, tuple[float, float]] = WeakKeyDictionary()
@@ -67,6 +70,8 @@ class LimitChecker:
                 pool.discard(pooled, limit_faults.over_limit("threads", pooled.limits))
             elif usage.unnamed > _disk_limit(pool, pooled):
                 pool.discard(pooled, limit_faults.over_limit("disk", pooled.limits))
+        boxes = (pooled.server.box for _, pooled in servers if pooled.removal is None)
+        self._cores.check(each for box in boxes if isinstance(box, ImageBoxes) for each in box.image_boxes)
         self.crowded = sum(waiting) > len(waiting) * CROWDED_ABOVE
 
     async def _check_disk(self, servers: InUse) -> None:

@@ -38,7 +38,7 @@ ENTRYPOINT_WAIT = 2.0
 MAX_USERS_FILE = 2**20
 _ENTRYPOINT_PAUSE = 0.01
 _BASHES = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash")
-_first_cores = itertools.count()
+_turns = itertools.count()  # New boxes take the cores in turn, and `cores.py` moves them later.
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ class ImageBox(Box):
         self.on_death: Callable[[RolloutLost], None] | None = None
         self.cores = sorted(os.sched_getaffinity(0))
         if plan.cpus is not None:
-            first = next(_first_cores) % len(self.cores)
-            self.cores = sorted((self.cores[first:] + self.cores[:first])[: math.ceil(plan.cpus)])
+            count = len(self.cores)
+            self.cores = sorted(self.cores[next(_turns) % count] for _ in range(min(math.ceil(plan.cpus), count)))
         self._image, self._given = image, given
         self._cgroup: Cgroup | None = None
         self._network: Network | None = None
@@ -181,9 +181,10 @@ class ImageBox(Box):
     def set_cores(self, cores: list[int]) -> None:
         """Move its processes to these cores of the node."""
         self.cores = cores
-        for thread in (thread for pid in self.pids() for thread in processes.threads(pid)):
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(int(os.path.basename(thread)), cores)
+        for _ in range(2):  # The second time finds those that began during the first.
+            for thread in (thread for pid in self.pids() for thread in processes.threads(pid)):
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(int(os.path.basename(thread)), cores)
 
     @contextlib.asynccontextmanager
     async def grading(self, files: Path, whole: Sequence[str] = ()) -> AsyncIterator[None]:
@@ -207,7 +208,7 @@ class ImageBox(Box):
             await finish_in_thread(places.remove)
 
     async def usage(self) -> Usage:
-        return self._meter.usage([] if self._killing else self.pids())
+        return self._meter.usage(list if self._killing else self.pids)
 
     def totals(self) -> ResourceUse:
         return self._meter.totals()

@@ -1,5 +1,7 @@
 """What an image box holds and has used."""
 
+from collections.abc import Callable
+
 from envfleet.isolation.cgroups import Cgroup
 from envfleet.runtimes.box import Usage
 from envfleet.runtimes.image import processes as box_processes
@@ -14,19 +16,15 @@ class Meter:
         self._cgroup = cgroup
         self._sampled = ResourceUse(cpu_seconds=0, cpu_wait_seconds=0, peak_memory_bytes=0)
         self._waits: dict[str, float] = {}
+        self._usage: Usage | None = None
+        self._ran_for: float | None = None  # Its CPU time when that was measured.
 
-    def usage(self, pids: list[int]) -> Usage:
-        """What the box holds, whose processes these are."""
-        cgroup, sampled, waits = self._cgroup, self._sampled, box_processes.cpu_waits(pids)
-        sampled.cpu_wait_seconds += sum(max(wait - self._waits.get(thread, 0), 0) for thread, wait in waits.items())
-        self._waits = waits
-        if cgroup is None:
-            memory, threads = box_processes.held_memory(pids), sum(len(processes.threads(pid)) for pid in pids)
-            sampled.cpu_seconds = max(sampled.cpu_seconds, box_processes.cpu_seconds(pids))
-        else:
-            memory, threads = cgroup.memory(), cgroup.threads()
-        sampled.peak_memory_bytes = max(sampled.peak_memory_bytes, memory)
-        return Usage(memory, len(pids), threads, box_processes.unnamed_bytes(pids))
+    def usage(self, find_pids: Callable[[], list[int]]) -> Usage:
+        """What the box holds. Most boxes are idle, and one that has not run holds what it did."""
+        ran_for = self._cgroup.cpu_seconds() if self._cgroup else None
+        if self._usage is None or ran_for is None or ran_for != self._ran_for:
+            self._usage, self._ran_for = self._measure(find_pids()), ran_for
+        return self._usage
 
     def totals(self) -> ResourceUse:
         """What it has used so far."""
@@ -41,3 +39,15 @@ class Meter:
     def stop(self) -> None:
         """Keep the totals, since the cgroup is about to go to another box."""
         self._sampled, self._cgroup = self.totals(), None
+
+    def _measure(self, pids: list[int]) -> Usage:
+        cgroup, sampled, waits = self._cgroup, self._sampled, box_processes.cpu_waits(pids)
+        sampled.cpu_wait_seconds += sum(max(wait - self._waits.get(thread, 0), 0) for thread, wait in waits.items())
+        self._waits = waits
+        if cgroup is None:
+            memory, threads = box_processes.held_memory(pids), sum(len(processes.threads(pid)) for pid in pids)
+            sampled.cpu_seconds = max(sampled.cpu_seconds, box_processes.cpu_seconds(pids))
+        else:
+            memory, threads = cgroup.memory(), cgroup.threads()
+        sampled.peak_memory_bytes = max(sampled.peak_memory_bytes, memory)
+        return Usage(memory, len(pids), threads, box_processes.unnamed_bytes(pids))

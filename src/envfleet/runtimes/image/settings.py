@@ -4,9 +4,12 @@ import math
 import os
 from pathlib import Path
 
+from envfleet.isolation.hierarchy import read
+
 HOSTNAME = "box"
 _HOSTS = f"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{HOSTNAME}\n"
 _MOUNT_POINTS = ("dev", "proc", ".envfleet")
+_CPUS = "sys/devices/system/cpu"
 _PERIOD = 100_000
 
 
@@ -14,12 +17,13 @@ def make(folder: Path, owner: int, cpus: float | None, memory: int) -> None:
     """Fill a new folder with the layer of a box that has these limits. Its /sys holds only what tells of those."""
     available = len(os.sched_getaffinity(0))
     cores = f"0-{min(math.ceil(cpus or available), available) - 1}\n"
-    resolvers = Path("/etc/resolv.conf")
     files = {
         "etc/hostname": f"{HOSTNAME}\n",
         "etc/hosts": _HOSTS,
-        "etc/resolv.conf": resolvers.read_text(errors="replace") if resolvers.exists() else "",
-        **{f"sys/devices/system/cpu/{name}": cores for name in ("online", "possible", "present")},
+        "etc/resolv.conf": read("/etc/resolv.conf"),
+        f"{_CPUS}/online": cores,
+        # Allocators size their tables by these, and look up the core that they run on, which may be any of the node's.
+        **{f"{_CPUS}/{name}": read(f"/{_CPUS}/{name}") for name in ("possible", "present")},
         "sys/fs/cgroup/cpu.max": f"{round(cpus * _PERIOD) if cpus else 'max'} {_PERIOD}\n",
         "sys/fs/cgroup/memory.max": f"{memory}\n",
     }
