@@ -5,10 +5,16 @@ import asyncio
 import pytest
 
 from envfleet import RewardError, RolloutLost, SpecError
+from envfleet.cli import fetches
 from envfleet.client import internal
+from envfleet.play.batch import Batch
+from envfleet.play.players import Script
+from envfleet.play.result_file import Job
+from envfleet.play.tasks import Task
 from harbor_folders import write_task
 from images import bases
 from rig import Rig
+from support import eventually, write_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.images]
 
@@ -85,6 +91,9 @@ def rig(tmp_path_factory, busybox, registry):
     for name in ("built", "built-alike"):
         dockerfile = f"FROM {busybox}\n# {name}\nRUN echo made > /made\n"
         task(name, image=None, passes_if="test -f /made", **{"environment/Dockerfile": dockerfile})
+    unseen = write_files(top / "unseen", {"file": str(top)})
+    task("ahead", image=registry.push("ahead", bases.busybox(), unseen))
+    task("slow-build", image=None, **{"environment/Dockerfile": f"FROM {busybox}\nRUN sleep 600\n"})
     checks = write_task(top / "checks", passes_if="test -f /logs/artifacts/proof")
     own = registry.push("verifier", bases.busybox(), checks)
     task("own-verifier", f'[verifier.environment]\ndocker_image = "{own}"', test=None)
@@ -188,6 +197,17 @@ async def test_a_task_is_built_even_if_another_has_cached_all_its_steps(fleet):
             assert await rollout.reward() == {"reward": 1}
 
 
+async def test_a_run_fetches_the_next_tasks_image_while_it_plays_one(fleet, registry):
+    class Waits(Script):
+        async def play(self, *_):
+            await eventually(lambda: registry.pulls("ahead") == 1)
+
+    rows = []
+    jobs = [Job(Task(id=name, task=name, folder_digest="any")) for name in ("plain", "ahead")]
+    await Batch(fleet, Waits(), rows.append).play(jobs, concurrency=1)
+    assert [row["rewards"] for row in rows] == [{"reward": 0}] * 2 and registry.pulls("ahead") == 1
+
+
 async def test_each_part_has_its_own_user_and_variables(fleet):
     async with fleet.rollout("users") as rollout:
         line = "echo $(id -un) $SHADE $SIZE $OUTSIDE ${JUDGE_KEY-unset} ${HARBOR_TEST_KEY-unset} ${HINT-unset}"
@@ -225,3 +245,11 @@ async def test_a_task_that_cannot_be_played_says_why(fleet):
         await fleet.rollout("plian")
     with pytest.raises(RolloutLost, match="healthcheck never passed. It last exited with 1. no"):
         await fleet.rollout("sick")
+
+
+async def test_a_slow_build_is_shown(fleet, monkeypatch, capsys):
+    """This comes last, since the build goes on until the node stops."""
+    monkeypatch.setattr(fetches, "LOOK_EVERY", 0.05)
+    await internal.prepare(fleet, "slow-build")
+    with fetches.fetches_shown(fleet):
+        await eventually(lambda: "RUN sleep 600" in capsys.readouterr().err)

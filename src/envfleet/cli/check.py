@@ -10,6 +10,7 @@ from argparse import ArgumentParser, Namespace
 
 from envfleet import faults
 from envfleet.cli import check_harbor
+from envfleet.cli.fetches import fetches_shown
 from envfleet.cli.launching import progress
 from envfleet.cli.status import in_force
 from envfleet.cli.text import counted, harmless
@@ -96,10 +97,11 @@ async def _try(spec: Spec, tasks: list[Task], oracle: bool) -> None:
         )
         for sentence in overcommitted(spec, _capacity(spec, Capacity(**node["capacity"]))):
             print(f"--  limits: {sentence}")
-        if oracle:
-            await check_harbor.play_solutions(fleet, tasks, servers)
-        else:
-            await (_play(fleet, tasks[0]) if tasks else _open(fleet, spec))
+        with fetches_shown(fleet):
+            if oracle:
+                await check_harbor.play_solutions(fleet, tasks, servers)
+            else:
+                await (_play(fleet, tasks[0]) if tasks else _open(fleet, spec))
 
 
 def _capacity(spec: Spec, here: Capacity) -> Capacity:

@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from envfleet.cli.fetches import fetches_shown
 from envfleet.cli.launching import launched, yes_argument
 from envfleet.client import Fleet
 from envfleet.defaults import SLOT_WAIT
@@ -116,7 +117,7 @@ async def _run(spec: Spec | None, jobs: list[Job], pending: list[Job], results: 
         results.drop_replaced(pending)
         began = time.monotonic()
         try:
-            with progress(len(jobs), len(jobs) - len(pending)) as advance:
+            with progress(len(jobs), len(jobs) - len(pending)) as advance, fetches_shown(fleet):
 
                 def finished(result: ResultRow) -> None:
                     results.add(result)
