@@ -82,7 +82,7 @@ def test_an_eval_runs_on_each_kind_of_config_and_a_killed_node_is_not_scored(rig
     samples = {sample["id"]: sample for sample in json.loads(log.read_text())["samples"]}
     killed = samples.pop("killed")
     scores = {name: sample.get("error") or sample["scores"]["includes"]["value"] for name, sample in samples.items()}
-    assert scores == {"dockerfile": "C", "image": "C", "compose": "C"}
+    assert scores == {"dockerfile": "C", "again": "C", "image": "C", "compose": "C"}
     assert "RolloutLost" in killed["error"]["traceback"] and not killed.get("scores")
     assert not any(
         message["content"] or message.get("error") for message in killed["messages"] if message["role"] == "tool"

@@ -45,7 +45,7 @@ def service_of(config: object, metadata: Mapping[str, Any]) -> Service:
     if not isinstance(config, str | None):
         hint = "Give a Dockerfile, a compose file, a ComposeConfig or an image's reference."
         raise SpecError(f"The sandbox's config is of type {type(config).__name__}.", hint=hint)
-    if config and config.endswith((".yaml", ".yml")):
+    if config and config.lower().endswith((".yaml", ".yml")):
         return _of_compose(_read(Path(config)), Path(config).parent, {**os.environ, **variables})
     if config and is_dockerfile(config):
         return Service(BoxSettings(_build_folder(Path(config).parent, Path(config).name), network=False))

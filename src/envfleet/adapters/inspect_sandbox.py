@@ -1,9 +1,12 @@
 """A fleet as Inspect's sandbox `envfleet`. Inspect loads this module through the entry point of that name."""
 
+import asyncio
 import base64
 import errno
 import os
 import posixpath
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from inspect_ai.util import (
@@ -17,6 +20,7 @@ from inspect_ai.util import (
 )
 
 from envfleet.adapters.inspect_config import Service, service_of
+from envfleet.adapters.inspect_folders import FolderCopies
 from envfleet.adapters.lazy_fleet import shared_fleet
 from envfleet.adapters.sandbox_box import LONGEST_WAIT, SandboxBox
 from envfleet.errors import SpecError
@@ -29,6 +33,7 @@ FILE_TIMEOUT = 600.0
 _PIECE = 8 * 2**20  # Of a file, in one command. In base64 it still fits in a command's output.
 _CANNOT_EXECUTE = 126
 _FILE_ERRORS = {os.strerror(number): number for number in errno.errorcode}
+_folder_copies = FolderCopies()
 
 
 def _from_kit(program: str) -> str:
@@ -66,11 +71,19 @@ class FleetSandbox(SandboxEnvironment):
         await fleet.run(fleet.started())
 
     @classmethod
+    async def task_cleanup(cls, task_name: str, config: object, cleanup: bool) -> None:
+        """Inspect calls this when all of an eval's tasks have ended."""
+        await asyncio.to_thread(_folder_copies.remove_all)
+
+    @classmethod
     async def sample_init(cls, task_name: str, config: object, metadata: dict[str, Any]) -> dict[str, "FleetSandbox"]:
         """Open the sample's box."""
         service, box = service_of(config, metadata), SandboxBox(_fleet_name())
+        image = service.box.image
+        if isinstance(image, Path):
+            image = await asyncio.to_thread(_folder_copies.of, image)
         try:
-            await box.open(service.box)
+            await box.open(replace(service.box, image=image))
             sandbox = cls(box, service)
             if service.workdir:
                 await sandbox._make_workdir()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
@@ -21,8 +22,10 @@ def reply(messages, *_):
 
 
 @solver
-def kill_node_if_told():
+def disturb(folder):
     async def solve(state, generate):
+        if state.sample_id == "dockerfile":  # The next sample must still get the image that this one has.
+            Path(folder, "Dockerfile").write_text("broken")
         if state.sample_id == "killed":
             os.kill(int(os.environ["NODE_PID"]), signal.SIGKILL)
         return state
@@ -37,9 +40,10 @@ def boxes(folder: str, image: str):
 
     samples = [
         sample("dockerfile", "whoami; pwd", "worker\n/work", f"{folder}/Dockerfile"),
+        sample("again", "whoami", "worker", f"{folder}/Dockerfile"),
         sample("image", "cat a b", "12", image, files={"a": "1"}, setup="#!/bin/sh\necho 2 > b"),
         sample("compose", "echo $LEVEL $PWD $(id -u)", "7 /new 1", f"{folder}/compose.yaml", metadata={"level": 7}),
         sample("killed", "echo alive", "alive", image),
     ]
-    solvers = [kill_node_if_told(), use_tools(bash()), generate()]
+    solvers = [disturb(folder), use_tools(bash()), generate()]
     return Task(samples, solver=solvers, scorer=includes(), model=get_model("mockllm/model", custom_outputs=reply))
