@@ -137,6 +137,22 @@ def test_an_elastic_fleet_grows_from_nothing_and_drains_back(new_world):
     assert len(world.run(600).serving()) == 1
 
 
+def test_an_elastic_fleet_counts_what_its_nodes_memory_holds(new_world):
+    world = new_world(nodes={"min": 1, "max": 9}).run(200)
+    world.demand, world.fits = 8, 2
+    assert len(world.run(600).serving()) == 4 and not world.waiting
+    world.fits = 4
+    assert len(world.run(900).serving()) == 2
+
+
+def test_an_elastic_fleet_grows_for_a_rollout_that_waits_for_memory(new_world):
+    world = new_world(nodes={"min": 1, "max": 2}).run(200)
+    world.demand = 2
+    assert len(world.run(300).serving()) == 1
+    world.short_of_memory = True
+    assert len(world.run(300).serving()) == 2
+
+
 def test_a_failed_update_takes_updated_nodes_back(new_world):
     world = new_world(nodes=2).run(200)
     serial = world.apply(envs={"BREAKS": "n2"})

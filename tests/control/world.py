@@ -160,9 +160,11 @@ class Balancer:
         world.ending_soon = wanted.ending_soon
         nodes = [node for node in world.statuses if node.id in listed]
         busy, waiting = sum(node.busy for node in nodes), 0 if world.network_down else world.waiting
-        return FleetStatus(
+        status = FleetStatus(
             name="demo", url="", slots=0, busy=busy, waiting=waiting, balancer=ProcessStatus(1), nodes=nodes
         )
+        status.short_of_memory = world.short_of_memory
+        return status
 
     async def ask_node(self, node, request, timeout=30):
         world, host = self.world, self.world.hosts[node]
@@ -194,6 +196,7 @@ class World:
         self.record = RecordInMemory("demo", self.spec.model_dump(mode="json"), self.now, usable, Cloud.shutdown)
         self.hosts, self.statuses, self.removals = {}, [], []
         self.demand = self.waiting = self.serial = 0
+        self.fits, self.short_of_memory = self.spec.slots_per_node, False
         self.no_capacity, self.undeletable = set(), set()
         self.shortage = "capacity"  # The reason given for an offer with no capacity.
         self.failing, self.gave_up = {}, set()  # Why each of these launches fails, and the agents that have exited.
@@ -286,9 +289,9 @@ class World:
             state = "starting" if self.now < host.born + Cloud.boot else "draining" if host.draining else "ready"
             if host.ended <= self.now or host.frozen or self.blocked or self.network_down:
                 state = "draining" if self.hears_endings and host.ended == self.now else "unreachable"
-            room = {"ready": self.spec.slots_per_node, "draining": max(0, host.busy - 1)}.get(state, 0)
+            room = {"ready": self.fits, "draining": max(0, host.busy - 1)}.get(state, 0)
             host.busy = min(self.waiting, room)
             self.waiting -= host.busy
-            self.statuses.append(NodeStatus(id=name, state=state, busy=host.busy, slots=4))
+            self.statuses.append(NodeStatus(id=name, state=state, busy=host.busy, slots=4, fits=self.fits))
             if state == "ready" and name in self.refusing:
                 self.statuses[-1] = NodeStatus(id=name, state="failed", error="No.", reason=self.refusing[name])
