@@ -62,7 +62,7 @@ async def test_rollouts_that_use_their_memory_wait_their_turn_and_none_is_ended(
             rollout = await hold(stack, fleet, 200, memory="250MB")
             await asyncio.sleep(2)  # For the node to measure it.
             status = await fleet.status()
-            busy.add((status["busy"], status["short_of_memory"], status["nodes"][0]["fits"] < SLOTS))
+            busy.add((status["busy"], status.get("short_of_memory", False), status["nodes"][0]["fits"] < SLOTS))
             return await python(rollout, "result = len(kept)")
 
     assert await asyncio.gather(*(play() for _ in range(SLOTS))) == [200 * MB] * SLOTS

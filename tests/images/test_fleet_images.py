@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 
 import pytest
 
@@ -135,7 +136,8 @@ async def test_a_slow_pull_shows_and_holds_up_nobody_else(rig, fleet, registry, 
         left = asyncio.create_task(read(fleet, "/name", image=image))
         await eventually(lambda: fetching(fleet, image))
         assert len(await fill(fleet, "/etc/passwd", image=busybox)) == NODES * SLOTS
-        shown = await asyncio.to_thread(cli, "status", "--url", rig.url, "--token", rig.token("viewer"))
+        variables = os.environ | {"ENVFLEET_TOKEN": rig.token("viewer")}
+        shown = await asyncio.to_thread(cli, "status", rig.url, env=variables)
         assert image in shown.stdout and f"{SLOTS + 1} waiting" in shown.stdout
         left.cancel()
         hop.opened.set()

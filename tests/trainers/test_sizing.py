@@ -31,6 +31,14 @@ def test_heavy_cpu_picks_the_cheapest_cores():
     assert (found.offer, found.nodes, found.servers_per_node, found.limited_by) == (COMPUTE, 2, 5, "CPU")
 
 
+def test_a_node_must_have_free_what_a_rollout_asks_for():
+    asking = replace(USAGE, asked_bytes=11 * 1024 * MB)
+    found = recommend(asking, [COMPUTE, MEMORY], 120, model_seconds=4)
+    assert (found.offer, found.nodes, found.servers_per_node) == (MEMORY, 3, 40)
+    with pytest.raises(SpecError, match="asks for up to 11 GB and 16 CPUs"):
+        recommend(replace(asking, asked_cpus=16), [COMPUTE, MEMORY], 120)
+
+
 def test_an_unknown_price_is_not_free_and_a_cloud_without_access_comes_last():
     unknown, foreign = replace(MEMORY, hourly_usd=None), replace(MEMORY, hourly_usd=0.01, launchable=False)
     assert recommend(USAGE, [unknown, foreign, COMPUTE], 10).offer == COMPUTE

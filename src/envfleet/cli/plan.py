@@ -8,6 +8,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from envfleet import harbor_tasks
 from envfleet.cli.offers import show_offers
 from envfleet.controller import offer_choice
 from envfleet.controller.providers.skypilot import market
@@ -41,7 +42,7 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> None:
     """Print the prices for a spec, or with --tasks a recommended size."""
     spec = load_spec(args.file)
-    if args.tasks:
+    if args.tasks or (args.concurrency is not None and harbor_tasks.is_task_set(spec.env)):
         asyncio.run(_size(spec, args))
     elif args.concurrency is not None:
         raise SpecError("--concurrency needs --tasks.", hint="Sizes come from playing a sample of the tasks.")
@@ -118,13 +119,14 @@ def _best(offers: list[Offer], count: int) -> list[Offer]:
 
 
 async def _size(spec: Spec, args: Namespace) -> None:
+    from envfleet.cli.fetches import fetches_shown
     from envfleet.play.sample import measure
 
     concurrency = spec.nodes.max * spec.slots_per_node if args.concurrency is None else args.concurrency
     async with temporary_bridge() as bridge:
         offers = await market.across_sizes(bridge, spec)
     # Only now, so that SkyPilot's start does not compete with the sample for the CPUs.
-    usage = await measure(spec, args.tasks, args.sample)
+    usage = await measure(spec, args.tasks, args.sample, fetches_shown)
     advice = sizing.recommend(usage, offers, concurrency, model_seconds=args.model_seconds)
     if args.json:
         print(json.dumps(dataclasses.asdict(advice) | {"sample": dataclasses.asdict(usage)}, indent=2))

@@ -35,6 +35,10 @@ class Admin:
         """A node's counts, and what its processes use."""
         return await self.connection.request(messages.GetStats(), node)
 
+    async def needs(self, node: str, task: object, box: messages.BoxRequest | None) -> messages.Needs:
+        """What a rollout of this task would need of a node."""
+        return await self.connection.request(messages.FindNeeds(task, box), node)
+
 
 def resources_of(rollout: Rollout) -> ResourceUse | None:
     """What a closed rollout used, if it had a box of its own and was not lost."""

@@ -28,6 +28,8 @@ class Usage:
     server_bytes: int = 0  # Each server, whether in use or not.
     rollouts_per_server: int = 1
     failed: int = 0
+    asked_cpus: float = 0  # The most that a rollout of the sample asked for.
+    asked_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,19 +70,22 @@ def recommend(
     seconds = max(usage.seconds + usage.turns * model_seconds, 0.001)
     fits = [fit for offer in offers if (fit := _fit(usage, offer, concurrency, seconds, model_seconds))]
     if not fits:
+        asks = usage.asked_cpus or usage.asked_bytes
+        asked = f", and asks for up to {_size(usage.asked_bytes)} and {usage.asked_cpus:g} CPUs" if asks else ""
         raise SpecError(
             f"No offer with a known price and size holds {concurrency:,} rollouts on {MAX_NODES:,} nodes, when each "
-            f"uses {_size(usage.memory_bytes)} and {usage.cpu_seconds / seconds:.2g} CPUs.",
+            f"uses {_size(usage.memory_bytes)} and {usage.cpu_seconds / seconds:.2g} CPUs{asked}.",
             hint="Allow larger machines in `resources`, or ask for fewer rollouts at once.",
         )
     return min(fits, key=lambda fit: (not fit.offer.launchable, fit.offer.rank, round(fit.hourly_usd, 6), fit.nodes))
 
 
 def _fit(usage: Usage, offer: Offer, concurrency: int, seconds: float, model_seconds: float) -> Recommendation | None:
-    if offer.hourly_usd is None or not offer.cpus or not offer.memory_gb:
+    if offer.hourly_usd is None or not offer.cpus or not offer.memory_gb or offer.cpus < usage.asked_cpus:
         return None
     cores = max(usage.cpu_seconds / seconds, 1e-9)
     memory = offer.memory_gb * 2**30 * MEMORY_SHARE - SYSTEM_BYTES - usage.node_bytes
+    memory -= max(usage.asked_bytes - usage.memory_bytes, 0)  # A node admits a rollout only with that much free.
     # A shared server gets no more rollouts than are wanted, than one core serves, or than the machine's memory holds.
     most = min(CPU_SHARE / cores, (memory - usage.server_bytes) / max(usage.memory_bytes, 1))
     each = max(1, min(usage.rollouts_per_server, concurrency, math.floor(most)))
@@ -119,6 +124,8 @@ def _assumptions(usage: Usage, offer: Offer, seconds: float, model_seconds: floa
         f"memory, less {_size(SYSTEM_BYTES)} for the system.",
         "Every slot is always in use. Start-up, idle time, preemptions and egress are left out.",
     ]
+    if usage.asked_bytes:
+        assumptions.append(f"A rollout asks for up to {_size(usage.asked_bytes)}, which must be free when it opens.")
     if not offer.launchable:
         assumptions.append(f"You cannot launch on {offer.cloud} yet, nor on any other cloud that fits.")
     return tuple(assumptions)

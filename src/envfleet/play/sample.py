@@ -1,22 +1,27 @@
 """Measures what a rollout of an environment uses, by playing a few on this machine."""
 
 import asyncio
+import contextlib
 import os
 import random
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from envfleet.client import Fleet
+from envfleet.client import Fleet, boxes
 from envfleet.client.admin import Admin
+from envfleet.controller.providers import images
 from envfleet.cost.sizing import Usage
 from envfleet.entry import launching
 from envfleet.errors import LaunchError, SpecError
+from envfleet.harbor_tasks.task import SOLUTION_SCRIPT
+from envfleet.play import harbor
 from envfleet.play.batch import Batch
-from envfleet.play.players import Script
+from envfleet.play.players import Oracle, Player, Script
 from envfleet.play.result_file import Job, ResultRow
 from envfleet.play.target import on_this_machine
-from envfleet.play.tasks import read_tasks
+from envfleet.play.tasks import Task, read_tasks
 from envfleet.spec import Spec
 from envfleet.wire.status import NodeStats
 
@@ -25,29 +30,82 @@ _WEIGHED = 4
 _POLL = 0.5
 _MAX_POLLS = 60
 
+_Shown = Callable[[Fleet], contextlib.AbstractContextManager[object]]
 
-async def measure(spec: Spec, tasks_path: str | Path, count: int) -> Usage:
-    """What a rollout uses, from the scripted calls of `count` tasks. They are drawn at random, and repeated if few."""
+
+async def measure(
+    spec: Spec, tasks_path: str | Path | None, count: int, shown: _Shown = contextlib.nullcontext
+) -> Usage:
+    """What a rollout uses, from `count` tasks. They are drawn at random, and repeated if few.
+
+    Their scripted calls are played, or if Harbor tasks have none, their solutions. Those need no `tasks_path`.
+    `shown` surrounds the wait for their images.
+    """
     if count < 1:
         raise SpecError(f"A sample of {count} rollouts measures nothing.", hint="Ask for 1 or more.")
-    tasks = [task for task in read_tasks(tasks_path) if task.calls or task.completion is not None]
-    if not tasks:
-        raise SpecError(
-            f"No task in {tasks_path} has `calls` or a `completion`, so there is no work to measure.",
-            hint="Give a few tasks the calls that a model would make.",
-        )
+    tasks, player = await asyncio.to_thread(_tasks_and_player, spec, tasks_path)
     random.Random(0).shuffle(tasks)
     jobs = [Job(tasks[number % len(tasks)], number) for number in range(count)]
     # No more at once than there are cores, or waiting for a core would pass for a rollout's duration.
     at_once = min(count, _SERVERS, os.cpu_count() or 1)
+    if images.are_needed(spec) or any(job.task.image for job in jobs):
+        async with launching(on_this_machine(spec, at_once)) as fleet:
+            with shown(fleet):
+                return await _measure_boxes(fleet, player, jobs, at_once)
     # Servers share most of their memory, so what one more costs is the difference between two sizes of node.
     async with launching(on_this_machine(spec, 1, spec.rollouts_per_server)) as fleet:
         small = await _at_rest(fleet)
     async with launching(on_this_machine(spec, _SERVERS, spec.rollouts_per_server)) as fleet:
         idle = await _at_rest(fleet)
-        sample = await _measure(fleet, jobs, at_once, idle)
+        sample = await _with_requests(fleet, jobs, await _measure(fleet, jobs, at_once, idle))
     server = min(max(idle - small, 0) // (_SERVERS - 1), small)
     return replace(sample, node_bytes=small - server, server_bytes=server, rollouts_per_server=spec.rollouts_per_server)
+
+
+def _tasks_and_player(spec: Spec, path: str | Path | None) -> tuple[list[Task], Player]:
+    listed = [] if path is None else read_tasks(path)
+    if scripted := [task for task in listed if task.calls or task.completion is not None]:
+        return scripted, Script()
+    if (folders := harbor.folders_of(spec)) is None:
+        raise SpecError(
+            f"No task in {path} has `calls` or a `completion`, so there is no work to measure.",
+            hint="Give a few tasks the calls that a model would make.",
+        )
+    solved = [name for name, folder in folders.folders.items() if (folder / "solution" / SOLUTION_SCRIPT).is_file()]
+    if not solved:
+        hint = "Pass --tasks, with the calls that a model would make in a few of them."
+        raise SpecError("No task has a solution, so there is no work to measure.", hint=hint)
+    return listed or harbor.by_name(solved), Oracle()
+
+
+async def _measure_boxes(fleet: Fleet, player: Player, jobs: list[Job], at_once: int) -> Usage:
+    """Each box counts its own use. The node's figures would also hold that of pulling and building its image."""
+    results: list[ResultRow] = []
+    idle = await _at_rest(fleet)
+    await Batch(fleet, player, results.append).play(jobs, at_once)
+    good = _those_ok(results)
+    used = [result["resources"] or {} for result in good]
+    sample = Usage(
+        rollouts=len(good),
+        failed=len(results) - len(good),
+        cpu_seconds=fmean(each.get("cpu_seconds", 0) for each in used),
+        seconds=fmean(result["timings"]["total"] - result["timings"]["open"] for result in good),
+        turns=_mean_turns(good),
+        memory_bytes=round(fmean(each.get("peak_memory_bytes", 0) for each in used)),
+        node_bytes=idle,
+    )
+    return await _with_requests(fleet, jobs, sample)
+
+
+async def _with_requests(fleet: Fleet, jobs: list[Job], sample: Usage) -> Usage:
+    """The sample, with the most that its tasks ask for."""
+    admin, needs = Admin(fleet), []
+    node = (await admin.status()).nodes[0].id
+    for job in jobs:
+        with contextlib.suppress(SpecError):  # Its rollout has failed, and is counted.
+            order = await boxes.order(cpus=job.task.cpus, memory=job.task.memory)
+            needs.append(await admin.needs(node, job.task.task, order.request))
+    return replace(sample, asked_cpus=max(each.cpus for each in needs), asked_bytes=max(each.memory for each in needs))
 
 
 async def _at_rest(fleet: Fleet) -> int:
@@ -92,15 +150,24 @@ async def _measure(fleet: Fleet, jobs: list[Job], at_once: int, idle: int) -> Us
     finally:
         watcher.cancel()
         await asyncio.gather(watcher, return_exceptions=True)
-    good = [result for result in results if result["status"] == "ok"]
-    if not good:
-        cause = next(result["error"]["message"] for result in results if result["error"])
-        raise LaunchError(f"Every rollout of the sample failed, the first with: {cause}", hint="Mend that first.")
+    good = _those_ok(results)
     return Usage(
         rollouts=len(good),
         failed=len(results) - len(good),
         cpu_seconds=max(after.cpu_seconds - before.cpu_seconds, 0.0) / len(good),
         seconds=fmean(result["timings"]["total"] for result in good),
-        turns=1 + fmean(sum(message["role"] == "tool" for message in result["transcript"]) for result in good),
+        turns=_mean_turns(good),
         memory_bytes=peak,
     )
+
+
+def _those_ok(results: list[ResultRow]) -> list[ResultRow]:
+    good = [result for result in results if result["status"] == "ok"]
+    if not good:
+        cause = next(result["error"]["message"] for result in results if result["error"])
+        raise LaunchError(f"Every rollout of the sample failed, the first with: {cause}", hint="Mend that first.")
+    return good
+
+
+def _mean_turns(results: list[ResultRow]) -> float:
+    return 1 + fmean(sum(message["role"] == "tool" for message in result["transcript"]) for result in results)
