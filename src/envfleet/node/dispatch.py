@@ -11,8 +11,9 @@ from envfleet.node.files import Files
 from envfleet.node.image_transfers import ImageTransfers
 from envfleet.node.lifetime import Lifetime
 from envfleet.node.monitoring import LogBuffer, stats
+from envfleet.node.operation import AgentWork
 from envfleet.node.pool import Pool
-from envfleet.node.rollout import AgentWork, Rollout
+from envfleet.node.rollout import Rollout
 from envfleet.wire import messages
 from envfleet.wire.access import as_fleet_error
 from envfleet.wire.link import Link

@@ -4,9 +4,8 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from envfleet import faults
 from envfleet.errors import CallTimeout, FleetError, LimitExceeded, RolloutLost, SpecError, Unauthorized
@@ -15,13 +14,14 @@ from envfleet.node import outcomes
 from envfleet.node import rollout_state as state
 from envfleet.node.commands import checked_command
 from envfleet.node.history import Histories, RolloutHistory
+from envfleet.node.operation import AgentWork, Operation
 from envfleet.node.pool import Pool, PooledServer
 from envfleet.node.replies import LargeReplies, Replies
 from envfleet.node.reward_files import RewardFiles, RewardWithFiles
 from envfleet.runtimes import workspace
 from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.runtimes.rpc import bad_reply
-from envfleet.runtimes.server import Outcome, Work
+from envfleet.runtimes.server import Outcome
 from envfleet.system import tree
 from envfleet.system.tasks import background
 from envfleet.wire import messages
@@ -35,13 +35,6 @@ CLOSE_TIMEOUT = 10.0
 # A timer costs more than many a call. With a longer timeout, one is set only if `set_timers` finds it running.
 SHORT_TIMEOUT = 2.0
 _folder_numbers = itertools.count(1)
-
-
-class AgentWork(NamedTuple):
-    """What the agent itself does in a rollout's turn. `name` is what an error calls it."""
-
-    name: Literal["fork", "opening", "command", "solution"]
-    run: Callable[[], Coroutine[Any, Any, outcomes.Reply]]
 
 
 class Node(Protocol):
@@ -58,57 +51,12 @@ class Node(Protocol):
         """Its processes and files are gone."""
 
 
-class _Operation(state.Operation):
-    """An operation, with what it takes to run it and to answer it."""
-
-    __slots__ = (
-        "arrived",
-        "has_timeout",
-        "internal_error",
-        "packed",
-        "reply",
-        "request",
-        "respond",
-        "started",
-        "timer",
-        "work",
-    )
-
-    def __init__(
-        self,
-        request: contract.EpisodeRequest | AgentWork,
-        order: contract.Order,
-        timeout: float | None,
-        respond: Respond,
-    ) -> None:
-        """With no `timeout`, it gets one as it starts, by when its task may have set one."""
-        self.has_timeout, timeout = timeout is not None, timeout or 0.0
-        if isinstance(request, AgentWork):
-            super().__init__("fork" if request.name == "fork" else "play", order, timeout)
-        else:
-            super().__init__("setup" if request["method"] == "setup" else "play", order, timeout)
-        self.request, self.respond = request, respond
-        self.packed = b""  # A call as it arrived, for the record.
-        self.arrived = self.started = time.monotonic()
-        self.timer: asyncio.TimerHandle | None = None
-        self.work: Work | None = None
-        self.internal_error = False
-        self.reply: outcomes.Reply | None = None
-
-    def __str__(self) -> str:
-        if isinstance(self.request, AgentWork):
-            return f"The {self.request.name}"
-        if self.request["method"] == "call":
-            return f"The tool {self.request['tool'][:100]!r}"
-        return f"The {self.request['method']}"
-
-
 class Rollout:
     """One slot's rollout. Its methods turn requests into events, and its private ones carry out the actions."""
 
     def __init__(self, node: Node, pool: Pool, server: PooledServer, history: RolloutHistory) -> None:
         self.id, self.pool, self.pooled, self.history = history.id, pool, server, history
-        self.state: state.RolloutState[_Operation] = state.RolloutState(self.id, pool.shared)
+        self.state: state.RolloutState[Operation] = state.RolloutState(self.id, pool.shared)
         inner = f"/{next(_folder_numbers)}" if pool.shared else ""
         box = server.server.box
         self._folder: workspace.Workspace | None = None  # Its workspace, unless it has an image box.
@@ -123,7 +71,7 @@ class Rollout:
         self.transfers = 0
         self._node = node
         self._loop = asyncio.get_running_loop()
-        self._events: list[state.Event[_Operation]] = []
+        self._events: list[state.Event[Operation]] = []
         self._closers: list[Respond] = []
         server.rollouts[self.id] = self.end
 
@@ -245,14 +193,14 @@ class Rollout:
         order: contract.Order,
         timeout: float | None,
         respond: Respond,
-    ) -> _Operation:
+    ) -> Operation:
         if self.state.operations >= MAX_OPERATIONS:
             raise LimitExceeded(f"A rollout has at most {MAX_OPERATIONS:,} requests at once.", reason="requests")
         if self._held is not None:
             raise SpecError(f"Rollout {self.id} still waits for its setup.", hint="Ask for that first.")
-        return _Operation(request, order, None if timeout is None else timer_seconds(timeout), respond)
+        return Operation(request, order, None if timeout is None else timer_seconds(timeout), respond)
 
-    def _handle(self, event: state.Event[_Operation]) -> None:
+    def _handle(self, event: state.Event[Operation]) -> None:
         """An event that an action causes waits until the actions before it are all carried out."""
         events = self._events
         events.append(event)
@@ -276,13 +224,13 @@ class Rollout:
                     self._end_for_bug(error, action)
         events.clear()
 
-    def _end_for_bug(self, error: Exception, action: state.Action[_Operation] | None) -> None:
+    def _end_for_bug(self, error: Exception, action: state.Action[Operation] | None) -> None:
         fault = as_fleet_error(error)
         if isinstance(action, state.Settle):  # The state machine will not answer it again.
             refuse(action.operation.respond, fault)
         self.end(fault)
 
-    def _perform(self, action: state.Action[_Operation]) -> None:
+    def _perform(self, action: state.Action[Operation]) -> None:
         match action:
             case state.Release():
                 self.history.end(action.fault)
@@ -307,7 +255,7 @@ class Rollout:
             case state.Wait(operation):
                 self._loop.call_later(state.STOP_CHECK_SECONDS, self._handle, state.TimerFired(operation))
 
-    def _start(self, operation: _Operation) -> None:
+    def _start(self, operation: Operation) -> None:
         request, on_outcome = operation.request, partial(self._take_outcome, operation)
         operation.started = time.monotonic()
         server = self.pooled.server
@@ -330,15 +278,15 @@ class Rollout:
         else:
             operation.work = server.request(request, on_outcome)
 
-    def _set_timer(self, operation: _Operation) -> None:
+    def _set_timer(self, operation: Operation) -> None:
         left = operation.started + operation.timeout - time.monotonic()
         operation.timer = self._loop.call_later(max(left, 0), self._time_out, operation)
 
-    def _time_out(self, operation: _Operation) -> None:
+    def _time_out(self, operation: Operation) -> None:
         self.pool.discard_if_suspect(self.pooled)  # Its reply may have been dropped, which is not the tool's doing.
         self._handle(state.TimerFired(operation))
 
-    async def _fork(self, work: AgentWork, operation: _Operation) -> None:
+    async def _fork(self, work: AgentWork, operation: Operation) -> None:
         try:
             operation.reply = await work.run()
         except Exception as error:
@@ -346,7 +294,7 @@ class Rollout:
         else:
             self._handle(state.Replied(operation))
 
-    def _take_outcome(self, operation: _Operation, outcome: Outcome) -> None:
+    def _take_outcome(self, operation: Operation, outcome: Outcome) -> None:
         request, fault = operation.request, outcome.fault
         if isinstance(request, AgentWork):
             operation.reply = outcome.result
@@ -371,7 +319,7 @@ class Rollout:
         self._handle(state.Replied(operation, fault, ends_rollout=reported or faults.of(fault).ends_rollout))
 
     def _read(
-        self, operation: _Operation, request: contract.EpisodeRequest, result: Any, logs: dict[str, list[str]]
+        self, operation: Operation, request: contract.EpisodeRequest, result: Any, logs: dict[str, list[str]]
     ) -> outcomes.Reply:
         """The reply that a server's result makes."""
         own_logs = logs.get(self.id, [])
@@ -391,7 +339,7 @@ class Rollout:
             return messages.GroupScored(outcomes.group_scores(result), logs)
         return messages.Answer(result)
 
-    def _settle(self, operation: _Operation, fault: FleetError | None) -> None:
+    def _settle(self, operation: Operation, fault: FleetError | None) -> None:
         if operation.timer is not None:
             operation.timer.cancel()
             operation.timer = None
@@ -416,7 +364,7 @@ class Rollout:
             self._node.histories.count_reward(ok=True)
         operation.respond(True, packed)
 
-    def _fail(self, operation: _Operation, fault: FleetError) -> None:
+    def _fail(self, operation: Operation, fault: FleetError) -> None:
         if not isinstance(operation.request, AgentWork) and not self.history.ended:
             self.history.error = fault.with_traceback(None)
             if operation.request["method"] == "reward":
@@ -427,7 +375,7 @@ class Rollout:
         if operation.kind == "setup":  # Nobody has its id.
             self.end(fault)
 
-    def _note_call(self, operation: _Operation, text: str, is_error: bool) -> ToolCounts:
+    def _note_call(self, operation: Operation, text: str, is_error: bool) -> ToolCounts:
         """Put a call in the rollout's record and in its tool's counts, and give those."""
         call = operation.request
         assert not isinstance(call, AgentWork) and call["method"] == "call"
