@@ -86,7 +86,8 @@ async def test_a_failed_build_gives_the_end_of_its_log(stores, registry, busybox
     said = await failure_of(store, stores.source(f"FROM {busybox}\nRUN seq 5000; echo it broke >&2; exit 7"))
     assert "5000" in said and "it broke" in said and "status 7" in said and len(said) < 2000
     assert "manifest unknown" in await failure_of(store, stores.source(f"FROM {registry.address}/absent"))
-    assert "MAKE" in await failure_of(store, stores.source(f"FROM {busybox}\nMAKE it"))
+    said = await failure_of(store, stores.source(f"FROM {busybox}\nMAKE it"))
+    assert "MAKE" in said and f"FROM {busybox}" in said
     assert store.held == {busybox} and not store.fetching
 
 
@@ -144,7 +145,8 @@ async def test_a_build_has_a_rollouts_limits(stores, busybox, cgroups, step, cau
 
 
 async def test_a_sent_folder_is_built(stores, tmp_path):
-    store, source = stores.new(), stores.source("FROM scratch\nCOPY . /app", {"deep/note": "sent"})
+    files = {"deep/note": "sent", ".dockerignore": "ignored", "ignored": ""}
+    store, source = stores.new(), stores.source("FROM scratch\nCOPY . /app", files)
     with pytest.raises(FleetError) as raised:
         await get(store, ImageSource(source.key))
     assert raised.value.reason == "unsent"
@@ -157,6 +159,7 @@ async def test_a_sent_folder_is_built(stores, tmp_path):
     await store.add_folder(key := image_keys.of_folder(source.folder), tmp_path / "tar")
     image = await get(store, ImageSource(key))
     assert text_in(image, "app/deep/note") == "sent" and file_in(image, "app/deep/note").stat().st_uid == 0
+    assert file_in(image, "app/ignored") is None
 
 
 @pytest.mark.manual

@@ -92,7 +92,7 @@ class Build:
 
         def read(line: str) -> None:
             log.add(line)
-            self._progress(f"building: {log.step[:120]}".removesuffix(": "))
+            self._progress(f"building: {self._with_names(log.step)[:120]}".removesuffix(": "))
 
         began = time.monotonic()
         try:
@@ -206,7 +206,13 @@ class Build:
             cgroups.give_back(cgroup)
 
     def _failure(self, cause: str, hint: str = "") -> FleetError:
-        return failure(f"The image {self._recipe.key} could not be built: {cause}", hint)
+        return failure(f"The image {self._recipe.key} could not be built: {self._with_names(cause)}", hint)
+
+    def _with_names(self, text: str) -> str:
+        """buildah prints a base's id, where the Dockerfile has its name."""
+        for name, image in self._bases.items():
+            text = text.replace(image.id, name)
+        return text
 
 
 def _struck(cgroup: Cgroup | None) -> str:
