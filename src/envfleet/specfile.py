@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from envfleet import image_keys
 from envfleet.errors import SpecError
-from envfleet.spec import Spec
+from envfleet.spec import Images, Spec
 from envfleet.textfile import read_text
 
 MAX_CHARACTERS = 2**20
@@ -76,7 +76,7 @@ def image_named(base: Path, text: str, must_exist: bool) -> str:
     """A reference as it was typed, or a folder's absolute path. Raises SpecError."""
     folder = _folder(base, text)
     has_dockerfile = os.path.isfile(os.path.join(folder, "Dockerfile"))
-    if not text.startswith(_PATH_STARTS) and not has_dockerfile:
+    if not text.startswith(_PATH_STARTS) and not has_dockerfile and not text.endswith("Dockerfile"):
         image_keys.of_reference(text)
         return text
     if has_dockerfile or not must_exist:
@@ -127,7 +127,9 @@ class _Reader:
         keys = self._mapping(root, (), 0)
         if keys.get("env", "") is None:
             self.add_mistake(("env",), "is empty; name a folder, or remove the key for a plain sandbox service")
-        return {key: value for key, value in keys.items() if value is not None or key not in Spec.model_fields}
+        if isinstance(keys.get("images"), dict):
+            keys["images"] = _without_empty(keys["images"], Images)
+        return _without_empty(keys, Spec)
 
     def add_mistake(self, key: _Key, message: str, line: int = 0) -> None:
         """Note a mistake, by default on the line of the key, or of the nearest key above it."""
@@ -190,6 +192,10 @@ class _Reader:
 
     def _too_big(self) -> SpecError:
         return SpecError(f"{self.path} nests over {MAX_DEPTH} levels deep, or holds over {MAX_VALUES:,} values.")
+
+
+def _without_empty(keys: dict[str, Any], section: type[BaseModel]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value is not None or key not in section.model_fields}
 
 
 def _plain_spaces(text: str) -> str:

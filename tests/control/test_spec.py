@@ -116,12 +116,17 @@ def test_an_image_is_a_folder_beside_the_file_or_else_a_reference(tmp_path, type
 
 @pytest.mark.parametrize(
     ("typed", "message"),
-    [("./nowhere", "is not a folder"), (".", "has no Dockerfile"), ("./built/Dockerfile", "name the folder")],
+    [("./nowhere", "is not a folder"), (".", "has no Dockerfile"), ("built/Dockerfile", "name the folder")],
 )
 def test_an_images_folder_must_hold_a_dockerfile(tmp_path, typed, message):
     write_files(tmp_path, {"fleet.yaml": f"{HEAD}image: {typed}", "built/Dockerfile": ""})
     with pytest.raises(SpecError, match=f":3: image: .*{message}"):
         load_spec(tmp_path, check_folder=True)
+
+
+def test_a_key_under_images_whose_entries_are_commented_out_keeps_its_default(read):
+    images = read(HEAD + "images:\n  disk: 2GB\n  mirrors:\n    # docker.io: a.example\n  insecure:").images
+    assert (images.disk, images.mirrors, images.insecure) == (2 * 2**30, {}, [])
 
 
 def test_text_stays_as_typed_and_numbers_are_decimal(read):
