@@ -48,7 +48,9 @@ def unpack(source: IO[bytes], artifacts: Sequence[Artifact], scratch: Path, file
     """Put what `pack` wrote at the same paths in another box. `scratch` is an empty folder of the node's."""
     source.seek(0)
     with tarfile.open(fileobj=source) as tar:
-        tar.extractall(scratch, filter="fully_trusted")  # `_Packer` chose every name, and wrote none below a link.
+        # `_Packer` chose every name, and wrote none below a link. Debian 12's Python has no argument `filter`.
+        tar.extraction_filter = lambda entry, _: entry
+        tar.extractall(scratch)
     for position, artifact in enumerate(artifacts):
         if (item := scratch / str(position)).is_dir():
             files.put_folder(artifact.source, str(item))
