@@ -184,6 +184,12 @@ def test_image_boxes_cannot_have_the_network_of_a_clusters_node(provider):
     assert startup.completed(Spec(name="a", image="ubuntu", network="host")).network == "host"
 
 
+def test_check_refuses_what_a_launch_would(tmp_path):
+    write_files(tmp_path, {"fleet.yaml": "name: a\nimage: localhost:1/absent\nprovider: ray\nnetwork: host"})
+    done = cli("check", tmp_path / "fleet.yaml", check=False)
+    assert done.returncode == 2 and "Remove `network: host`" in done.stderr
+
+
 def test_logins_go_only_to_fleets_that_may_use_them_and_into_no_file(project, monkeypatch):
     write_files(project, {"docker/config.json": LOGINS, "plain/environment.py": ""})
     monkeypatch.setenv("REGISTRY_AUTH_FILE", str(project / "docker/config.json"))

@@ -47,6 +47,7 @@ def main(args: Namespace) -> None:
     tasks = read_tasks(args.tasks) if args.tasks else []
     if args.tasks and not tasks:
         raise SpecError(f"{args.tasks} holds no task.")
+    images.check_spec(spec)
     print(f"ok  spec: {spec.name}, on {spec.provider}", flush=True)
     if spec.provider == "attach" and not spec.env.is_dir():
         print(f"--  environment: not tried, since {spec.env} is not on this machine")
