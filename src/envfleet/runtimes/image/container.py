@@ -130,13 +130,8 @@ class Container:
     def pids(self) -> list[int]:
         """The node's pids of the processes in it, besides its init. Any thread may call this."""
         outside = {self.init, *(running.pid for running in list(self._running))} - {0}
-        everything = self._cgroup.pids() if self._cgroup else processes.with_descendants(outside)
+        everything = cgroup.pids() if (cgroup := self._cgroup) else processes.with_descendants(outside)
         return [pid for pid in everything if pid not in outside]
-
-    @property
-    def commands(self) -> int:
-        """How many of the processes that were started in it still run."""
-        return len(self._running)
 
     async def kill(self) -> None:
         """End all its processes. `start` must have returned."""
@@ -156,6 +151,7 @@ class Container:
             waits = list((await asyncio.wait(waits, timeout=_EXIT_PAUSE))[1])
         for running in self._running:
             running.signal(signal.SIGKILL)
+        self._cgroup = None  # It goes to another box, whose processes `pids` must not give.
 
     def remove_state(self) -> None:
         """Remove what crun keeps of it. This blocks."""

@@ -23,6 +23,7 @@ exec "$@" 3>&-"""
 _NOT_STARTED = re.compile(r"executable|exec container process|chdir|cannot find `|the path `|working directory")
 _NODE_IS_SHORT = re.compile(r": (?:Cannot allocate memory|Resource temporarily unavailable|Too many open files.*)$")
 _MAX_LOG = 8192
+_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
 class Ending(NamedTuple):
@@ -74,7 +75,7 @@ class Crun:
                 {"LD_LIBRARY_PATH": f"{path_of(self.prefix)}/lib"},
                 file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)],
                 setsid=True,
-                setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+                setsigdef=_SIGNALS,
             )
         except BaseException:
             os.close(log)
