@@ -19,8 +19,8 @@ import aiohttp
 from bench import meter
 from bench.docker_engine import engine
 from envfleet.spec import SHELL_SERVICE
-from envfleet.system.home import cache
 from images import bases
+from images.separate_nodes import SeparateNodes
 from rig import Rig
 
 COMMANDS = [f"echo {number}" for number in range(5)]
@@ -136,16 +136,6 @@ async def on_one_node(folder, registry):
             return {"cpu": cpu, "first": await first_result_ms(box, 60), **await idle(box, IDLE_BOXES, used_before)}
 
 
-class SeparateNodes(Rig):
-    """Each node has a cache of its own, and so its own images. They share only crun, buildah and skopeo."""
-
-    def start_node(self, *args, **options):
-        (own := self.folder / f"cache{len(self.nodes)}").mkdir()
-        (own / "programs").symlink_to(cache() / "programs")
-        self.prefix = ["env", f"ENVFLEET_CACHE={own}"]
-        return super().start_node(*args, **options)
-
-
 async def on_four_nodes(folder, registry):
     """The pulls of an image that no node has. Its rollouts are all open at once, and so take every node's slots."""
     image, all_open = registry.push("cold", bases.debian()), asyncio.Barrier(ROLLOUTS)
@@ -165,6 +155,7 @@ async def with_docker():
     with engine(bases.debian()) as (docker, socket):
         connector = aiohttp.UnixConnector(socket, force_close=True)
         async with aiohttp.ClientSession("http://docker", connector=connector, raise_for_status=True) as http:
+            await meter.settle()
             # First, while the engine holds nothing of earlier containers. No command's process is in this.
             memory = await idle(partial(by_api, http), IDLE_CONTAINERS, used_mb())
             api = {
