@@ -101,6 +101,20 @@ async def test_down_leaves_no_process_and_keeps_the_cost(site):
 
 
 @pytest.mark.slow
+async def test_down_removes_the_files_that_a_killed_controller_had_not_got_to(site, monkeypatch):
+    async def stop_and_leave_files(*args, **options):
+        stopped = await stop(*args, **options)
+        (folder / "revisions").mkdir(parents=True, exist_ok=True)
+        return stopped
+
+    stop = ProcessId.stop
+    async with envfleet.launch(site.spec()):
+        folder = load("demo").folder
+        monkeypatch.setattr(ProcessId, "stop", stop_and_leave_files)
+    assert not folder.exists()
+
+
+@pytest.mark.slow
 async def test_the_balancer_the_controller_and_a_node_are_killed_in_turn(site):
     async with envfleet.launch(site.spec(nodes=2)) as fleet, fleet.rollout() as rollout:
         await rollout.call("add", {"n": 1})

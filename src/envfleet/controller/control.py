@@ -16,6 +16,7 @@ from envfleet.controller.steering import Steering
 from envfleet.errors import LaunchError
 from envfleet.spec import Spec
 from envfleet.system.process import ProcessId
+from envfleet.system.threads import finish_in_thread
 
 # Seconds after which `down` kills a controller that has not begun to tear down, or has not finished.
 _BEGIN_WITHIN = 30.0
@@ -93,7 +94,21 @@ class Control:
             await asyncio.sleep(0.03)
         if controller is not None:
             await controller.stop(0)  # It has removed the record, so nothing is lost if this kills it.
+            await self._discard_leftovers()
         return found
+
+    async def _discard_leftovers(self) -> None:
+        """Finish for a controller that was killed while it removed its copy of thousands of tasks."""
+        name, deadline = self._name, time.monotonic() + _LOCKED_WITHOUT_CONTROLLER
+        while store.folder(name).exists() and not store.is_preparing(name) and not store.exists(name):
+            if lock := store.lock(name):
+                with lock:
+                    if not store.exists(name):
+                        await finish_in_thread(store.discard, name)
+                return
+            if time.monotonic() > deadline:
+                return
+            await asyncio.sleep(0.03)  # Its last thread keeps the lock until the disk has answered.
 
     async def _cancel_preparation(self) -> bool:
         """Stop a launch that has no controller yet, and say whether there was one."""
