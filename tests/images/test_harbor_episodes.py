@@ -65,7 +65,7 @@ def rig(tmp_path_factory, busybox, registry):
     task("plain", environment='workdir = "/srv/app"', **{"instruction.md": "<!-- a canary -->\n\nMake /done.\n"})
     task("scripted", test="#!/bin/sh\necho the log; cd /logs/verifier; . /line\n")
     task("slow-tests", "[verifier]\ntimeout_sec = 0.3", test="echo 1 > /logs/verifier/reward.txt; echo hi; sleep 600")
-    task("short", "[agent]\ntimeout_sec = 0.5", passes_if="true")
+    task("short", "[agent]\ntimeout_sec = 0.5", passes_if="! ps | grep -q 'slee[p] 100'")
     two_rounds = ": > /rounds; until test $(wc -l < /rounds) -gt 1; do usleep 2000; done"
     task("server", passes_if=f"{two_rounds}; test $(wget -qO- 127.0.0.1:8000/page) = right")
     task("gpu", environment="gpus = 1")
