@@ -120,6 +120,7 @@ IMAGE = _row(errors.RolloutLost, "image", 410, _ROLLOUT_ENDS)  # It could not be
 UNSTOPPABLE = _row(errors.RolloutLost, "timeout", 410, _ROLLOUT_ENDS)
 SERVER_DIED = _row(errors.RolloutLost, "server_died", 410, _RECOVERABLE | _Means.SELF_INFLICTED)
 NO_WORKSPACE = _row(errors.RolloutLost, "no_workspace", 410, _RECOVERABLE)  # The node could not make its folders.
+NODE_UNFIT = _row(errors.RolloutLost, "node_unfit", 410, _RECOVERABLE)  # It cannot get or run an image, as another may.
 OVERLOADED = _row(errors.RolloutLost, "overloaded", 410, _RECOVERABLE)  # Its node ran short, which may have touched it.
 NODE_LOST = _row(errors.RolloutLost, "node_lost", 410, _RECOVERABLE)
 GONE = _row(errors.RolloutLost, "gone", 410, _RECOVERABLE | _Means.TRANSIENT)

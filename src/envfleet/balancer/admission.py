@@ -78,7 +78,7 @@ class Admission:
 
     @property
     def short_of_memory(self) -> bool:
-        """Whether rollouts are queued though a slot is free."""
+        """Whether a queued rollout could have a slot, but for the memory that it needs."""
         return self._placement.short_of_memory
 
     def await_same_name(self, name: str, respond: Respond) -> bool:

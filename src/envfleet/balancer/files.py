@@ -70,7 +70,8 @@ async def send_build_folder(router: Router, key: str, body: AsyncIterator[bytes]
     try:
         async with node.while_alive(), router.nodes.http.put(url, data=body, **node.endpoint.options()) as answer:
             if not answer.ok:
-                raise await error_in(answer)
+                router.images.note_fault(key, node, error := await error_in(answer))
+                raise error
     except (aiohttp.ClientError, OSError):
         raise _broken(node) from None
     router.images.note_folder(key, node)

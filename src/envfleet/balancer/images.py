@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+import time
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any
@@ -22,6 +23,7 @@ MAX_TRIES = 3  # Nodes that are asked to fetch an image, or to copy it to one ot
 MAX_COPIES_FROM_A_NODE = 2  # The rest wait, and so go to the nodes that have it by then.
 MAX_HINTED = 256  # Fetches under way, past which a hint is dropped.
 MAX_FOLDERS = 4096
+UNFIT_SECONDS = 60.0  # For which a node that could not get an image is not asked to again.
 _log = logging.getLogger(__name__)
 
 _Work = asyncio.Task[FleetError | None]
@@ -37,19 +39,25 @@ class FleetImages:
         self._copies_from: Counter[NodeLink] = Counter()
         self._copy_ended = asyncio.Condition()
         self._folders: OrderedDict[str, NodeLink] = OrderedDict()  # Where each build folder was sent.
+        self._unfit: WeakKeyDictionary[NodeLink, dict[str, float]] = WeakKeyDictionary()  # Until when, by key.
         self._stocked: WeakKeyDictionary[NodeLink, tuple[str, ...]] = WeakKeyDictionary()
 
-    def readiness(self, node: NodeLink, needs: Needs) -> int:
-        """2 for each of a rollout's images that the node has, and 1 for each that is on its way there."""
+    def readiness(self, node: NodeLink, needs: Needs) -> int | None:
+        """2 for each of a rollout's images that the node has, and 1 for each that is on its way there.
+
+        It is None if the node has just failed to get one that another node has.
+        """
+        if node in self._unfit and any(self._is_unfit(node, key) and self._holders(key) for key in needs.images):
+            return None
         return sum(2 if key in node.health.images else int((key, node) in self._arrivals) for key in needs.images)
 
-    async def fetch(self, key: str, task: Any, near: NodeLink | None = None) -> None:
-        """Return once a node has the image, or at once if no node is ready. Raises why it cannot be had.
+    async def fetch(self, key: str, task: Any) -> None:
+        """Return once a node has the image, or at once if no node is ready. `task` is one that needs the image.
 
-        `task` is one that needs it. `near` is a node that wants it.
+        Raises why it cannot be had.
         """
         if not self._holders(key):
-            await _outcome(self._fetches.get(key) or self._start_fetch(key, task, near))
+            await _outcome(self._fetches.get(key) or self._start_fetch(key, task))
 
     async def bring(self, key: str, task: Any, node: NodeLink) -> None:
         """Return once this node has the image. Raises why it cannot have it."""
@@ -66,7 +74,7 @@ class FleetImages:
     def hint(self, key: str, task: Any) -> None:
         """Begin to fetch an image that will soon be needed. The rollout that needs it meets any fault again."""
         if key not in self._fetches and len(self._fetches) < MAX_HINTED and not self._holders(key):
-            self._start_fetch(key, task, None)
+            self._start_fetch(key, task)
 
     def stock(self, node: NodeLink) -> None:
         """Bring the spec's image to a node that has become ready, or the nodes that have it would get every rollout."""
@@ -80,15 +88,22 @@ class FleetImages:
         """Whether the image of a client's build folder can be made only once that folder is sent."""
         return not (key in self._folders or key in self._fetches or self._holders(key))
 
-    def node_for(self, key: str, near: NodeLink | None = None) -> NodeLink | None:
-        """The ready node that is to fetch an image. Unless one is `near`, every balancer picks the same."""
-        ready = [node for node in self._nodes.all if node.health.state == "ready"]
+    def node_for(self, key: str) -> NodeLink | None:
+        """The ready node that is to fetch an image. It is drawn by the key, so that every balancer picks the same."""
 
         def rank(node: NodeLink) -> tuple[bool, bool, bool, bytes]:
             lot = hashlib.sha256(f"{key} {node.health.id}".encode()).digest()
-            return key in node.health.fetching, node is self._folders.get(key), node is near, lot
+            return not self._is_unfit(node, key), key in node.health.fetching, node is self._folders.get(key), lot
 
-        return max(ready, key=rank, default=None)
+        return max((node for node in self._nodes.all if node.health.state == "ready"), key=rank, default=None)
+
+    def note_fault(self, key: str, node: NodeLink, error: FleetError) -> None:
+        """A node has failed to get an image, or to take its folder."""
+        if faults.of(error) is faults.NODE_UNFIT:
+            recent = {each: until for each, until in self._unfit.get(node, {}).items() if until > time.monotonic()}
+            self._unfit[node] = recent | {key: time.monotonic() + UNFIT_SECONDS}
+        elif faults.of(error) is faults.UNSENT:
+            self._folders.pop(key, None)
 
     def note_folder(self, key: str, node: NodeLink) -> None:
         """A build folder has been sent to this node."""
@@ -105,37 +120,47 @@ class FleetImages:
         serving = (node for node in self._nodes.all if node.health.state in ("ready", "draining"))
         return [node for node in serving if key in node.health.images]
 
-    def _start_fetch(self, key: str, task: Any, near: NodeLink | None) -> _Work:
-        self._fetches[key] = _start(self._fetch(key, task, near), lambda: self._fetches.pop(key))
+    def _is_unfit(self, node: NodeLink, key: str) -> bool:
+        return key not in node.health.images and self._unfit.get(node, {}).get(key, 0) > time.monotonic()
+
+    def _start_fetch(self, key: str, task: Any) -> _Work:
+        self._fetches[key] = _start(self._fetch(key, task), lambda: self._fetches.pop(key))
         return self._fetches[key]
 
-    async def _fetch(self, key: str, task: Any, near: NodeLink | None) -> None:
+    async def _fetch(self, key: str, task: Any) -> None:
         for tries_left in reversed(range(MAX_TRIES)):
-            if self._holders(key) or (node := self.node_for(key, near)) is None:
+            if self._holders(key) or (node := self.node_for(key)) is None:
                 return
             try:
                 return await self._fetch_on(node, key, task)
             except FleetError as error:
-                if faults.of(error) is faults.UNSENT:
-                    self._folders.pop(key, None)
-                if not tries_left or not faults.of(error).recoverable:
+                if not faults.of(error).recoverable:
                     raise
+                if not tries_left:
+                    raise RolloutLost(error.message, hint=error.hint, reason="image") from None
 
     async def _fetch_on(self, node: NodeLink, key: str, task: Any) -> None:
         """The bases of a build are images like any other, so the fleet fetches each of those once too."""
         bases: list[str] = []
-        while base := (await node.ask(FetchImage(key, task, bases))).lacks_base:
-            try:
-                await self.bring(base, None, node)
-            except FleetError as error:
-                if faults.of(error) is not faults.IMAGE:
-                    raise
-                message = f"The image {key} could not be built without its base. {error.message}"
-                raise RolloutLost(message, hint=error.hint, reason="image") from None
-            bases.append(base)
+        try:
+            while base := (await node.ask(FetchImage(key, task, bases))).lacks_base:
+                await self._bring_base(base, key, node)
+                bases.append(base)
+        except FleetError as error:
+            self.note_fault(key, node, error)
+            raise
+
+    async def _bring_base(self, base: str, key: str, node: NodeLink) -> None:
+        try:
+            await self.bring(base, None, node)
+        except FleetError as error:
+            if faults.of(error) is not faults.IMAGE:
+                raise
+            message = f"The image {key} could not be built without its base. {error.message}"
+            raise RolloutLost(message, hint=error.hint, reason="image") from None
 
     async def _bring(self, key: str, task: Any, node: NodeLink) -> None:
-        await self.fetch(key, task, node)
+        await self.fetch(key, task)
         failed: list[NodeLink] = []
         while key not in node.health.images and len(failed) < MAX_TRIES:
             async with self._source(key, failed) as source:
@@ -148,8 +173,17 @@ class FleetImages:
                         raise copy_of(node.health.lost_because) from None
                     _log.warning("The image %s was not copied to node %s. %s", key, node.health.id, error.message)
                     failed.append(source)
-        if key not in node.health.images:
+        if key in node.health.images:
+            return
+        try:
             await self._fetch_on(node, key, task)
+        except FleetError as error:
+            if faults.of(error).recoverable or not self._holders(key):
+                raise
+            # Whatever went wrong, the rollout can still play where its image is.
+            unfit = RolloutLost(error.message, hint=error.hint, reason="node_unfit")
+            self.note_fault(key, node, unfit)
+            raise unfit from None
 
     @contextlib.asynccontextmanager
     async def _source(self, key: str, failed: Iterable[NodeLink]) -> AsyncIterator[NodeLink | None]:

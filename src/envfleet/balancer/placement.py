@@ -24,8 +24,10 @@ class Placement(Generic[Node]):
     comes free. They may pass it on the other nodes.
     """
 
-    def __init__(self, readiness: Callable[[Node, Needs], int]) -> None:
+    def __init__(self, readiness: Callable[[Node, Needs], int | None]) -> None:
+        """A node whose `readiness` is None does not get the rollout."""
         self._readiness = readiness
+        self._has_kept = False
         self._ranks: dict[Node, _Rank] = {}
         self._rooms: dict[Node, Room] = {}
         self._by_rank: dict[_Rank, dict[Node, None]] = {}
@@ -39,8 +41,8 @@ class Placement(Generic[Node]):
 
     @property
     def short_of_memory(self) -> bool:
-        """After `assign`: whether rollouts are queued though a slot is free."""
-        return bool(self._clients and self._ranks)
+        """After `assign`: whether a queued rollout could have a slot, but for the memory that it needs."""
+        return self._has_kept and bool(self._clients)
 
     def offer(self, node: Node, free: int, room: Room, *, under_pressure: bool = False) -> None:
         """Set how many slots a node has free, and its room."""
@@ -94,9 +96,10 @@ class Placement(Generic[Node]):
                 grants.append((rollout, node))
                 continue
             passed.append((rollout, client, needs))
-            if size not in unfit:
+            if size not in unfit and (node := self._roomiest(needs, kept)) is not None:
                 unfit.add(size)
-                kept.update(self._roomiest(needs, kept))
+                kept.add(node)
+        self._has_kept = bool(kept)
         for rollout, client, needs in reversed(passed):
             self.enqueue(rollout, client, needs, first=True)
         return grants
@@ -112,17 +115,21 @@ class Placement(Generic[Node]):
     def _choose(self, needs: Needs, kept: Collection[Node]) -> Node | None:
         def rank(node: Node) -> tuple[bool, int, int]:
             at_ease, free = self._ranks[node]
-            return at_ease, self._readiness(node, needs), free
+            return at_ease, self._readiness(node, needs) or 0, free
 
         if needs is NO_NEEDS:  # Light rollouts come by the thousand a second, so they are spared the search.
             # Among equals the last to be used, whose memory is still in the processor's caches.
             node = next(reversed(self._by_rank[max(self._by_rank)]))
             if node not in kept and rooms.fits(self._rooms[node], needs):
                 return node
-        fitting = (node for node, room in self._rooms.items() if node not in kept and rooms.fits(room, needs))
+        fitting = (node for node in self._suitable(needs, kept) if rooms.fits(self._rooms[node], needs))
         return max(fitting, key=rank, default=None)
 
-    def _roomiest(self, needs: Needs, kept: Collection[Node]) -> list[Node]:
-        """The node that is nearest to fitting a rollout, or none."""
-        large_enough = [node for node, room in self._rooms.items() if node not in kept and rooms.could_fit(room, needs)]
-        return [max(large_enough, key=lambda node: self._rooms[node].memory)] if large_enough else []
+    def _roomiest(self, needs: Needs, kept: Collection[Node]) -> Node | None:
+        """The node that is nearest to fitting a rollout."""
+        return max(self._suitable(needs, kept), key=lambda node: self._rooms[node].memory, default=None)
+
+    def _suitable(self, needs: Needs, kept: Collection[Node]) -> list[Node]:
+        """The nodes with a free slot that would take a rollout if they had the memory."""
+        large_enough = (node for node, room in self._rooms.items() if node not in kept and rooms.could_fit(room, needs))
+        return [node for node in large_enough if self._readiness(node, needs) is not None]

@@ -13,13 +13,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from envfleet import image_keys
+from envfleet import faults, image_keys
 from envfleet.errors import FleetError
 from envfleet.images import aliases, catalog, seccomp, settings
 from envfleet.images.build_log import BuildLog
 from envfleet.images.catalog import Catalog
 from envfleet.images.image import BuildLimits, Image
-from envfleet.images.jobs import Extras, Job, Process, failure
+from envfleet.images.jobs import Extras, Job, Process, failure, node_failure
 from envfleet.images.storage import REMOVAL_TIMEOUT, Storage
 from envfleet.isolation.cgroups import Cgroup
 from envfleet.isolation.network.networks import Network
@@ -82,7 +82,7 @@ class Build:
         try:
             return await self._get_image(image_keys.of_reference(name))
         except FleetError as error:
-            if error.reason == "node_lost":
+            if faults.of(error).recoverable:
                 raise
             raise self._failure(error.message, error.hint) from None
 
@@ -100,7 +100,7 @@ class Build:
                 async with job.start(self._command(), self._extras(job, network, cgroup), read) as process:
                     stopped = await self._watch(job, process, cgroup, began)
                 if not stopped and not process.succeeded and network and network.trouble:
-                    stopped = f"the node could not carry its connections ({network.trouble})"
+                    raise self._node_failure(f"the node could not carry its connections ({network.trouble})")
         finally:
             self._spent += time.monotonic() - began
             if catalog.containers_in(job.containers):  # A buildah that is killed leaves them.
@@ -126,7 +126,7 @@ class Build:
             if self._spent + time.monotonic() - began > self._recipe.timeout:
                 return f"it passed its limit of {self._recipe.timeout:g}s"
             if self._storage.is_full():
-                return "the node's disk is full"
+                raise self._node_failure("the node's disk is full")
             if (now := time.monotonic()) >= measure_at:
                 used = await asyncio.to_thread(self._disk_use, job, await self._storage.catalog())
                 if cause := self._over_disk(used):
@@ -204,6 +204,9 @@ class Build:
             cgroup.reusable = False
             await cgroup.empty()
             cgroups.give_back(cgroup)
+
+    def _node_failure(self, cause: str) -> FleetError:
+        return node_failure(f"The image {self._recipe.key} could not be built: {cause}.")
 
     def _failure(self, cause: str, hint: str = "") -> FleetError:
         return failure(f"The image {self._recipe.key} could not be built: {self._with_names(cause)}", hint)

@@ -126,9 +126,9 @@ class Job:
         """Run a command that needs no network. Raises RolloutLost, saying that the node could not do `action`."""
         async with self.start(command) as process:
             if not await process.has_ended(timeout):
-                raise failure(f"The node could not {action} within {timeout:g}s.")
+                raise node_failure(f"The node could not {action} within {timeout:g}s.")
             if not process.succeeded:
-                raise failure(f"The node could not {action}:\n{process.log}")
+                raise node_failure(f"The node could not {action}:\n{process.log}")
 
     def _plan(self, command: Sequence[str], extras: Extras) -> jail.Plan:
         readable = {path: path for path in (*_LIBRARIES, "/etc/resolv.conf") if os.path.exists(path)}
@@ -161,3 +161,8 @@ class Job:
 def failure(message: str, hint: str = "") -> RolloutLost:
     """The fault of a rollout whose image could not be had."""
     return RolloutLost(message, hint=hint, reason="image")
+
+
+def node_failure(message: str, hint: str = "") -> RolloutLost:
+    """The fault for an image that this node cannot get through trouble of its own, which another need not have."""
+    return RolloutLost(message, hint=hint, reason="node_unfit")

@@ -17,7 +17,7 @@ import psutil
 from envfleet import spec
 from envfleet.errors import SpecError
 from envfleet.images import credentials, settings
-from envfleet.images.jobs import Extras, Job, Process, failure
+from envfleet.images.jobs import Extras, Job, Process, failure, node_failure
 from envfleet.images.storage import Storage
 from envfleet.system import tree
 
@@ -26,6 +26,7 @@ CHECK_TIMEOUT = 20.0
 RETRY_DELAYS = (1.0, 3.0, 9.0, 27.0)
 _POLL_SECONDS = 1.0
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
+_DISK_FULL = "the node's disk is full"
 _STALLED = "nothing arrived"
 # The last is for a layer that was evicted just as the pull counted on it.
 _TRANSIENT = re.compile(
@@ -69,7 +70,10 @@ class Pull:
         delays = list(RETRY_DELAYS)
         while cause := await self._attempt(job):
             if not delays or not _TRANSIENT.search(cause):
-                raise failure(f"The image {self.key} could not be pulled: {cause}", _hint(cause))
+                message = f"The image {self.key} could not be pulled: {cause}"
+                if _DISK_FULL in cause or "no space left" in cause:
+                    raise node_failure(message, "Give nodes a larger disk.")
+                raise failure(message, _hint(cause))
             self.progress(f"will try again: {cause[-200:]}")
             await asyncio.to_thread(tree.empty, str(job.files))
             await asyncio.sleep(delays.pop(0) * random.uniform(0.75, 1.25))
@@ -83,7 +87,7 @@ class Pull:
             seen, seen_at = (0, 0), time.monotonic()
             while not await process.has_ended(_POLL_SECONDS):
                 if self.storage.is_full():
-                    return "the node's disk is full"
+                    return _DISK_FULL
                 if (now := await asyncio.to_thread(_measure, job, process)) != seen:
                     seen, seen_at = now, time.monotonic()
                     self.progress(f"pulling: {now[0] / 1e6:,.0f} MB downloaded")
@@ -140,6 +144,4 @@ def _hint(cause: str) -> str:
         return "List a registry that speaks plain HTTP in `images.insecure`."
     if "x509" in cause:
         return "Put the certificate of the registry's authority in `images.certificates`."
-    if "disk is full" in cause or "no space left" in cause:
-        return "Give nodes a larger disk."
     return "A login or a mirror, in `images.mirrors`, may help." if _TRANSIENT.search(cause) else ""

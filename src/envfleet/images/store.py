@@ -15,7 +15,7 @@ from envfleet.errors import FleetError, SpecError
 from envfleet.images import catalog, transfer
 from envfleet.images.fetcher import Fetcher, Helpers, evicted_at_once
 from envfleet.images.image import BaseLacking, BuildLimits, Image, ImageSource
-from envfleet.images.jobs import failure
+from envfleet.images.jobs import failure, node_failure
 from envfleet.images.opaque_folders import is_real_root
 from envfleet.images.programs import programs
 from envfleet.images.ready import ReadyImage
@@ -82,8 +82,7 @@ class ImageStore:
     async def get(self, source: ImageSource, limits: BuildLimits) -> Image:
         """The image, which is pulled or built if need be. A fetch goes on when its callers are cancelled.
 
-        Raises RolloutLost with the reason "image", or FleetError with the reason "unsent" for a build with no folder,
-        or BaseLacking.
+        Raises RolloutLost, BaseLacking, or FleetError with the reason "unsent" for a build with no folder.
         """
         while (image := self._hold(source.key)) is None:
             fetch = self._fetches.get(source.key) or self._start(source, limits)
@@ -182,7 +181,7 @@ class ImageStore:
         if key in self._failures:
             raise errors.copy_of(self._failures[key][1])
         if len(self._fetches) >= MAX_FETCHES:
-            raise failure(f"This node has {MAX_FETCHES:,} images to fetch already.", "Ask for fewer at once.")
+            raise node_failure(f"This node has {MAX_FETCHES:,} images to fetch already.", "Ask for fewer at once.")
         if self._closed:
             raise _stopping()
         try:
@@ -263,7 +262,7 @@ class ImageStore:
                 try:
                     found = await programs(progress)
                 except FleetError as error:
-                    raise failure(error.message, error.hint) from None
+                    raise node_failure(error.message, error.hint) from None
                 name = f"images-v{FORMAT}" if is_real_root() else f"images-v{FORMAT}-rootless"
                 self._storage = Storage(found, self._cache or home.cache() / name, self._directory)
                 self._tidying = background(self._keep_tidy(self._storage))
@@ -312,7 +311,7 @@ def _as_failure(key: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise failure(f"The node failed to handle the image {key}: {error}.") from None
+        raise node_failure(f"The node failed to handle the image {key}: {error}.") from None
 
 
 def _stopping() -> FleetError:

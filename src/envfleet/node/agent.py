@@ -68,7 +68,7 @@ class Agent:
     @property
     def room(self) -> messages.Room:
         """The memory that it has for more rollouts."""
-        return self._packing.room(empty=not self.leases.busy)
+        return self._packing.room(empty=not self.leases.busy, shared=self.pool is not None and self.pool.shared)
 
     @property
     def busy_seconds(self) -> float:

@@ -152,6 +152,10 @@ class Files:
     def _transfer(self, rollout: Rollout, path: str, size: int) -> Iterator[None]:
         rollout.workspace.check(path)
         _check_size(rollout, size)
+        if rollout.shows_reward_files:
+            raise WorkspaceError(
+                "No file is copied while a reward with `reward_files` runs.", hint="Wait for its scores."
+            )
         rollout.transfers += 1
         rollout.pooled.server.box.had_transfer = True
         try:

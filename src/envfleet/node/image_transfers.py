@@ -98,7 +98,7 @@ class ImageTransfers:
         def check(size: int) -> None:
             if size > limit:
                 message = f"The node's disk has room for only {limit >> 20:,} MiB of an image or a build folder."
-                raise RolloutLost(message, hint="Use larger disks, or lower `images.disk`.", reason="image")
+                raise RolloutLost(message, hint="Use larger disks, or lower `images.disk`.", reason="node_unfit")
             show(f"receiving it from another node: {size // _SHOWN_EVERY * _SHOWN_EVERY >> 20:,} MiB")
 
         with open(path, "wb") as file:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 from collections import deque
 
 import msgspec
@@ -42,7 +41,7 @@ async def stats(agent: Agent) -> NodeStats:
         busy_seconds=agent.busy_seconds,
         cpu_seconds=cpu_seconds,
         memory_bytes=memory_bytes,
-        cpus=os.cpu_count() or 1,
+        cpus=agent.machine.cpus,
     )
 
 

@@ -12,6 +12,7 @@ from envfleet.wire.messages import Needs, Room
 GUESS_HALF_LIFE = 5.0  # Seconds for which a size of rollout has been watched.
 MAX_ENDED = 256  # The ended rollouts that are remembered.
 MAX_SIZES = 64
+_NEARLY_FULL = 1.5  # Reserves.
 
 
 @dataclass
@@ -32,18 +33,21 @@ class Packing:
     """
 
     def __init__(self, cpus: int, memory: Supply) -> None:
-        self.fits: int | None = None  # How many rollouts like its latest ones the memory holds.
+        self.fits: int | None = None  # How many rollouts like its latest ones the memory holds, unless those are light.
         self._cpus, self._most_memory = cpus, int(memory.total - reserve("memory", memory))
         self._open: dict[str, _Use] = {}
         self._ended: deque[_Use] = deque(maxlen=MAX_ENDED)
         self._watched: OrderedDict[int, float] = OrderedDict()  # Seconds by size, with the latest last.
         self._expected: dict[int, int] = {}
-        self._free = 0
+        self._free, self._nearly_full = 0, False
         self.observe(0, memory, {}, [])
 
-    def room(self, empty: bool) -> Room:
-        """What the node can take now. It is `empty` if it holds no rollout."""
-        return Room(self._free, empty, self._expected, self._cpus, self._most_memory)
+    def room(self, empty: bool, shared: bool = False) -> Room:
+        """What the node can take now. It is `empty` if it holds no rollout.
+
+        Where servers are `shared`, their memory says little of what one more rollout would add.
+        """
+        return Room(self._free, empty, self._expected, self._cpus, self._most_memory, self._nearly_full and not shared)
 
     def admit(self, rollout: str, needs: Needs) -> None:
         """Count a new rollout."""
@@ -55,8 +59,7 @@ class Packing:
         """A rollout's processes are gone."""
         if (use := self._open.pop(rollout, None)) is not None:
             self._free += self._counted(use)
-            if use.peak:
-                self._ended.append(use)
+            self._ended.append(use)  # Even one that was too quick to be measured, so that older ones are forgotten.
 
     def observe(self, seconds: float, memory: Supply, used: Mapping[str, int], light: Sequence[int]) -> None:
         """Let time pass, and take in the bytes `used` by the rollouts that it counts, and by each `light` one."""
@@ -69,13 +72,17 @@ class Packing:
             self._watched.popitem(last=False)
         peaks = _mean_peaks([*self._open.values(), *self._ended])
         self._expected = {size: max(peaks.get(size, 0), _guess(size, took)) for size, took in self._watched.items()}
-        usable = _usable(memory, sum(use.now for use in self._open.values()) + sum(light))
-        self._free = usable - sum(map(self._counted, self._open.values())) - sum(light)
+        held = sum(use.now for use in self._open.values()) + sum(light)
+        usable = _usable(memory, held) - sum(light)
+        self._free = usable - sum(map(self._counted, self._open.values()))
+        # Other programs' use alone must not hold back rollouts that need next to nothing.
+        self._nearly_full = memory.free < min(_NEARLY_FULL * reserve("memory", memory), held)
         # Without the guess, or every burst would look like a need for more nodes.
-        measured = [*light, *(max(use.now, peaks.get(use.asked, 0)) for use in self._open.values())]
-        if sum(measured):
-            asked = sum(use.asked for use in self._open.values()) // len(measured)
-            self.fits = _how_many_fit(usable, asked, sum(measured) / len(measured))
+        if measured := sum(max(use.now, peaks.get(use.asked, 0)) for use in self._open.values()):
+            asked = sum(use.asked for use in self._open.values()) // len(self._open)
+            self.fits = len(light) + _how_many_fit(usable, asked, measured / len(self._open))
+        elif self._open or light:
+            self.fits = None
 
     def counts(self, rollout: str) -> bool:
         """Whether this rollout is counted ahead, and is not a light one."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 import time
 from functools import partial
 from typing import Any, Protocol
@@ -22,6 +21,7 @@ from envfleet.runtimes import workspace
 from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.runtimes.rpc import bad_reply
 from envfleet.runtimes.server import Outcome
+from envfleet.shell import countdown
 from envfleet.system import tree
 from envfleet.system.tasks import background
 from envfleet.wire import messages
@@ -94,6 +94,11 @@ class Rollout:
         """Whether it is opening, and not waiting for its owner's files. Its lease then stands still."""
         return self.state.phase == "opening" and (self._held is None or self.state.operations > 0)
 
+    @property
+    def shows_reward_files(self) -> bool:
+        """Whether a reward that has files of its own is running."""
+        return self._reward_files is not None and self._reward_files.in_use
+
     def reward_files(self) -> RewardFiles:
         """Where files wait that only its reward may see. Raises OSError if that cannot be made."""
         if self.pool.shared:
@@ -160,8 +165,9 @@ class Rollout:
         seconds = self.pool.spec.call_timeout if request.timeout is None else timer_seconds(request.timeout)
         command = checked_command(request, seconds, self._inside if self.pool.shared else "")
         work = AgentWork("command", partial(self.pooled.server.box.execute, command))
-        # The command keeps its own time, since passing that is a result.
-        self._handle(state.Arrived(self._operation(work, "concurrent", math.inf, respond)))
+        # The command keeps its own time, since passing that is a result. This is for when what keeps it is stuck.
+        longest = seconds + countdown.most_added(seconds) + CLOSE_TIMEOUT
+        self._handle(state.Arrived(self._operation(work, "concurrent", longest, respond)))
 
     def solve(self, respond: Respond) -> None:
         """Play the task's own solution."""
@@ -270,7 +276,7 @@ class Rollout:
             else:
                 operation.work = server.start_work(request.run(), on_outcome)
         elif request["method"] == "reward" and self._reward_files is not None:
-            operation.work = RewardWithFiles(server, request, self._reward_files, on_outcome)
+            operation.work = RewardWithFiles(server, request, self._reward_files, lambda: self.transfers, on_outcome)
         elif request["method"] == "call" and self.state.episode_over:
             on_outcome(Outcome(contract.tool_error("The episode has ended, and takes no more calls.")))
         elif request["method"] == "call" and not isinstance(request["args"], dict):

@@ -12,7 +12,7 @@ from statistics import fmean
 from envfleet.client import Fleet, boxes
 from envfleet.client.admin import Admin
 from envfleet.controller.providers import images
-from envfleet.cost.sizing import Usage
+from envfleet.cost.sizing import MEMORY_SHARE, Usage
 from envfleet.entry import launching
 from envfleet.errors import LaunchError, SpecError
 from envfleet.harbor_tasks.task import SOLUTION_SCRIPT
@@ -23,6 +23,7 @@ from envfleet.play.result_file import Job, ResultRow
 from envfleet.play.target import on_this_machine
 from envfleet.play.tasks import Task, read_tasks
 from envfleet.spec import Spec
+from envfleet.wire.messages import Needs
 from envfleet.wire.status import NodeStats
 
 _SERVERS = 4
@@ -50,14 +51,17 @@ async def measure(
     at_once = min(count, _SERVERS, os.cpu_count() or 1)
     if images.are_needed(spec) or any(job.task.image for job in jobs):
         async with launching(on_this_machine(spec, at_once)) as fleet:
+            jobs, most = await _cut_to_fit(fleet, jobs)
             with shown(fleet):
-                return await _measure_boxes(fleet, player, jobs, at_once)
+                sample = await _measure_boxes(fleet, player, jobs, at_once)
+        return replace(sample, asked_cpus=most.cpus, asked_bytes=most.memory)
     # Servers share most of their memory, so what one more costs is the difference between two sizes of node.
     async with launching(on_this_machine(spec, 1, spec.rollouts_per_server)) as fleet:
         small = await _at_rest(fleet)
     async with launching(on_this_machine(spec, _SERVERS, spec.rollouts_per_server)) as fleet:
         idle = await _at_rest(fleet)
-        sample = await _with_requests(fleet, jobs, await _measure(fleet, jobs, at_once, idle))
+        jobs, most = await _cut_to_fit(fleet, jobs)
+        sample = replace(await _measure(fleet, jobs, at_once, idle), asked_cpus=most.cpus, asked_bytes=most.memory)
     server = min(max(idle - small, 0) // (_SERVERS - 1), small)
     return replace(sample, node_bytes=small - server, server_bytes=server, rollouts_per_server=spec.rollouts_per_server)
 
@@ -85,7 +89,7 @@ async def _measure_boxes(fleet: Fleet, player: Player, jobs: list[Job], at_once:
     await Batch(fleet, player, results.append).play(jobs, at_once)
     good = _those_ok(results)
     used = [result["resources"] or {} for result in good]
-    sample = Usage(
+    return Usage(
         rollouts=len(good),
         failed=len(results) - len(good),
         cpu_seconds=fmean(each.get("cpu_seconds", 0) for each in used),
@@ -94,18 +98,23 @@ async def _measure_boxes(fleet: Fleet, player: Player, jobs: list[Job], at_once:
         memory_bytes=round(fmean(each.get("peak_memory_bytes", 0) for each in used)),
         node_bytes=idle,
     )
-    return await _with_requests(fleet, jobs, sample)
 
 
-async def _with_requests(fleet: Fleet, jobs: list[Job], sample: Usage) -> Usage:
-    """The sample, with the most that its tasks ask for."""
-    admin, needs = Admin(fleet), []
-    node = (await admin.status()).nodes[0].id
+async def _cut_to_fit(fleet: Fleet, jobs: list[Job]) -> tuple[list[Job], Needs]:
+    """The jobs, with their requests lowered to what this machine can give, and the most that any of them made."""
+    admin, fitting, most = Admin(fleet), [], Needs()
+    node = (await admin.status()).nodes[0]
+    cpus, memory = (await admin.node_stats(node.id)).cpus, int(node.capacity.memory_bytes * MEMORY_SHARE)
     for job in jobs:
-        with contextlib.suppress(SpecError):  # Its rollout has failed, and is counted.
-            order = await boxes.order(cpus=job.task.cpus, memory=job.task.memory)
-            needs.append(await admin.needs(node, job.task.task, order.request))
-    return replace(sample, asked_cpus=max(each.cpus for each in needs), asked_bytes=max(each.memory for each in needs))
+        task = job.task
+        with contextlib.suppress(SpecError):  # Its rollout will fail in the same way, and be counted.
+            needs = await admin.needs(node.id, task.task, (await boxes.order(None, task.cpus, task.memory)).request)
+            most = Needs(cpus=max(most.cpus, needs.cpus), memory=max(most.memory, needs.memory))
+            task = task.model_copy(
+                update={"cpus": min(needs.cpus, cpus) or None, "memory": min(needs.memory, memory) or None}
+            )
+        fitting.append(Job(task, job.index))
+    return fitting, most
 
 
 async def _at_rest(fleet: Fleet) -> int:

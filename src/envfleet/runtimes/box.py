@@ -16,6 +16,7 @@ from envfleet.spec import Limits
 from envfleet.wire.messages import Executed
 from envfleet.wire.status import ResourceUse
 
+MAX_PRINTED = 16 * 2**20  # Bytes that are kept of each of a command's two streams.
 _THREADS_PER_PROCESS, _SPARE_THREADS = 8, 1000
 
 
@@ -94,6 +95,9 @@ class Box(ABC):
 
         If this is cancelled, the command is killed.
         """
+
+    def abandon_commands(self) -> None:  # noqa: B027
+        """Before `kill`: let no cancelled command wait for a process of the box, which may be paused."""
 
     def mark_setup_done(self) -> None:  # noqa: B027
         """Processes that begin from now on are the model's."""

@@ -4,20 +4,15 @@ import asyncio
 import base64
 import os
 import pwd
-import re
 
 import msgspec
 
 from envfleet.errors import FleetError, SpecError, WireError, from_wire
 from envfleet.guest import contract
-from envfleet.runtimes.box import Command
+from envfleet.runtimes.box import MAX_PRINTED, Command
 from envfleet.runtimes.rpc import JsonLine, RpcProcess, bad_reply
 from envfleet.system.threads import outlast
 from envfleet.wire import messages
-
-MAX_PRINTED = 16 * 2**20  # To each of a command's two streams.
-_MAX_ARGUMENT = 128 * 2**10 - 1  # The kernel's limit.
-_UNSENDABLE = re.compile(r"[\0\ud800-\udfff]")
 
 
 class _Result(msgspec.Struct):
@@ -30,19 +25,12 @@ class _Result(msgspec.Struct):
 
 
 def check(command: Command, owner: int | None) -> None:
-    """Raise `SpecError` unless a forked box can run this. `owner` is its user, if that is not the agent's."""
+    """Raise `SpecError` unless a forked box has the command's user. `owner` is its own, if that is not the agent's."""
     if command.user and command.user not in _names_of(os.geteuid() if owner is None else owner):
         raise SpecError(
             f"A rollout with no image has one user, so it cannot run a command as {command.user[:100]!r}.",
             hint="Leave `user` out, or give the rollout an `image`.",
         )
-    bad_names = [name for name in command.env if not name or "=" in name]
-    words = [command.line] if isinstance(command.line, str) else command.line
-    texts = [*words, command.cwd, *(f"{name}={value}" for name, value in command.env.items())]
-    if not words or bad_names or any(map(_UNSENDABLE.search, texts)):
-        raise SpecError("A command is empty, holds a NUL or half a character, or has a variable with a bad name.")
-    if any(len(text.encode()) > _MAX_ARGUMENT for text in texts):
-        raise SpecError("An argument or a variable of a command is over 128 KiB.", hint="Pass it as `stdin`.")
 
 
 async def execute(executor: RpcProcess, command: Command) -> messages.Executed:

@@ -73,6 +73,10 @@ class ForkedBox(Box):
             self._executor = self._spawn(fork_server, Tail(), as_executor=True)
         return await executor.execute(self._executor, command)
 
+    def abandon_commands(self) -> None:
+        if self._executor is not None:
+            self._executor.kill()
+
     def mark_setup_done(self) -> None:
         if sys.platform == "linux" and (self._cgroup is None or self.has_jobs()):
             now = time.monotonic()

@@ -151,6 +151,7 @@ class Server(ABC):
         self.on_death = self.is_believed = None
         for task in self._tasks:
             task.cancel()
+        self.box.abandon_commands()
         if self.box_tools is not None:
             self.box_tools.close()
         if self._tasks:  # They may be writing to the box's folder.

@@ -38,6 +38,11 @@ def allowed(timeout: float | None, default: float, maximum: float) -> tuple[floa
     return min(wanted, maximum), f"[timeout lowered to the maximum, {maximum:g}s]" if wanted > maximum else ""
 
 
+def most_added(timeout: float) -> float:
+    """The most seconds that are added to a timeout."""
+    return max(MAX_ADDED_TIMES * timeout, MAX_ADDED_SECONDS)
+
+
 def seconds_lost(before: Sample, after: Sample, elapsed: float, stalled: float) -> float:
     """For how long between two samples a command could not run. For `stalled` seconds its watcher could not either."""
     waited = stalled
@@ -78,7 +83,7 @@ class Countdown:
         if now < self._next_sample:
             return False
         self._add_lost_time(now)
-        if self._added > max(MAX_ADDED_TIMES * self._timeout, MAX_ADDED_SECONDS):
+        if self._added > most_added(self._timeout):
             raise shortages.overloaded(
                 f"The node was frozen or had no CPU to spare for {self._added:.0f}s of a command."
             )

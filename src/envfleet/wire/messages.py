@@ -100,8 +100,9 @@ class Needs(Struct, frozen=True, omit_defaults=True):
 class Room(Struct, frozen=True, omit_defaults=True):
     """What a node can take besides its free slots. `envfleet.wire.room` has the rules.
 
-    `memory` is the bytes that more rollouts may count as, and an `empty` node takes one whatever that is. `expected`
-    is what a new rollout counts as, by the memory that it asks for. None may ask for more than the last two.
+    `memory` is the bytes that more rollouts may count as, and `expected` is what a new one counts as, by the memory
+    that it asks for. A light rollout is taken unless the node is `nearly_full`, and any is if the node is `empty`.
+    None may ask for more than `most_cpus` and `most_memory`.
     """
 
     memory: int = 0
@@ -109,6 +110,7 @@ class Room(Struct, frozen=True, omit_defaults=True):
     expected: dict[int, int] = {}
     most_cpus: int = 0
     most_memory: int = 0
+    nearly_full: bool = False
 
 
 class Opened(Struct):

@@ -31,7 +31,11 @@ def could_fit(room: Room, needs: Needs) -> bool:
 
 def fits(room: Room, needs: Needs) -> bool:
     """Whether the node takes the rollout now, if it has a slot. All that the rollout asks for must be free."""
-    return could_fit(room, needs) and (room.empty or room.memory >= max(needs.memory, expected(room, needs)))
+    if room.empty or not could_fit(room, needs):
+        return could_fit(room, needs)
+    if not is_counted_ahead(needs):
+        return not room.nearly_full
+    return room.memory >= max(needs.memory, expected(room, needs))
 
 
 def after(room: Room, needs: Needs) -> Room:

@@ -4,7 +4,8 @@ import asyncio
 import os
 from collections import deque
 
-MAX_PRINTED = 16 * 2**20
+from envfleet.runtimes.box import MAX_PRINTED
+
 _CHUNK = 2**16
 _LAST_READS = 17  # A pipe holds at most 1 MiB.
 # After each read, once nothing more will be kept whole. So a command that prints without end cannot hog the agent.

@@ -73,7 +73,7 @@ class ImageSite:
         try:
             host = self._host or await self.prepare()
         except FleetError as error:
-            raise RolloutLost(error.message, hint=error.hint, reason="image") from None
+            raise RolloutLost(error.message, hint=error.hint, reason="node_unfit") from None
         limits, networks = self._spec.limits, await self._networks_with(way_out=True)
         for_build = BuildLimits(host.ids, networks, self._machine.cgroups, caps_of(limits), limits.workspace)
         return await self._store.get(source, for_build)
