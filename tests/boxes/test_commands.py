@@ -3,14 +3,15 @@
 import asyncio
 import os
 
+import aiohttp
 import pytest
 
-from envfleet import SpecError
+from envfleet import FleetError, SpecError
 from envfleet.runtimes.cover import Cover
 from envfleet.runtimes.workspace import Workspace
 from envfleet.shell.lasting import RESTARTED
 from rig import Rig
-from support import ROOT, write_files
+from support import ROOT, eventually, write_files
 
 CLASS = """
 import envfleet
@@ -101,6 +102,40 @@ async def test_only_the_reward_sees_its_files(fleet, tmp_path):
             await rollout.exec("rm -f seen; touch seen")
         after = await bash(rollout, f"sleep 0.1; cat seen tests/answer; ls tests; {IS_RUNNING.format('server')}")
         assert after == f"{RESTARTED}\nforged\nanswer\nown\n"
+
+
+async def test_a_rollouts_token_reads_no_file_while_a_reward_sees_its_own(rig, fleet, tmp_path):
+    async def is_refused():
+        async with http.get(f"{rig.url}/v1/rollouts/{rollout.id}/files/answer") as answer:
+            text = await answer.text()
+        assert text == "own\n" or "while a reward" in text
+        return not answer.ok
+
+    files = {"answer": write_files(tmp_path, {"answer": "hidden"}) / "answer"}
+    async with fleet.rollout(reward_files=files) as rollout:
+        await rollout.exec("echo own >answer")
+        token = rig.token("rollout", rollout.id)
+        async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {token}"}) as http:
+            assert not await is_refused()
+            grading = asyncio.ensure_future(rollout.reward("sleep 1000", ""))
+            await eventually(is_refused)
+            for _ in range(20):
+                assert await is_refused()
+                await asyncio.sleep(0.01)
+            grading.cancel()
+
+
+@pytest.mark.manual
+async def test_a_command_that_stops_what_keeps_its_time_does_not_hold_its_slot(fleet):
+    async with fleet.rollout() as rollout:
+        with pytest.raises(FleetError) as caught:
+            await rollout.exec("kill -STOP $PPID; sleep 1000", timeout=0.1)
+        assert caught.value.reason == "timeout"
+
+    async def is_free():
+        return (await fleet.status())["busy"] == 0
+
+    await eventually(is_free)
 
 
 @pytest.mark.manual

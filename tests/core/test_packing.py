@@ -64,6 +64,16 @@ def test_light_rollouts_get_in_on_a_machine_that_other_programs_have_nearly_fill
     assert rooms.fits(packing.room(empty=False), rooms.NO_NEEDS)
     packing.observe(STEP, Supply(GB, TOTAL), {}, [GB] * 8)
     assert not rooms.fits(packing.room(empty=False), rooms.NO_NEEDS)
+    assert rooms.fits(packing.room(empty=False, shared=True), rooms.NO_NEEDS)
+
+
+def test_how_many_fit_is_forgotten_once_the_rollouts_are_light():
+    node = Node(Needs(("image",), memory=GB), lambda name, age: GB, lifetime=600).run(10)
+    for name in node.ages:
+        node.packing.release(name)
+    assert node.packing.fits == 12
+    node.packing.observe(STEP, Supply(TOTAL, TOTAL), {}, [MB])
+    assert node.packing.fits is None
 
 
 def room(memory, empty=False):
@@ -77,6 +87,14 @@ def test_a_node_with_the_image_goes_first_unless_it_is_under_pressure():
     assert [placement.take(Needs(("image",))) for _ in range(4)] == ["has", "coming", "coming", "lacks"]
     placement.offer("has", 5, room(100 * GB), under_pressure=True)
     assert placement.take(Needs(("image",))) == "lacks"
+
+
+def test_a_node_that_cannot_get_an_image_is_left_to_other_rollouts():
+    placement = Placement(lambda node, needs: None if needs.images else 0)
+    placement.offer("unfit", 2, room(100 * GB))
+    placement.enqueue("boxed", "client", Needs(("image",)))
+    placement.enqueue("light", "client", rooms.NO_NEEDS)
+    assert placement.assign() == [("light", "unfit")] and not placement.short_of_memory
 
 
 @pytest.mark.parametrize("seed", range(20))

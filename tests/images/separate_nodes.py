@@ -11,5 +11,11 @@ class SeparateNodes(Rig):
         (own := self.folder / f"cache{len(self.nodes)}").mkdir()
         (cache() / "programs").mkdir(exist_ok=True)
         (own / "programs").symlink_to(cache() / "programs")
-        self.prefix = ["env", f"ENVFLEET_CACHE={own}"]
-        return super().start_node(*args, **options)
+        self.prefix = self.prefix_for(own)
+        try:
+            return super().start_node(*args, **options)
+        finally:
+            self.prefix = []
+
+    def prefix_for(self, cache):
+        return ["env", f"ENVFLEET_CACHE={cache}"]

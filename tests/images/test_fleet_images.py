@@ -177,6 +177,27 @@ async def test_the_specs_image_reaches_every_node_before_any_rollout(tmp_path, r
     assert registry.pulls(image) == 1
 
 
+class OneFullDisk(SeparateNodes):
+    """The first node keeps its images on a disk that has room for none."""
+
+    def prefix_for(self, cache):
+        small_disk = 'mkdir "$0" && mount -t tmpfs -o size=64k disk "$0" && exec "$@"'
+        mounting = ["unshare", "--mount", "sh", "-c", small_disk, cache / "images-v1"]
+        return super().prefix_for(cache) + (mounting if not self.nodes else [])
+
+
+async def test_rollouts_go_round_a_node_whose_disk_is_full(tmp_path, new_image):
+    images = [new_image() for _ in range(3)]
+    with OneFullDisk(tmp_path / "rig", SHELL_SERVICE, nodes=2, servers_per_node=1) as rig:
+        async with rig.connect() as fleet:
+            seen = await asyncio.gather(*(read(fleet, "/name", image=image) for image in images * 2))
+            assert {node for node, _ in seen} == {"n1"}
+            rig.nodes[1].kill()
+            with pytest.raises(RolloutLost, match="disk|space") as caught:
+                await read(fleet, "/name", image=new_image())
+            assert caught.value.reason == "image"
+
+
 async def test_another_node_takes_over_from_one_that_is_killed_while_it_pulls(rig, fleet, registry, new_image):
     """This is the last, since it leaves the fleet a node short."""
     async with SlowRegistry(registry) as hop, contextlib.AsyncExitStack() as stack:

@@ -24,7 +24,7 @@ from pathlib import Path
 from envfleet.errors import FleetError
 from envfleet.images import catalog, eviction, locks
 from envfleet.images.catalog import Catalog
-from envfleet.images.jobs import Job, failure
+from envfleet.images.jobs import Job, node_failure
 from envfleet.images.programs import Programs
 from envfleet.system import home, tree
 from envfleet.system.threads import finish_in_thread
@@ -50,7 +50,7 @@ class Storage:
             (folder / name).mkdir(parents=True, exist_ok=True)
         self._features.mkdir(parents=True, exist_ok=True)
         if _NO_OVERLAYS.fullmatch(kind := _file_system(folder)):
-            raise failure(
+            raise node_failure(
                 f"Images cannot be kept in {folder}: its file system, {kind}, cannot hold overlays.",
                 "Set ENVFLEET_CACHE to a folder on ext4, XFS or btrfs. In a container, mount a volume there.",
             )
