@@ -14,7 +14,7 @@ from pathspec import GitIgnoreSpec
 
 from envfleet import exact_copy, harbor_tasks
 from envfleet.errors import SpecError
-from envfleet.harbor_tasks.listing import task_folders
+from envfleet.harbor_tasks.listing import status_of, task_folders
 
 MAX_FILES = 200_000
 MAX_DEPTH = 64
@@ -96,7 +96,7 @@ def copy_file(file: Path, target: Path) -> None:
 
 
 def _task_entries(top: Path) -> Iterator[exact_copy.Entry]:
-    """A link is followed if it stands for a task or for one of its parts, such as `tests`. Deeper ones stay links."""
+    """A link is followed if it stands for a task, or for a part such as `tests` that lies in the set. Others stay."""
     listed: set[Path] = set()
     for task in task_folders(top).values():
         inside = task.relative_to(top)
@@ -106,7 +106,7 @@ def _task_entries(top: Path) -> Iterator[exact_copy.Entry]:
                 yield exact_copy.Entry(str(above), str(top / above), (top / above).stat())
         for part in sorted(task.iterdir()):
             if task != top or not _stays_home(part):
-                yield from exact_copy.walk(str(part), str(inside / part.name), part.stat(follow_symlinks=part.exists()))
+                yield from exact_copy.walk(str(part), str(inside / part.name), status_of(part, top))
 
 
 def _stays_home(path: Path) -> bool:

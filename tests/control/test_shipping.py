@@ -16,6 +16,7 @@ from envfleet.controller.providers import images, provider_for, shipping
 from envfleet.controller.providers.ray import node_actor
 from envfleet.controller.providers.skypilot import image_hosts, payload
 from envfleet.harbor_tasks.listing import task_folders
+from envfleet.harbor_tasks.task_set import TaskFolders
 from envfleet.skynode import unpack
 from envfleet.spec import Spec
 from envfleet.specfile import load_spec
@@ -48,7 +49,7 @@ def project(tmp_path, monkeypatch):
     tasks = write_files(tmp_path / "tasks", {".env": "A=1", ".git/HEAD": "", ".gitignore": "more", "out.jsonl": ""})
     write_task(tasks / "more/one")
     (tasks / "two").symlink_to(write_task(tmp_path / "elsewhere"))
-    (tasks / "more/one/solution").symlink_to(write_files(tmp_path / "shared", {"solve.sh": "true"}))
+    (tasks / "more/one/solution").symlink_to(write_files(tasks / "shared", {"solve.sh": "true"}))
     write_build(tmp_path / "box")
     yield write_files(tmp_path, {"fleet.yaml": "name: demo\nenv: tasks\nimage: ./box\n"})
     tree.remove(str(tmp_path))
@@ -110,6 +111,15 @@ def test_tasks_and_build_folders_arrive_with_their_keys(project, ship):
     assert (arrived.image_folder / "data.log").stat().st_mode & 0o7777 == 0o777
 
 
+def test_a_link_out_of_the_tasks_brings_no_file_into_the_copy(project):
+    (project / "tasks/more/one/tests").rename(project / "private")
+    (project / "tasks/more/one/tests").symlink_to(project / "private")
+    frozen = by_freezing(load_spec(project), project / "frozen")
+    assert (frozen.env / "more/one/tests").is_symlink()
+    with pytest.raises(SpecError, match="tests is a link that leads out"):
+        TaskFolders(frozen.env, {}).read("one")
+
+
 def test_a_single_task_keeps_its_name_and_leaves_its_own_secrets_home(project):
     write_files(project / "elsewhere", {".env": "A=1", ".git/HEAD": ""})
     spec = load_spec(project).model_copy(update={"env": project / "elsewhere"})
@@ -139,7 +149,7 @@ def test_the_fingerprint_follows_the_tasks_and_nothing_beside_them(project):
         lambda: (build / ".env").chmod(0o644),
         lambda: (build / "empty").rmdir(),
         lambda: (build / "link").symlink_to("a"),
-        lambda: (project / "shared/solve.sh").write_text("false"),
+        lambda: (tasks / "shared/solve.sh").write_text("false"),
     ]
     for edit in edits:
         edit()
@@ -166,22 +176,24 @@ def test_the_variables_of_tasks_become_secrets_and_stay_through_an_update(projec
     (project / "elsewhere/task.toml").write_text('[verifier.env]\nA = "${JUDGE_MODEL}"\nB = "${JUDGE_KEY}"')
     monkeypatch.setenv("JUDGE_MODEL", "small")
     monkeypatch.setenv("JUDGE_KEY", "marker")
-    running = startup.completed(load_spec(project))
+    running = startup.as_launched(load_spec(project))
     assert running.secrets == ["JUDGE_MODEL"] and "JUDGE_MODEL" in caplog.text
     monkeypatch.delenv("JUDGE_MODEL")
     assert startup.as_update(load_spec(project), running).secrets == ["JUDGE_MODEL"]
+    had_the_key = running.model_copy(update={"secrets": ["JUDGE_KEY", "JUDGE_MODEL"]})
+    assert startup.as_update(load_spec(project), had_the_key).secrets == ["JUDGE_MODEL"]
 
 
 def test_harbor_tasks_cannot_share_a_server(project):
     with pytest.raises(SpecError, match="`rollouts_per_server` must be 1"):
-        startup.completed(Spec(name="a", env=project / "tasks", rollouts_per_server=2))
+        startup.as_launched(Spec(name="a", env=project / "tasks", rollouts_per_server=2))
 
 
 @pytest.mark.parametrize("provider", ["skypilot", "ray"])
 def test_image_boxes_cannot_have_the_network_of_a_clusters_node(provider):
     with pytest.raises(SpecError, match="`network: host`"):
-        startup.completed(Spec(name="a", image="ubuntu", provider=provider, network="host"))
-    assert startup.completed(Spec(name="a", image="ubuntu", network="host")).network == "host"
+        startup.as_launched(Spec(name="a", image="ubuntu", provider=provider, network="host"))
+    assert startup.as_launched(Spec(name="a", image="ubuntu", network="host")).network == "host"
 
 
 def test_check_refuses_what_a_launch_would(tmp_path):

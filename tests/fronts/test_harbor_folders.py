@@ -10,10 +10,13 @@ from envfleet import RewardError, SpecError
 from envfleet.cli import check
 from envfleet.harbor_tasks import files, is_task_set, variables_to_pass
 from envfleet.harbor_tasks.task_set import Choice, TaskFolders
+from envfleet.runtimes.harbor import HarborTasks
 from envfleet.runtimes.harbor.artifacts import is_excluded
 from envfleet.runtimes.harbor.plans import planned
 from envfleet.runtimes.harbor.rewards import scores_in
+from envfleet.runtimes.image.planner import Planner
 from envfleet.spec import Spec
+from envfleet.wire.messages import BoxRequest, Needs
 from harbor_folders import write_task
 from support import write_files
 
@@ -59,8 +62,8 @@ def test_old_spellings_and_windows_files_mean_the_same(tmp_path):
     )
     for name in ("task.toml", "instruction.md", "tests/test.sh"):
         (old / name).write_bytes(b"\xef\xbb\xbf" + (old / name).read_bytes().replace(b"\n", b"\r\n"))
-    plan = planned(read(old)).agent
-    assert plan == planned(read(new)).agent and (plan.memory, plan.disk, plan.network) == (2**31, 2**29, False)
+    plan = planned(read(old)).box
+    assert plan == planned(read(new)).box and (plan.memory, plan.disk, plan.network) == (2**31, 2**29, False)
     assert read(old).instruction == "Make /done.\n"
     files.copy_with_script(old / "tests", read(old).tests, "test.sh", tmp_path / "copy")
     assert (tmp_path / "copy" / "test.sh").read_bytes() == (new / "tests" / "test.sh").read_bytes()
@@ -83,14 +86,22 @@ def test_an_image_wins_over_a_dockerfile_and_only_without_one_are_files_copied(t
 def test_a_separate_verifier_has_its_own_image_or_else_the_models(tmp_path):
     separate = '[agent]\nuser = 7\nnetwork_mode = "no-network"\n[verifier]\nenvironment_mode = "separate"'
     same = planned(read(write_task(tmp_path / "same", separate, environment="cpus = 0.5")))
-    assert same.verifier.image == same.agent.image and same.task.tests and not same.agent.later_images
-    assert [(plan.user, plan.network, plan.cpus) for plan in (same.agent, same.verifier)] == [
+    assert same.box.verifier.image == same.box.image and same.task.tests
+    assert [(plan.user, plan.network, plan.cpus) for plan in same.box.with_verifier()] == [
         ("7", False, 0.5),
         ("", True, 0.5),
     ]
     built = planned(read(write_task(tmp_path / "built", separate, **{"tests/Dockerfile": "FROM base\n"})))
-    assert built.agent.later_images == (built.verifier.image,) and built.task.tests is None
-    assert built.verifier.image.folder == tmp_path / "built" / "tests"
+    assert built.box.verifier.image.folder == tmp_path / "built" / "tests" and built.task.tests is None
+
+
+async def test_a_separate_verifier_gets_what_the_rollout_is_given_and_counts_in_its_needs(tmp_path):
+    write_task(tmp_path, "[verifier.environment]\nmemory_mb = 16384", environment="memory_mb = 512\ncpus = 2")
+    planner = Planner(None, HarborTasks(tmp_path, Spec(name="a")), {"PROXY": "here"})
+    asked = BoxRequest(image="docker.io/library/other:latest")
+    verifier = (await planner.plan(None, asked)).verifier
+    assert (verifier.image.key, verifier.variables) == (asked.image, {"PROXY": "here"})
+    assert await planner.needs(None, asked) == Needs((asked.image,), 2, 16 * 2**30)
 
 
 @pytest.mark.parametrize(
@@ -160,10 +171,12 @@ def test_harborignore_has_gits_meaning(tmp_path):
 
 def test_a_task_gets_no_credential_that_the_spec_does_not_list(tmp_path, monkeypatch):
     withheld = ["OPENAI_API_KEY", "HF_TOKEN", "db_password", "AWS_PROFILE", "ENVFLEET_SECRET", "GH_PAT", "LD_AUDIT"]
+    withheld += ["GITHUB_TOKENS", "OPENAI_API"]
+    logins = {"DATABASE": "postgres://me:pw@db/x", "DB": "host=h password=p", "JUDGE": "sk-" + "a1B2" * 8}
     exported = dict.fromkeys([*withheld, "COLOUR", "MAX_TOKENS", "LISTED", "UNASKED"], "x")
-    for name, value in (exported | {"DATABASE": "postgres://me:pw@db/x"}).items():
+    for name, value in (exported | logins).items():
         monkeypatch.setenv(name, value)
-    asked = [*withheld, "COLOUR", "MAX_TOKENS", "LISTED", "DATABASE", "HOME", "NEVER_SET"]
+    asked = [*withheld, *logins, "COLOUR", "MAX_TOKENS", "LISTED", "HOME", "NEVER_SET"]
     write_task(tmp_path / "a", "[verifier.env]\n" + "".join(f'{name} = "${{{name}:-none}}"\n' for name in asked))
     write_task(tmp_path / "broken", "$ [")
     assert variables_to_pass(tmp_path, Spec(name="a", secrets=["LISTED"])) == ["COLOUR", "MAX_TOKENS"]
@@ -172,11 +185,11 @@ def test_a_task_gets_no_credential_that_the_spec_does_not_list(tmp_path, monkeyp
 
 
 def test_a_digest_follows_a_tasks_content_and_not_its_place(tmp_path):
-    first = files.digest_of(write_task(tmp_path / "a"))
+    first = files.digest_of(write_task(tmp_path / "a"), tmp_path)
     (shutil.copytree(tmp_path / "a", tmp_path / "b") / "results.jsonl").touch()
-    assert files.digest_of(tmp_path / "b") == first
+    assert files.digest_of(tmp_path / "b", tmp_path) == first
     (tmp_path / "b" / "tests" / "test.sh").write_text("exit")
-    assert files.digest_of(tmp_path / "b") != first
+    assert files.digest_of(tmp_path / "b", tmp_path) != first
 
 
 def test_reward_json_wins_and_may_be_saved_in_any_way(tmp_path):

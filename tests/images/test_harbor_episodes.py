@@ -1,10 +1,11 @@
 """Harbor tasks, played on a real node."""
 
 import asyncio
+import signal
 
 import pytest
 
-from envfleet import RewardError, RolloutLost, SpecError
+from envfleet import LimitExceeded, RewardError, RolloutLost, SpecError
 from envfleet.cli import fetches
 from envfleet.client import internal
 from envfleet.play.batch import Batch
@@ -84,7 +85,14 @@ def rig(tmp_path_factory, busybox, registry):
         solve="#!/bin/sh\necho $(id -un) $HINT $DEBIAN_FRONTEND; exit 3\n",
         test="#!/bin/sh\necho $(id -un) $JUDGE_KEY ${#JUDGE_KEY}; echo 1 > /logs/verifier/reward.txt\n",
     )
+    cut_in_the_key = '#!/bin/sh\nprintf "$KEY%03976d$KEY" 0; echo 1 > /logs/verifier/reward.txt'
+    task("long-log", '[verifier.environment.env]\nKEY = "${HARBOR_TEST_KEY}"', test=cut_in_the_key)
     task("separate", SEPARATE, test="#!/bin/sh\nfind /work /logs/artifacts | sort; echo 1 > /logs/verifier/reward.txt")
+    seeded = write_files(top / "seeded", {"work/out/old": "", "work/answer/inner": "", "key/expected": "right"})
+    (seeded / "work/out/data").symlink_to("/key")
+    lists = "#!/bin/sh\nfind /work | sort; cat /key/expected; echo $COLOUR; echo 1 > /logs/verifier/reward.txt"
+    task("seeded", SEPARATE, image=registry.push("seeded", bases.busybox(), seeded), test=lists)
+    task("timed", "[agent]\ntimeout_sec = 4")
     slow_start = '(for i in $(seq 100000); do :; done; touch /listening; exec sleep 600) & exec "$@"'
     entrypoint = {"Entrypoint": ["sh", "-c", slow_start, "-"]}
     task("entrypoint", image=registry.push("entrypoint", bases.busybox(), config=entrypoint))
@@ -216,6 +224,9 @@ async def test_each_part_has_its_own_user_and_variables(fleet):
         assert (solved.stdout, solved.exit_code) == ("nobody red noninteractive", 3)
         await rollout.reward()
         assert rollout.logs == ["root ${HARBOR_TEST_KEY} 13"]
+    async with fleet.rollout("long-log") as rollout:
+        await rollout.reward()
+        assert "".join(rollout.logs) == "0" * 3976 + "${HARBOR_TEST_KEY}"
 
 
 async def test_a_separate_verifier_gets_the_artifacts_and_nothing_else(fleet):
@@ -227,6 +238,29 @@ async def test_a_separate_verifier_gets_the_artifacts_and_nothing_else(fleet):
         assert rollout.logs == [*folders, "/work/out/a", "/work/out/near"]
         assert (await rollout.call("bash", {"command": "ls"})).done
         assert await rollout.reward() == {"reward": 1}
+
+
+async def test_artifacts_replace_what_the_verifiers_image_has(fleet):
+    async with fleet.rollout("seeded") as rollout:
+        await bash(rollout, "cd /work; rm -r answer out/*; mkdir out/data; touch answer; echo no > out/data/expected")
+        await rollout.reward()
+        files = ["/work", "/work/answer", "/work/out", "/work/out/data", "/work/out/data/expected"]
+        assert rollout.logs == [*files, "rightred"]
+    async with fleet.rollout("seeded") as rollout:
+        await bash(rollout, "truncate -s 5G /logs/artifacts/large")
+        with pytest.raises(LimitExceeded, match="artifacts are over 4 GB"):
+            await rollout.reward()
+
+
+async def test_time_for_which_the_node_stood_still_is_not_the_models(rig, fleet):
+    async with fleet.rollout("timed") as rollout:
+        call = asyncio.ensure_future(bash(rollout, "touch /began; until test -e /go; do usleep 5000; done; echo ended"))
+        await rollout.exec("until test -e /began; do usleep 5000; done")
+        rig.nodes[0].send_signal(signal.SIGSTOP)
+        await asyncio.sleep(4)
+        rig.nodes[0].send_signal(signal.SIGCONT)
+        await rollout.write("/go", "")
+        assert await call == "ended" and await bash(rollout, "echo more") == "more"
 
 
 async def test_a_verifier_with_an_image_of_its_own_runs_the_tests_in_that(fleet):

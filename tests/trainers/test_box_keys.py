@@ -54,13 +54,13 @@ def test_only_a_row_of_the_second_version_asks_for_a_box():
 
 
 def test_a_datasets_own_image_and_memory_columns_stay_extra(tmp_path):
-    def prepared(**columns):
-        return dataset.prepare(iter([("row", {"prompt": "?", **columns})]), None, tmp_path / "rows.csv")[0]
+    def prepared(**options):
+        return dataset.prepare(iter([("row", {"prompt": "?", **columns})]), None, tmp_path / "rows.csv", **options)[0]
 
-    own = {"image": "cats/1.png", "memory": "It was warm.", "cpus": ["arm"]}
-    assert (prepared(**own).extra, prepared(**own).box()) == (own, {})
-    ours = prepared(image="python:3.12", cpus="2", memory="1GB")
-    assert (ours.extra, ours.box()) == ({}, {"image": "python:3.12", "cpus": 2, "memory": 2**30})
+    columns = {"image": "python:3.12", "cpus": "2", "memory": "1GB"}
+    assert (prepared().extra, prepared().box()) == (columns, {})
+    asked = prepared(boxes=True)
+    assert (asked.extra, asked.box()) == ({}, {"image": "python:3.12", "cpus": 2, "memory": 2**30})
 
 
 async def test_images_are_fetched_a_bounded_distance_ahead(monkeypatch):

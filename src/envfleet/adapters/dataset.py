@@ -22,12 +22,10 @@ from envfleet.system.home import write_atomically
 from envfleet.textfile import read_text
 
 MAX_CELL = 2**28
-_SAMPLED = 100  # Values of a column.
 _SCRIPT = ("calls", "completion", "collect")
 _TASK_KEYS = ("id", "prompt", *ROW_FIELDS)
 _TEXT = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv")
-_PICTURE = re.compile(r".*\.(?:png|jpe?g|gif|webp|bmp|tiff?|svg)", re.IGNORECASE)
 
 PlacedRows = Iterator[tuple[str, dict[str, Any]]]  # Where each row stands, and the row.
 Preprocess = Callable[[dict[str, Any]], Any]
@@ -143,35 +141,13 @@ def _table(path: Path) -> PlacedRows:
         raise SpecError(f"{path}:{reader.line_num + skipped}: this is not CSV: {error}.") from None
 
 
-def prepare(rows: PlacedRows, preprocess: Preprocess | None, beside: Path) -> list[Task]:
-    """The rows as tasks. `preprocess` returns a task's keys, or None to drop the row. Any other key goes to `extra`."""
-    kept = list(_fields_of(rows, preprocess))
-    keys = [*_TASK_KEYS, *(key for key in BOX_KEYS if _is_about_boxes(key, [each for _, _, each in kept], beside))]
+def prepare(rows: PlacedRows, preprocess: Preprocess | None, beside: Path, boxes: bool = False) -> list[Task]:
+    """The rows as tasks. `preprocess` returns a task's keys, or None to drop the row. Any other key goes to `extra`.
+
+    The keys of a box count only with `boxes`, since datasets have columns such as `image` of their own.
+    """
+    keys = (*_TASK_KEYS, *BOX_KEYS) if boxes else _TASK_KEYS
     tasks = []
-    for position, place, fields in kept:
-        others = {key: fields.pop(key) for key in list(fields) if key not in keys}
-        if isinstance(extra := fields.get("extra") or {}, dict):
-            fields["extra"] = {**others, **extra}
-        fields = {key: value for key, value in fields.items() if key not in BOX_KEYS or value != ""}  # An empty cell.
-        task, mistakes = check_task(fields, position, beside)
-        if task is None or mistakes:
-            raise SpecError("\n".join(f"{place}: {mistake}" for mistake in mistakes))
-        tasks.append(task)
-    return tasks
-
-
-def _is_about_boxes(key: str, rows: list[dict[str, Any]], beside: Path) -> bool:
-    """Datasets have long had columns such as `image` of their own. One is ours if any of its values could be."""
-    values = [row[key] for row in rows if row.get(key) not in (None, "")]
-    if key.endswith("_files"):
-        return any(isinstance(value, dict) for value in values)
-    if key == "image" and any(isinstance(value, str) and _PICTURE.fullmatch(value) for value in values):
-        return False
-    return any(not check_task({key: value}, 1, beside)[1] for value in values[:_SAMPLED])
-
-
-def _fields_of(rows: PlacedRows, preprocess: Preprocess | None) -> Iterator[tuple[int, str, dict[str, Any]]]:
-    """The position, the place and the keys of each row that is kept."""
     for position, (place, row) in enumerate(rows, 1):
         try:
             made = preprocess(dict(row)) if preprocess else _with_task_keys(row)
@@ -191,7 +167,15 @@ def _fields_of(rows: PlacedRows, preprocess: Preprocess | None) -> Iterator[tupl
             raise SpecError(f"{place}: {error.message}", hint=error.hint) from None
         if fields.get("task") is None:
             fields["task"] = fields.pop("init_rollout_args", None)
-        yield position, place, fields
+        others = {key: fields.pop(key) for key in list(fields) if key not in keys}
+        if isinstance(extra := fields.get("extra") or {}, dict):
+            fields["extra"] = {**others, **extra}
+        fields = {key: value for key, value in fields.items() if key not in BOX_KEYS or value != ""}  # An empty cell.
+        task, mistakes = check_task(fields, position, beside)
+        if task is None or mistakes:
+            raise SpecError("\n".join(f"{place}: {mistake}" for mistake in mistakes))
+        tasks.append(task)
+    return tasks
 
 
 def _with_task_keys(row: dict[str, Any]) -> dict[str, Any]:

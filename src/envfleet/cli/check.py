@@ -54,7 +54,7 @@ def main(args: Namespace) -> None:
         return
     folders = harbor.folders_of(spec)
     if args.oracle and folders is None:
-        raise SpecError(f"--oracle plays Harbor tasks' solutions, and {spec.env} holds no such task.")
+        raise harbor.no_solutions(spec)
     if folders is not None:
         tasks = check_harbor.read(folders, spec, tasks, args.oracle)
     could_skip = spec.provider != "local" and not args.oracle and not args.tasks and images.are_needed(spec)

@@ -28,6 +28,7 @@ def arguments(parser: ArgumentParser) -> None:
     add("--data", metavar="SOURCE", help="JSONL, CSV, Parquet or a Hugging Face dataset (default: the Harbor tasks)")
     add("--out", required=True, type=Path, metavar="DIR", help="the folder for train.parquet and test.parquet")
     add("--preprocess", metavar="FILE.py:FUNCTION", help="turns a row into a task, or returns None to drop it")
+    add("--boxes", action="store_true", help="take columns such as `image` and `memory` for each rollout's box")
     add("--config", metavar="NAME", help="the Hugging Face dataset's configuration")
     add("--split", metavar="NAME", help="the Hugging Face split to train on (default: train)")
     add("--test-share", type=float, metavar="F", help="the share held out (default: the source's test split, or 0.2)")
@@ -50,8 +51,7 @@ def main(args: Namespace) -> None:
 
 def _from_harbor(args: Namespace) -> dict[str, list[Task]]:
     if (folders := harbor.folders_of(spec_of(args.file))) is None:
-        hint = "Pass --data. Only a folder of Harbor tasks needs none, given by its spec or its fleet's name."
-        raise SpecError(f"{args.file} lists no tasks of its own.", hint=hint)
+        raise harbor.no_tasks(args.file, "--data")
     if args.preprocess or args.config or args.split:
         raise SpecError("--preprocess, --config and --split are for the rows of --data.", hint="Leave them out.")
     dataset.import_extra("pyarrow")
@@ -72,17 +72,18 @@ def _from_data(args: Namespace, targets: list[Path]) -> dict[str, list[Task]]:
     preprocess = dataset.load_preprocess(args.preprocess) if args.preprocess else None
     beside = source.absolute() if source.is_file() else Path.cwd() / "dataset"
     parts = dataset.read_source(args.data, args.config, args.split)
-    splits = {"train": dataset.prepare(parts["train"], preprocess, beside)}
+    splits = {"train": dataset.prepare(parts["train"], preprocess, beside, args.boxes)}
     if not splits["train"]:
         raise SpecError(f"{args.data} gave no rows to train on.", hint="Does the preprocess function return its task?")
     if share is None and "test" in parts:
-        splits["test"] = dataset.prepare(parts["test"], preprocess, beside)
+        splits["test"] = dataset.prepare(parts["test"], preprocess, beside, args.boxes)
     else:
         splits = dataset.hold_out(splits["train"], _TEST_SHARE if share is None else share, args.seed)
     if all(task.ground_truth is None for task in splits["train"]):
         print("No row has a `ground_truth`, so the reward will get None.", file=sys.stderr)
-    if used := [f"`{key}`" for key in BOX_KEYS if any(getattr(task, key) for task in splits["train"])]:
-        print(f"Each rollout's box gets its row's {', '.join(used)}. Put your own under `extra`.", file=sys.stderr)
+    unused = [f"`{key}`" for key in BOX_KEYS if any(key in task.extra for task in splits["train"])]
+    if unused and not args.boxes:
+        print(f"{', '.join(unused)} went to `extra`. If that is for each rollout's box, pass --boxes.", file=sys.stderr)
     return splits
 
 

@@ -82,14 +82,11 @@ def _tasks(spec: Spec | None, args: Namespace) -> list[Task]:
     folders = harbor.folders_of(spec)
     if folders is None:
         if args.oracle and spec is not None and spec.env.is_dir():
-            raise SpecError(f"--oracle plays Harbor tasks' solutions, and {spec.env} holds no such task.")
+            raise harbor.no_solutions(spec)
         if args.tasks is None:
-            hint = "Pass --tasks. Only a folder of Harbor tasks needs none, given by its spec or its fleet's name."
-            raise SpecError(f"{args.file} lists no tasks of its own.", hint=hint)
+            raise harbor.no_tasks(args.file, "--tasks")
         return read_tasks(args.tasks)
-    if args.oracle and not any(
-        (folder / "solution" / SOLUTION_SCRIPT).is_file() for folder in folders.folders.values()
-    ):
+    if args.oracle and not folders.with_solutions():
         raise SpecError(f"No task has a solution/{SOLUTION_SCRIPT}.", hint="Pass --model-url and --model instead.")
     if args.tasks is None and not args.oracle and not args.model:
         raise SpecError("Nobody is to play the tasks.", hint="Pass --model-url and --model, or --oracle.")

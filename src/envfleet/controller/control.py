@@ -35,7 +35,7 @@ class Control:
     async def start(self, spec: Spec, *, owned: bool, confirm: startup.Confirm | None = None) -> FleetRecord:
         """Record the fleet and start its controller. An owned fleet ends when this process does."""
         last_down = store.last_down(self._name)
-        spec = startup.completed(spec)
+        spec = startup.as_launched(spec)
         startup.check_secrets(spec)
         if (old := load(self._name)) and (old.orphaned or not old.live):
             await self.down(created=old.created)

@@ -16,6 +16,7 @@ from envfleet.controller.providers import images, provider_for
 from envfleet.controller.providers.base import Offer, Provider
 from envfleet.controller.record import FleetRecord, require
 from envfleet.errors import LaunchError, SpecError
+from envfleet.harbor_tasks.variables import passes_unlisted
 from envfleet.spec import Spec
 from envfleet.system.home import home
 from envfleet.system.process import ProcessId, spawn
@@ -81,17 +82,18 @@ def freeze(spec: Spec, destination: Path) -> dict[str, Any]:
     return spec.model_dump(mode="json")
 
 
-def completed(spec: Spec) -> Spec:
+def as_launched(spec: Spec) -> Spec:
     """The spec with the secrets that its tasks ask for. Raises if it rules those tasks out."""
     images.check_spec(spec)
     return spec if spec.provider == "attach" else images.with_task_variables(spec)
 
 
 def as_update(spec: Spec, old: Spec) -> Spec:
-    """`completed`, for a running fleet. Its nodes keep the variables that they were given for their tasks."""
+    """`as_launched`, for a running fleet. Its nodes keep the variables that they were given for their tasks."""
     if harbor_tasks.is_task_set(spec.env) and set(spec.secrets) <= set(old.secrets):
-        spec = spec.model_copy(update={"secrets": old.secrets})
-    return completed(spec)
+        kept = [name for name in old.secrets if name in spec.secrets or passes_unlisted(name)]
+        spec = spec.model_copy(update={"secrets": kept})
+    return as_launched(spec)
 
 
 def check_secrets(spec: Spec) -> None:

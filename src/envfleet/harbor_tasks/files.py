@@ -11,7 +11,7 @@ from pathspec import GitIgnoreSpec
 
 from envfleet import exact_copy
 from envfleet.errors import SpecError
-from envfleet.harbor_tasks.listing import PARTS
+from envfleet.harbor_tasks.listing import PARTS, status_of
 from envfleet.harbor_tasks.settings import read_small_text
 
 IGNORE_FILE = ".harborignore"
@@ -49,13 +49,13 @@ def copy_with_script(folder: Path, names: list[Path], script: str, target: Path)
     (target / script).chmod(0o755)
 
 
-def digest_of(folder: Path) -> str:
-    """A digest of the names, contents, links and modes of a task's parts. Its own name does not count."""
+def digest_of(folder: Path, top: Path) -> str:
+    """A digest of the names, contents, links and modes of a task in the set `top`. Its own name does not count."""
     entries: list[exact_copy.Entry] = []
     # Only these, since a results file may well be written into the folder of a single task.
     for name in PARTS:
-        if os.path.exists(path := os.path.join(folder, name)):
-            entries += exact_copy.walk(path, name, os.stat(path))
+        if (part := folder / name).exists():
+            entries += exact_copy.walk(str(part), name, status_of(part, top))
     return exact_copy.digest(entries)[:20]
 
 

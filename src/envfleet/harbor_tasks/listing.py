@@ -11,7 +11,7 @@ SETTINGS_FILE = "task.toml"
 OLD_SETTINGS_FILE = "task.yaml"  # Terminal-Bench 1's.
 INSTRUCTION_FILE = "instruction.md"
 PARTS = (SETTINGS_FILE, INSTRUCTION_FILE, "environment", "tests", "solution")
-MAX_DEPTH = 6
+MAX_TASK_DEPTH = 6
 MAX_FOLDERS = 200_000  # That are looked into, tasks included.
 
 
@@ -30,6 +30,17 @@ def task_folders(folder: Path) -> dict[str, Path]:
     return {
         folder.name if task == folder else task.relative_to(folder).as_posix(): task for task in _task_folders(folder)
     }
+
+
+def leads_out(part: Path, top: Path) -> bool:
+    """Whether an entry of a task's folder is a link to something outside both that task and the set in `top`."""
+    target = Path(os.path.realpath(part))
+    return not any(target.is_relative_to(os.path.realpath(folder)) for folder in (part.parent, top))
+
+
+def status_of(part: Path, top: Path) -> os.stat_result:
+    """The status of an entry of a task's folder. A link is followed, unless it is broken or `leads_out`."""
+    return part.stat(follow_symlinks=part.is_symlink() and part.exists() and not leads_out(part, top))
 
 
 def _is_other_kind(folder: Path) -> bool:
@@ -58,7 +69,11 @@ def _task_folders(top: Path) -> Iterator[Path]:
             raise SpecError(f"{folder} cannot be read: {error.strerror}.") from None
         if _is_task(set(entries)):
             yield folder
-        elif len(above) < MAX_DEPTH and "pyvenv.cfg" not in entries and (real := os.path.realpath(folder)) not in above:
+        elif (
+            len(above) < MAX_TASK_DEPTH
+            and "pyvenv.cfg" not in entries
+            and (real := os.path.realpath(folder)) not in above
+        ):
             inner = [name for name in entries if not name.startswith((".", "__")) and os.path.isdir(entries[name])]
             waiting += [(folder / name, (*above, real)) for name in sorted(inner, reverse=True)]
     if waiting:

@@ -9,7 +9,7 @@ from pathlib import Path
 from envfleet import image_keys
 from envfleet.errors import SpecError
 from envfleet.harbor_tasks import files
-from envfleet.harbor_tasks.listing import INSTRUCTION_FILE, OLD_SETTINGS_FILE, PARTS, SETTINGS_FILE
+from envfleet.harbor_tasks.listing import INSTRUCTION_FILE, OLD_SETTINGS_FILE, PARTS, SETTINGS_FILE, leads_out
 from envfleet.harbor_tasks.settings import (
     MAIN_SERVICE,
     Environment,
@@ -27,7 +27,7 @@ _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Container:
+class WantedBox:
     """A box that a task asks for. `image` is a reference in full, or a folder to build.
 
     `copied` is a folder whose contents go into its working directory.
@@ -51,8 +51,8 @@ class HarborTask:
     folder: Path
     instruction: str
     settings: Settings
-    agent: Container
-    verifier: Container | None
+    agent: WantedBox
+    verifier: WantedBox | None
     verifier_variables: dict[str, str]
     tests: list[Path] | None
     solution: list[Path] | None
@@ -83,8 +83,7 @@ def without_canary(text: str) -> str:
 def _read(name: str, folder: Path, top: Path, available: Mapping[str, str]) -> HarborTask:
     real = Path(os.path.realpath(folder))
     for part in PARTS:
-        target = Path(os.path.realpath(folder / part))
-        if not target.is_relative_to(real) and not target.is_relative_to(os.path.realpath(top)):
+        if leads_out(folder / part, top):
             raise SpecError(f"{part} is a link that leads out of the tasks' folder.", hint="Put a copy there.")
     if (folder / OLD_SETTINGS_FILE).exists() and not (folder / SETTINGS_FILE).exists():
         raise SpecError("It is in Terminal-Bench 1's format.", hint="`harbor task migrate` converts it.")
@@ -135,14 +134,14 @@ def _verifier_network(settings: Settings) -> NetworkMode:
     return settings.verifier.network_mode or (settings.verifier.environment or settings.environment).network
 
 
-def _agent(folder: Path, settings: Settings, available: Mapping[str, str]) -> Container:
+def _agent(folder: Path, settings: Settings, available: Mapping[str, str]) -> WantedBox:
     own, files_folder = settings.environment, folder / "environment"
     has_dockerfile = (files_folder / "Dockerfile").is_file()
     if not own.docker_image and not has_dockerfile:
         raise SpecError("It has no environment/Dockerfile, and names no `docker_image`.")
     image = image_keys.of_reference(own.docker_image) if own.docker_image else files_folder
     copied = files_folder if not has_dockerfile and files_folder.is_dir() else None
-    return Container(image, own, _agent_network(settings) == "public", filled(own.env, available), copied)
+    return WantedBox(image, own, _agent_network(settings) == "public", filled(own.env, available), copied)
 
 
 def _verifier_image(folder: Path, settings: Settings) -> str | Path | None:
@@ -154,13 +153,13 @@ def _verifier_image(folder: Path, settings: Settings) -> str | Path | None:
 
 
 def _verifier(
-    settings: Settings, agent: Container, own_image: str | Path | None, available: Mapping[str, str]
-) -> Container:
+    settings: Settings, agent: WantedBox, own_image: str | Path | None, available: Mapping[str, str]
+) -> WantedBox:
     own = settings.verifier.environment or settings.environment
     network, variables = _verifier_network(settings) == "public", filled(own.env, available)
     if own_image is not None:
-        return Container(own_image, own, network, variables)
-    return Container(agent.image, own, network, variables, agent.copied)
+        return WantedBox(own_image, own, network, variables)
+    return WantedBox(agent.image, own, network, variables, agent.copied)
 
 
 def _with_script(folder: Path, script: str, allowed: Path) -> list[Path] | None:

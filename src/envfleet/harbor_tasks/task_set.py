@@ -9,7 +9,7 @@ from typing import Any
 
 from envfleet.errors import SpecError
 from envfleet.harbor_tasks.listing import task_folders
-from envfleet.harbor_tasks.task import HarborTask, read_task
+from envfleet.harbor_tasks.task import SOLUTION_SCRIPT, HarborTask, read_task
 
 _HOW_TO_NAME = 'Give the name of its folder, as "fix-git" or {"name": "fix-git"}.'
 
@@ -38,7 +38,7 @@ class TaskFolders:
 
     def __init__(self, top: Path, available: Mapping[str, str]) -> None:
         self.folders = task_folders(top)
-        self.available, self._top = available, top
+        self.available, self.top = available, top
         self._by_last_part: dict[str, list[str]] = defaultdict(list)
         for name in self.folders:
             self._by_last_part[name.rpartition("/")[2]].append(name)
@@ -46,14 +46,18 @@ class TaskFolders:
     def read(self, name: str) -> HarborTask:
         """The task of this name. Raises SpecError if there is none, or if it cannot be played."""
         name = self.full_name(name)
-        return read_task(name, self.folders[name], self._top, self.available)
+        return read_task(name, self.folders[name], self.top, self.available)
+
+    def with_solutions(self) -> list[str]:
+        """The names of the tasks that have a solution."""
+        return [name for name, folder in self.folders.items() if (folder / "solution" / SOLUTION_SCRIPT).is_file()]
 
     def full_name(self, name: str) -> str:
         """The path of the task that a name means. That of its own folder will do if no other has it."""
         if name in self.folders:
             return name
         # A folder that is itself the task may have another name on a node, so any name means it.
-        if len(self.folders) == 1 and (not name or self._top in self.folders.values()):
+        if len(self.folders) == 1 and (not name or self.top in self.folders.values()):
             return next(iter(self.folders))
         if not name:
             raise SpecError(f"The rollout names no task, and there are {len(self.folders):,}.", hint=_HOW_TO_NAME)

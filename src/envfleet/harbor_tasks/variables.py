@@ -14,12 +14,13 @@ from envfleet.spec import Spec
 _TEMPLATE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _CREDENTIAL = re.compile(
-    r"KEY|TOKEN(?!S|IZER)|SECRET|PASS|PWD|CRED|AUTH|COOKIE|SESSION|CERT|PRIVATE|SIGN|JWT|BEARER|WEBHOOK|CONNECTION"
-    r"|(?:^|_)(?:PAT|PW|DSN|SAS)(?:_|$)"
+    r"KEY|(?<!MAX_)(?<!MIN_)(?<!NUM_)(?<!NEW_)TOKEN(?!IZER)|SECRET|PASS|PWD|CRED|AUTH|COOKIE|SESSION|CERT|PRIVATE|SIGN|JWT|BEARER|WEBHOOK|CONNECTION"
+    r"|(?:^|_)(?:PAT|PW|DSN|SAS)(?:_|$)|(?:^|_)API$"
     r"|^(?:ENVFLEET|AWS|AZURE|ARM|GOOGLE|GCP|GCLOUD|CLOUDSDK|OCI|SKYPILOT|SKY|RAY|SSH|GPG|VAULT|DOCKER|REGISTRY)_|^KUBE",
     re.IGNORECASE,
 )
-_ADDRESS_WITH_LOGIN = re.compile(r"://[^/\s]*@|[?&;]\w*(?:key|token|secret|password|sig)\w*=", re.IGNORECASE)
+# A login in an address or among settings, or more letters and digits in a row than a word has.
+_CREDENTIAL_VALUE = re.compile(r"://[^/\s]*@|(?:key|token|secret|pass|pwd|sig)\w*\s*=|[a-z0-9]{20}", re.IGNORECASE)
 # What is passed on is set for the node's agent too, and these would change how that runs.
 _OF_THE_MACHINE = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|TMPDIR|TEMP|TMP|ENV|BASH_ENV|IFS|VIRTUAL_ENV|\w*_PROXY"
@@ -43,7 +44,14 @@ def variables_to_pass(folder: Path, spec: Spec) -> list[str]:
         except SpecError:
             continue  # That task is refused when it is played.
     wanted -= {*spec.envs, *spec.secrets}
-    return sorted(name for name in wanted if name in os.environ and _passes_unlisted(name, os.environ[name]))
+    return sorted(name for name in wanted if name in os.environ and passes_unlisted(name))
+
+
+def passes_unlisted(name: str) -> bool:
+    """Whether a task may have this variable of this process though the spec does not list it."""
+    if not _NAME.fullmatch(name) or _OF_THE_MACHINE.fullmatch(name):
+        return False
+    return not _CREDENTIAL.search(name) and not _CREDENTIAL_VALUE.search(os.environ.get(name, ""))
 
 
 def variables_of(spec: Spec) -> dict[str, str]:
@@ -88,9 +96,3 @@ def _filled(value: str, available: Mapping[str, str]) -> str:
         f"It asks for ${{{name}}}, which the fleet was not given.",
         hint="Export it before the launch, or set it under `envs`. One that holds a login must be under `secrets`.",
     )
-
-
-def _passes_unlisted(name: str, value: str) -> bool:
-    if not _NAME.fullmatch(name) or _OF_THE_MACHINE.fullmatch(name):
-        return False
-    return not _CREDENTIAL.search(name) and not _ADDRESS_WITH_LOGIN.search(value)

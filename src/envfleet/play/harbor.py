@@ -37,6 +37,17 @@ def folders_of(spec: Spec | None) -> TaskFolders | None:
     return TaskFolders(spec.env, dict.fromkeys(spec.secrets, "") | passed | variables_of(spec))
 
 
+def no_solutions(spec: Spec) -> SpecError:
+    """The error for `--oracle` with an environment of another kind."""
+    return SpecError(f"--oracle plays Harbor tasks' solutions, and {spec.env} holds no such task.")
+
+
+def no_tasks(fleet: str, flag: str) -> SpecError:
+    """The error for a command that lacks the `flag` which gives its tasks, with an environment of another kind."""
+    hint = f"Pass {flag}. Only a folder of Harbor tasks needs none, given by its spec or its fleet's name."
+    return SpecError(f"{fleet} lists no tasks of its own.", hint=hint)
+
+
 def survey(folders: TaskFolders) -> Survey:
     """Read every task."""
     found = Survey()
@@ -72,6 +83,6 @@ def with_digests(tasks: list[Task], folders: TaskFolders) -> list[Task]:
 
 def _digest(task: Task, folders: TaskFolders) -> str:
     try:
-        return digest_of(folders.folders[folders.full_name(Choice.of(task.task).name)])
+        return digest_of(folders.folders[folders.full_name(Choice.of(task.task).name)], folders.top)
     except (SpecError, OSError):
         return ""  # Its rollout will say what is wrong.

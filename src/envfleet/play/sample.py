@@ -15,7 +15,6 @@ from envfleet.controller.providers import images
 from envfleet.cost.sizing import MEMORY_SHARE, Usage
 from envfleet.entry import launching
 from envfleet.errors import LaunchError, SpecError
-from envfleet.harbor_tasks.task import SOLUTION_SCRIPT
 from envfleet.play import harbor
 from envfleet.play.batch import Batch
 from envfleet.play.players import Oracle, Player, Script
@@ -75,8 +74,7 @@ def _tasks_and_player(spec: Spec, path: str | Path | None) -> tuple[list[Task], 
             f"No task in {path} has `calls` or a `completion`, so there is no work to measure.",
             hint="Give a few tasks the calls that a model would make.",
         )
-    solved = [name for name, folder in folders.folders.items() if (folder / "solution" / SOLUTION_SCRIPT).is_file()]
-    if not solved:
+    if not (solved := folders.with_solutions()):
         hint = "Pass --tasks, with the calls that a model would make in a few of them."
         raise SpecError("No task has a solution, so there is no work to measure.", hint=hint)
     return listed or harbor.by_name(solved), Oracle()

@@ -94,7 +94,8 @@ class ScriptedCall(TaskLine):
 class Task(TaskLine):
     """One task. docs/run.md explains each key, and `source` is the file that it came from.
 
-    Once it is checked, an `image` that is a folder is an absolute path. `folder_digest` is that of a Harbor task.
+    Once it is checked, an `image` that is a folder is an absolute path, and `build_key` is that folder's key when
+    the file was read. `folder_digest` is that of a Harbor task.
     """
 
     id: Annotated[str | int, BeforeValidator(_identifier)]
@@ -113,6 +114,7 @@ class Task(TaskLine):
     reward_files: dict[BoxPath, str] = {}
     source: Path = Field(default=Path(), exclude=True)
     folder_digest: str = ""
+    build_key: str = Field(default="", exclude=True)
 
     @property
     def has_own_image(self) -> bool:
@@ -138,19 +140,15 @@ class Task(TaskLine):
         """What it asks of its box, as arguments of `Fleet.rollout`."""
         return box_arguments(self.box_columns())
 
-    @functools.cached_property
-    def _build_key(self) -> str:
-        return image_keys.of_folder(Path(self.image))
-
     def digest(self) -> str:
         """A hash by which a resumed run knows that a result is still this task's. The file's layout does not count."""
         fields = self.model_dump(exclude={"id"}, exclude_defaults=True)
-        if os.path.isabs(self.image):
-            fields["image"] = self._build_key
+        if self.build_key:
+            fields["image"] = self.build_key
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
 
 
-_KEYS = [name for name in Task.model_fields if name not in ("source", "folder_digest")]
+_KEYS = [name for name in Task.model_fields if name not in ("source", "folder_digest", "build_key")]
 
 
 def box_arguments(columns: dict[str, Any]) -> dict[str, Any]:
@@ -180,7 +178,11 @@ def read_tasks(path: str | Path) -> list[Task]:
         raise SpecError("\n".join(mistakes))
     if not tasks:
         raise SpecError(f"{path} holds no tasks.", hint='Write one JSON object a line, such as {"prompt": "6 * 7?"}.')
-    return tasks
+    key_of = functools.cache(lambda image: image_keys.of_folder(Path(image)))  # Many tasks may name one folder.
+    return [
+        task.model_copy(update={"build_key": key_of(task.image)}) if os.path.isabs(task.image) else task
+        for task in tasks
+    ]
 
 
 def check_task(value: Any, position: int, source: Path) -> tuple[Task | None, list[str]]:

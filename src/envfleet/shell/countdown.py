@@ -69,6 +69,11 @@ class Countdown:
         self._sample: Sample | None = None
         self._stalled = self._added = 0.0
 
+    @property
+    def added(self) -> float:
+        """The seconds for which the command could not run, as far as `expired` has seen."""
+        return self._added
+
     def seconds_to_sleep(self) -> float:
         """For how long its watcher need not ask again, in place of `TICK`. Any longer counts as a stall."""
         self._asked = self._next_sample - TICK

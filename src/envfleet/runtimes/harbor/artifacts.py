@@ -4,13 +4,14 @@ import contextlib
 import fnmatch
 import os
 import posixpath
+import shutil
 import stat
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from envfleet.errors import RewardError, WorkspaceError
+from envfleet.errors import LimitExceeded, WorkspaceError
 from envfleet.harbor_tasks.settings import Artifact
 from envfleet.runtimes.image.files import BoxFiles
 from envfleet.system.merging import OPEN_FOLDER
@@ -21,7 +22,7 @@ MAX_ENTRIES = 200_000
 MAX_DEPTH = 64
 
 
-def with_the_usual(declared: Sequence[Artifact]) -> list[Artifact]:
+def with_logs_folder(declared: Sequence[Artifact]) -> list[Artifact]:
     """The declared artifacts, after /logs/artifacts unless that is one of them."""
     if any(artifact.source.rstrip("/") == FOLDER for artifact in declared):
         return list(declared)
@@ -45,7 +46,7 @@ def pack(files: BoxFiles, artifacts: Sequence[Artifact], target: IO[bytes]) -> N
 
 
 def unpack(source: IO[bytes], artifacts: Sequence[Artifact], scratch: Path, files: BoxFiles) -> None:
-    """Put what `pack` wrote at the same paths in another box. `scratch` is an empty folder of the node's."""
+    """Put what `pack` wrote in place of what another box has there. `scratch` is an empty folder of the node's."""
     source.seek(0)
     with tarfile.open(fileobj=source) as tar:
         # `_Packer` chose every name, and wrote none below a link. Debian 12's Python has no argument `filter`.
@@ -53,9 +54,37 @@ def unpack(source: IO[bytes], artifacts: Sequence[Artifact], scratch: Path, file
         tar.extractall(scratch)
     for position, artifact in enumerate(artifacts):
         if (item := scratch / str(position)).is_dir():
+            _clear(files, artifact.source, keep_folder=True)
             files.put_folder(artifact.source, str(item))
         elif item.exists():
+            _clear(files, artifact.source, keep_folder=False)
             files.put(artifact.source, str(item), executable=bool(item.stat().st_mode & stat.S_IXUSR))
+
+
+def _clear(files: BoxFiles, path: str, keep_folder: bool) -> None:
+    """Remove what is at a path. Merged with that, a model's links and folders could lead to the tests' own files."""
+    *above, name = files.resolve_for_listing(path)
+    with files.open_folder(path, above, create=True) as parent:
+        if not (keep_folder and _is_folder(name, parent)):
+            _remove(name, parent)
+            return
+    with files.open_folder(path, [*above, name]) as folder:
+        for inner in os.listdir(folder):
+            _remove(inner, folder)
+
+
+def _is_folder(name: str, parent: int) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode)
+    return False
+
+
+def _remove(name: str, parent: int) -> None:
+    if _is_folder(name, parent):
+        shutil.rmtree(name, dir_fd=parent)
+    else:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=parent)
 
 
 class _Packer:
@@ -70,7 +99,9 @@ class _Packer:
         self._size, self._entries = self._size + details.st_size, self._entries + 1
         if self._size > MAX_SIZE or self._entries > MAX_ENTRIES or len(parts) > MAX_DEPTH:
             limits = f"{MAX_SIZE >> 30} GB, {MAX_ENTRIES:,} files or {MAX_DEPTH} folders deep"
-            raise RewardError(f"The artifacts are over {limits}.", hint="Leave some out with `exclude`.")
+            raise LimitExceeded(
+                f"The artifacts are over {limits}.", hint="Leave some out with `exclude`.", reason="size"
+            )
         member = tarfile.TarInfo("/".join(parts))
         member.mode = 0o755 if details.st_mode & stat.S_IXUSR or stat.S_ISDIR(details.st_mode) else 0o644
         if stat.S_ISREG(details.st_mode):

@@ -8,12 +8,13 @@ from typing import Any
 from envfleet.errors import RewardError, RolloutLost, SpecError
 from envfleet.guest import contract
 from envfleet.harbor_tasks import files
-from envfleet.harbor_tasks.task import SOLUTION_SCRIPT
+from envfleet.harbor_tasks.task import SOLUTION_SCRIPT, HarborTask
 from envfleet.harbor_tasks.task_set import Choice
 from envfleet.harbor_tasks.variables import filled
 from envfleet.runtimes.box import Command
 from envfleet.runtimes.harbor import readying, rewards, verifier
 from envfleet.runtimes.harbor.plans import PlannedTask
+from envfleet.runtimes.image import shell_watch
 from envfleet.runtimes.image.server import BoxEpisode, ImageServer
 from envfleet.system import tree
 from envfleet.system.threads import finish_in_thread
@@ -30,9 +31,9 @@ _SOLUTION_LOG = "/logs/agent/oracle.txt"
 class _Stage(enum.Enum):
     """Which box is in use."""
 
-    MODELS = enum.auto()
+    MODEL_BOX = enum.auto()
     CHANGING = enum.auto()
-    VERIFIERS = enum.auto()
+    VERIFIER_BOX = enum.auto()
 
 
 class HarborEpisode(BoxEpisode):
@@ -41,7 +42,7 @@ class HarborEpisode(BoxEpisode):
     `find` gives a task by its name. `available` has what the task's variables are filled from.
     """
 
-    _planned: PlannedTask
+    _task: HarborTask
 
     def __init__(
         self, server: ImageServer, find: Callable[[str], Awaitable[PlannedTask]], available: Mapping[str, str]
@@ -49,63 +50,68 @@ class HarborEpisode(BoxEpisode):
         super().__init__(server)
         self.timeouts["setup"] = MAX_SETUP
         self._find, self._available = find, available
-        self._stage = _Stage.MODELS
+        self._stage = _Stage.MODEL_BOX
         self._deadline: float | None = None  # By the loop's clock.
 
     async def setup(self, task: Any) -> Any:
         choice, box = Choice.of(task), self.server.box_in_use
-        self._planned = await self._find(choice.name)
-        settings = self._planned.task.settings
-        await readying.put_files(box, self._planned.task.agent)
+        self._task = (await self._find(choice.name)).task
+        settings = self._task.settings
+        await readying.put_files(box, self._task.agent)
         if settings.environment.healthcheck is not None:
             await readying.wait_until_healthy(box, settings.environment.healthcheck)
         else:
             await readying.wait_until_settled(box)
         grading = settings.verifier.timeout_sec + sum(each.timeout_sec for each in settings.verifier.collect)
-        fetching = self._planned.verifier.image.build_timeout if self._planned.verifier else 0
+        fetching = box.plan.verifier.image.build_timeout if box.plan.verifier else 0
         self.timeouts["reward"] = fetching + grading + MARGIN
         self.timeouts["solve"] = (settings.agent.timeout_sec or MAX_SOLUTION) + MARGIN
         if settings.agent.timeout_sec is not None:
             self._deadline = asyncio.get_running_loop().time() + settings.agent.timeout_sec
-        return self._planned.task.instruction if choice.instruction else None
+        return self._task.instruction if choice.instruction else None
 
     async def call(self, tool: str, args: dict[str, Any]) -> contract.ToolResult:
         """Run a tool. Running out of time is the model's doing, so it ends the episode and is no fault."""
-        if self._stage is not _Stage.MODELS:
+        if self._stage is not _Stage.MODEL_BOX:
             return _last_result("The task has been graded, and is over.")
         if self._deadline is None:
             return await super().call(tool, args)
-        if asyncio.get_running_loop().time() < self._deadline:
+        if (left := self._deadline - asyncio.get_running_loop().time()) > 0:
+            deadline, countdown = self._deadline, shell_watch.countdown_of(left, self.server.box_in_use.pids)
+            calling = asyncio.ensure_future(super().call(tool, args))
             try:
-                async with asyncio.timeout_at(self._deadline) as limit:
-                    return await super().call(tool, args)
-            except TimeoutError:
-                if not limit.expired():
-                    raise
-        return _last_result(f"The task's time limit of {self._planned.task.settings.agent.timeout_sec:g}s is up.")
+                if await shell_watch.ends_before(countdown, [calling]):
+                    await shell_watch.catch_up(countdown)
+                    return calling.result()
+            finally:
+                # Time that the node took from a call is not the model's.
+                self._deadline = max(self._deadline, deadline + countdown.added)
+                calling.cancel()
+                await asyncio.wait([calling])
+        return _last_result(f"The task's time limit of {self._task.settings.agent.timeout_sec:g}s is up.")
 
     async def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> dict[str, float]:
-        task, plan = self._planned.task, self._planned.verifier
+        task, plan = self._task, self.server.box_in_use.plan.verifier
         if self._stage is _Stage.CHANGING:
             raise RewardError("An earlier reward ended the model's box, and failed before the verifier's was ready.")
-        if self._stage is _Stage.MODELS:
+        if self._stage is _Stage.MODEL_BOX:
             if plan is not None and self.server.box_in_use.is_grading:
                 raise RewardError("`reward_files` cannot reach a separate verifier.", hint="Put them in its tests.")
             await verifier.run_collect_commands(self.server.box_in_use, task)
             if plan is not None and task.verifier is not None:
                 self._stage = _Stage.CHANGING
                 await verifier.move_to_own_box(self.server, task, task.verifier, plan)
-                self._stage = _Stage.VERIFIERS
+                self._stage = _Stage.VERIFIER_BOX
         scores, log = await verifier.run_tests(self.server.box_in_use, task)
         self.logs += log.splitlines()
         return scores
 
     async def solve(self) -> Executed:
         """Run solve.sh as Harbor's oracle does. Its output goes to a file, which what it leaves running may keep."""
-        task, box = self._planned.task, self.server.box_in_use
+        task, box = self._task, self.server.box_in_use
         if task.solution is None:
             raise SpecError(f"Task {task.name} has no solution/{SOLUTION_SCRIPT}.")
-        if self._stage is not _Stage.MODELS:
+        if self._stage is not _Stage.MODEL_BOX:
             raise SpecError(f"Task {task.name} has been graded, and its box is gone.")
         variables = {"DEBIAN_FRONTEND": "noninteractive"} | filled(task.settings.solution.env, self._available)
         draft = box.private_folder() / "solution"

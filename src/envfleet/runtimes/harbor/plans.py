@@ -7,34 +7,31 @@ from pathlib import Path
 from envfleet import image_keys
 from envfleet.errors import SpecError
 from envfleet.harbor_tasks.settings import MEGABYTE
-from envfleet.harbor_tasks.task import Container, HarborTask
+from envfleet.harbor_tasks.task import HarborTask, WantedBox
 from envfleet.images.image import ImageSource
 from envfleet.runtimes.image.plan import BoxPlan
 
 
 @dataclass(frozen=True)
 class PlannedTask:
-    """A task with the model's box, and the verifier's if that is separate."""
+    """A task with the model's box, as the task itself asks for that."""
 
     task: HarborTask
-    agent: BoxPlan
-    verifier: BoxPlan | None
+    box: BoxPlan
 
 
 def planned(task: HarborTask) -> PlannedTask:
     """Work out a task's boxes. This blocks, since a build's key is a digest of its folder. Raises SpecError."""
     try:
-        agent = dataclasses.replace(_plan(task.agent), user=task.settings.agent.user)
         verifier = None if task.verifier is None else _plan(task.verifier)
+        box = dataclasses.replace(_plan(task.agent), user=task.settings.agent.user, verifier=verifier)
     except SpecError as error:
         raise SpecError(f"Task {task.name} cannot be played. {error.message}", hint=error.hint) from None
-    if verifier is not None and verifier.image.key != agent.image.key:
-        agent = dataclasses.replace(agent, later_images=(verifier.image,))
-    return PlannedTask(task, agent, verifier)
+    return PlannedTask(task, box)
 
 
-def _plan(container: Container) -> BoxPlan:
-    image, settings = container.image, container.settings
+def _plan(wanted: WantedBox) -> BoxPlan:
+    image, settings = wanted.image, wanted.settings
     if isinstance(image, Path):
         source = ImageSource(image_keys.of_folder(image), image.resolve(), settings.build_timeout_sec)
     else:
@@ -44,8 +41,8 @@ def _plan(container: Container) -> BoxPlan:
         cpus=settings.cpus,
         memory=_bytes(settings.memory_mb),
         disk=_bytes(settings.storage_mb),
-        network=container.network,
-        variables=container.variables,
+        network=wanted.network,
+        variables=wanted.variables,
         workdir=settings.workdir,
     )
 

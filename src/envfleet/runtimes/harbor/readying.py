@@ -6,7 +6,7 @@ import time
 
 from envfleet.errors import RolloutLost, WorkspaceError
 from envfleet.harbor_tasks.settings import Healthcheck
-from envfleet.harbor_tasks.task import Container
+from envfleet.harbor_tasks.task import WantedBox
 from envfleet.runtimes.box import Command
 from envfleet.runtimes.image.box import ImageBox
 from envfleet.shell import processes
@@ -19,15 +19,15 @@ _LOG_FOLDERS = ("/logs/agent", "/logs/artifacts", "/logs/verifier")
 _SHOWN = 1000  # Characters of a failed healthcheck's output.
 
 
-async def put_files(box: ImageBox, container: Container) -> None:
+async def put_files(box: ImageBox, wanted: WantedBox) -> None:
     """Make the folders under /logs, which every user may write to, and copy in the files of `environment`."""
 
     def put() -> None:
         for path in _LOG_FOLDERS:
             with box.files.open_folder(path, box.files.resolve(path), create=True) as folder:
                 os.fchmod(folder, 0o777)
-        if container.copied is not None:
-            box.files.put_folder(box.workspace, str(container.copied))
+        if wanted.copied is not None:
+            box.files.put_folder(box.workspace, str(wanted.copied))
 
     try:
         await finish_in_thread(put)

@@ -27,7 +27,7 @@ class HarborTasks:
 
     async def plan(self, task: Any) -> BoxPlan:
         """The box of a rollout's task. Raises SpecError if there is no such task, or it cannot be played."""
-        return (await self._find(Choice.of(task).name)).agent
+        return (await self._find(Choice.of(task).name)).box
 
     def episode(self, server: ImageServer) -> BoxEpisode:
         """A new rollout's episode."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from envfleet.errors import RewardError, RolloutLost, SpecError, WorkspaceError
 from envfleet.harbor_tasks import files
-from envfleet.harbor_tasks.task import TEST_SCRIPT, Container, HarborTask
+from envfleet.harbor_tasks.task import TEST_SCRIPT, HarborTask, WantedBox
 from envfleet.runtimes.box import Command
 from envfleet.runtimes.harbor import artifacts, readying, rewards
 from envfleet.runtimes.image.box import ImageBox
@@ -31,16 +31,16 @@ async def run_collect_commands(box: ImageBox, task: HarborTask) -> None:
             await box.execute(Command(each.command, user=each.user or box.image_user, timeout=each.timeout_sec))
 
 
-async def move_to_own_box(server: ImageServer, task: HarborTask, container: Container, plan: BoxPlan) -> None:
+async def move_to_own_box(server: ImageServer, task: HarborTask, own: WantedBox, plan: BoxPlan) -> None:
     """End the model's box, and start the verifier's with the artifacts alone."""
-    old, wanted = server.box_in_use, artifacts.with_the_usual(task.settings.artifacts)
+    old, wanted = server.box_in_use, artifacts.with_logs_folder(task.settings.artifacts)
     await finish_in_thread(processes.kill, old.pids)  # So that no file changes while it is read.
     try:
         # A file with no name, since its folder goes with the old box.
         with tempfile.TemporaryFile(dir=old.private_folder()) as packed:
             await finish_in_thread(artifacts.pack, old.files, wanted, packed)
             new = await server.replace_box(plan)
-            await readying.put_files(new, container)
+            await readying.put_files(new, own)
             scratch = new.private_folder()
             await finish_in_thread(artifacts.unpack, packed, wanted, scratch, new.files)
             await finish_in_thread(tree.remove, str(scratch))
@@ -80,9 +80,13 @@ async def run_tests(box: ImageBox, task: HarborTask) -> tuple[dict[str, float], 
 
 def _without_secrets(log: str, task: HarborTask) -> str:
     """The log without the values that the verifier got from the launcher. A short one is a setting, and no key."""
-    for name, written in task.settings.verifier.env.items():
-        if len(value := task.verifier_variables[name]) >= _SHORTEST_SECRET and value not in written:
-            log = log.replace(value, written)
+    tables = [(task.settings.verifier.env, task.verifier_variables)]
+    tables += [(box.settings.env, box.variables) for box in (task.agent, task.verifier) if box is not None]
+    for value, written in ((values[name], written) for table, values in tables for name, written in table.items()):
+        if len(value) >= _SHORTEST_SECRET and value not in written:
+            # The log is the end of a longer one, so it may begin inside a value.
+            endings = (value[start:] for start in range(1, len(value) - _SHORTEST_SECRET // 2))
+            log = log.removeprefix(next(filter(log.startswith, endings), "")).replace(value, written)
     return log
 
 

@@ -9,7 +9,7 @@ from envfleet.images.image import ImageSource
 class BoxPlan:
     """One image box. A limit that is None is the spec's, and an empty `user` or `workdir` is the image's.
 
-    `later_images` are those of boxes that the rollout will ask for when it is graded.
+    `verifier` is a box that takes its place when the rollout is graded.
     """
 
     image: ImageSource
@@ -20,4 +20,8 @@ class BoxPlan:
     variables: dict[str, str] = field(default_factory=dict)
     user: str = ""
     workdir: str = ""
-    later_images: tuple[ImageSource, ...] = ()
+    verifier: "BoxPlan | None" = None
+
+    def with_verifier(self) -> list["BoxPlan"]:
+        """This box, and the verifier's if there is one."""
+        return [self, self.verifier] if self.verifier else [self]

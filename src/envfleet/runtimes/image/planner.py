@@ -35,6 +35,34 @@ class Planner:
             plan = BoxPlan(image)
         else:
             return None
+        verifier = plan.verifier
+        if verifier is not None:
+            verifier = self._as_asked(verifier, asked, image if verifier.image.key == plan.image.key else None)
+        return dataclasses.replace(self._as_asked(plan, asked, image), verifier=verifier)
+
+    async def needs(self, task: Any, asked: BoxRequest | None) -> Needs:
+        """What a node must have for a rollout."""
+        if (plan := await self.plan(task, asked)) is None:
+            return Needs((), asked.cpus or 0, asked.memory or 0) if asked else Needs()
+        boxes = plan.with_verifier()
+        keys = tuple(dict.fromkeys(box.image.key for box in boxes))
+        return Needs(keys, max(box.cpus or 0 for box in boxes), max(box.memory or 0 for box in boxes))
+
+    async def source_for(self, key: str, task: Any) -> ImageSource:
+        """Where an image comes from that a rollout of this task needs."""
+        if self.tasks is not None and image_keys.is_build(key):
+            for box in (await self.tasks.plan(task)).with_verifier():
+                if box.image.key == key:
+                    return box.image
+        return self.source(key)
+
+    def source(self, key: str) -> ImageSource:
+        """Where the image with a key that a client gave comes from. Raises SpecError if that is no key."""
+        if self.default is not None and key == self.default.key:
+            return self.default
+        return ImageSource(key if image_keys.is_build(key) else image_keys.of_reference(key))
+
+    def _as_asked(self, plan: BoxPlan, asked: BoxRequest, image: ImageSource | None) -> BoxPlan:
         return dataclasses.replace(
             plan,
             image=image or plan.image,
@@ -44,28 +72,6 @@ class Planner:
             network=asked.network and plan.network,
             variables=self._variables | plan.variables | asked.variables,
         )
-
-    async def needs(self, task: Any, asked: BoxRequest | None) -> Needs:
-        """What a node must have for a rollout."""
-        if (plan := await self.plan(task, asked)) is None:
-            return Needs((), asked.cpus or 0, asked.memory or 0) if asked else Needs()
-        keys = dict.fromkeys(source.key for source in (plan.image, *plan.later_images))
-        return Needs(tuple(keys), plan.cpus or 0, plan.memory or 0)
-
-    async def source_for(self, key: str, task: Any) -> ImageSource:
-        """Where an image comes from that a rollout of this task needs."""
-        if self.tasks is not None and image_keys.is_build(key):
-            plan = await self.tasks.plan(task)
-            for source in (plan.image, *plan.later_images):
-                if source.key == key:
-                    return source
-        return self.source(key)
-
-    def source(self, key: str) -> ImageSource:
-        """Where the image with a key that a client gave comes from. Raises SpecError if that is no key."""
-        if self.default is not None and key == self.default.key:
-            return self.default
-        return ImageSource(key if image_keys.is_build(key) else image_keys.of_reference(key))
 
 
 async def source_in_spec(image: str) -> ImageSource | None:

@@ -15,7 +15,22 @@ Find = Callable[[], list[int]]
 
 async def ends_in_time(ends: Collection[asyncio.Future[Any]], timeout: float, find: Find) -> bool:
     """Wait for any of `ends`, or until the processes that `find` gives have had `timeout` seconds in which to run."""
-    countdown = Countdown(timeout, find, MAX_SAMPLE_INTERVAL)
+    return await ends_before(countdown_of(timeout, find), ends)
+
+
+def countdown_of(timeout: float, find: Find) -> Countdown:
+    """A countdown for the processes that `find` gives, which begins now."""
+    return Countdown(timeout, find, MAX_SAMPLE_INTERVAL)
+
+
+async def catch_up(countdown: Countdown) -> None:
+    """Have a countdown add a stall that lasted until its command's end."""
+    if not countdown.seconds_to_sleep():
+        await asyncio.to_thread(countdown.expired)
+
+
+async def ends_before(countdown: Countdown, ends: Collection[asyncio.Future[Any]]) -> bool:
+    """Wait for any of `ends`, or until the countdown has expired."""
     while not any(end.done() for end in ends):
         done, _ = await asyncio.wait(ends, timeout=countdown.seconds_to_sleep(), return_when=asyncio.FIRST_COMPLETED)
         if not done and await asyncio.to_thread(countdown.expired):
