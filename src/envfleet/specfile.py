@@ -262,6 +262,8 @@ def _section(key: _Key) -> type[BaseModel]:
 def _nearest(key: _Key) -> str:
     valid = list(_section(key[:-1]).model_fields)
     typed = re.sub(r"[- ]", "_", str(key[-1]).lower())[:100]
+    if typed in ("cpu", "cpus"):
+        return "A node's `cpus` go under `resources`. A rollout's are given by its task, or by `rollout(cpus=...)`."
     if len(key) > 1 and typed in Spec.model_fields:
         return f"Did you mean `{typed}` at the top level, with no indent?"
     if len(key) == 1:

@@ -67,6 +67,7 @@ def test_every_mistake_comes_at_once_with_its_line_and_the_nearest_key(read):
         (HEAD + "docker_image: ubuntu", "Did you mean `image`"),
         (HEAD + "image: ubuntu\nrollouts_per_server: 2", ":4: rollouts_per_server: should be 1 with `image`"),
         (HEAD + "secrets: [ENVFLEET_REGISTRY_AUTH]", "must not see"),
+        (HEAD + "limits: {cpus: 2}", ":3: limits.cpus: .*under `resources`.*given by its task"),
         (HEAD + "total: 5", ":3: total: .*under `budget`"),
         (HEAD + "budget:\n  nodes: 2", ":4: budget.nodes: .*top level"),
         (HEAD + "budget: 20", "keys total, hourly"),
