@@ -122,6 +122,22 @@ async def test_a_build_reaches_only_what_a_rollout_would(stores, registry, front
         await networks.close()
 
 
+async def test_a_build_that_needs_no_network_asks_no_resolver(stores, busybox):
+    asked = []
+
+    class NoWayOut(Access):
+        async def destinations(self, protocol, host, port):
+            asked.append((host, port))
+            return []
+
+    networks = Networks(NoWayOut(Rules(), lambda port: None))
+    try:
+        await get(stores.new(), stores.source(f"FROM {busybox}\nCOPY Dockerfile /\nRUN true"), networks=networks)
+    finally:
+        await networks.close()
+    assert asked == []
+
+
 @pytest.mark.parametrize(
     ("step", "cause"),
     [

@@ -60,6 +60,8 @@ def common_files() -> dict[str, str]:
         "/etc/containers/registries.conf": 'unqualified-search-registries = ["docker.io"]\n',
         "/etc/passwd": f"root:x:0:0::{VARIABLES['HOME']}:/bin/false\n",
         "/etc/group": "root:x:0:\n",
+        # buildah looks this name up several times a step, and would wait 10 seconds each time for a silent resolver.
+        "/etc/hosts": "127.0.0.1 localhost\n::1 localhost\n",
         f"{VARIABLES['HOME']}/.keep": "",
         AUTH_FILE: "{}",
     }
