@@ -122,15 +122,16 @@ def pack_folder(folder: Path, target: IO[bytes]) -> None:
 def copy_folder(folder: Path, target: Path) -> None:
     """Copy to a new folder all that a build folder's key covers, and nothing else. This blocks."""
     target.mkdir()
-    for name, details in _entries(folder):
+    for name, details in (entries := _entries(folder)):
         if stat.S_ISLNK(details.st_mode):
             (target / name).symlink_to(os.readlink(folder / name))
-            continue
-        if stat.S_ISDIR(details.st_mode):
+        elif stat.S_ISDIR(details.st_mode):
             (target / name).mkdir()
         else:
             shutil.copyfile(folder / name, target / name)
-        (target / name).chmod(_mode(details))
+    for name, details in reversed(entries):  # Only root could fill a folder that is already read-only.
+        if not stat.S_ISLNK(details.st_mode):
+            (target / name).chmod(_mode(details))
 
 
 def _entries(folder: Path) -> list[_Entry]:

@@ -1,7 +1,10 @@
 """What the store of images decides without any image: its settings, keys, sent folders and order of eviction."""
 
 import io
+import os
 import random
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -44,6 +47,16 @@ def test_mirrors_are_of_registries_or_of_images():
 def test_bad_settings_are_named(images, complaint):
     with pytest.raises(ValidationError, match=complaint):
         spec.Images(**images)
+
+
+def test_a_user_can_copy_a_folder_that_is_read_only(tmp_path):
+    folder = write_files(tmp_path / "context", {"Dockerfile": "", "fixed/deep/file": ""})
+    for name in ("fixed/deep", "fixed"):
+        (folder / name).chmod(0o555)
+    script = "import pathlib, sys, envfleet.image_keys as keys; keys.copy_folder(*map(pathlib.Path, sys.argv[1:]))"
+    as_a_user = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-all"]
+    subprocess.run([*as_a_user, sys.executable, "-c", script, folder, tmp_path / "copy"], check=True)
+    assert image_keys.of_folder(tmp_path / "copy") == image_keys.of_folder(folder)
 
 
 def entry(name, kind=tarfile.REGTYPE, target=""):
