@@ -9,7 +9,7 @@ import pytest
 from core.helpers import as_user, python, require_sandbox, sh
 from envfleet import LimitExceeded
 from rig import PROBE, Rig
-from support import until
+from support import until, write_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="namespaces need Linux")
 
@@ -20,7 +20,10 @@ async def test_a_rollout_sees_only_its_own_box(tmp_path, monkeypatch, user):
     monkeypatch.setenv("SEARCH_KEY", "meant-for-tools")
     for name in ("private", "shown"):
         (tmp_path / name).write_text(name)
-    rig = Rig(tmp_path, PROBE, envs={"LEVEL": "hard"}, secrets=["SEARCH_KEY"], readable=[str(tmp_path / "shown")])
+    settings = write_files(tmp_path / "settings", {"open": "open", "auth.json": '{"auths": {}}'})
+    monkeypatch.setenv("REGISTRY_AUTH_FILE", str(settings / "auth.json"))
+    readable = [str(tmp_path / "shown"), str(settings)]
+    rig = Rig(tmp_path, PROBE, envs={"LEVEL": "hard"}, secrets=["SEARCH_KEY"], readable=readable)
     if user == "not root":
         rig.prefix = as_user("--map-user=1000", "--map-group=1000")
     with rig:
@@ -32,6 +35,7 @@ async def test_a_rollout_sees_only_its_own_box(tmp_path, monkeypatch, user):
                     everything = await sh(rollout, "find /workspace /tmp /dev/shm/ /.boxes /proc/1/root/.boxes")
                     assert "anns-" not in everything and "private" not in everything
                     assert await sh(rollout, f"cat {tmp_path}/shown") == "shown"
+                    assert await sh(rollout, f"cat {settings}/* 2>/dev/null; true") == "open"
                     seen = await sh(rollout, "env; cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline | tr '\\0' ' '")
                     assert "LEVEL=hard" in seen and "meant-for-tools" in seen
                     assert not [

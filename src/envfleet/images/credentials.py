@@ -23,12 +23,17 @@ def launcher_auth() -> str:
     return json.dumps(found, separators=(",", ":")) if found else ""
 
 
+def login_files() -> list[Path]:
+    """The user's files of logins, which need not exist. Only the first is read."""
+    docker = os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
+    return [Path(file) for file in (os.environ.get("REGISTRY_AUTH_FILE"), os.path.join(docker, "config.json")) if file]
+
+
 def logins() -> dict[str, dict[str, str]]:
     """The `auths` of a Docker config: those in AUTH_VARIABLE, or else in the user's file. Raises SpecError."""
     if text := os.environ.get(AUTH_VARIABLE) or _withheld.get(AUTH_VARIABLE):
         return _parse(text, AUTH_VARIABLE, is_whole_config=False)
-    docker = os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
-    file = Path(os.environ.get("REGISTRY_AUTH_FILE") or os.path.join(docker, "config.json"))
+    file = login_files()[0]
     try:
         text = file.read_text(errors="replace")
     except OSError:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from envfleet.errors import LaunchError, SpecError
 from envfleet.guest import contract
+from envfleet.images import credentials
 from envfleet.isolation import file_modes
 from envfleet.isolation.machine import Machine, is_killed_first, landlock_version, may_act_for_others
 from envfleet.isolation.network import closed_ports, firewall, netlink
@@ -239,6 +240,7 @@ class Protection:
 
     def _hidden(self) -> list[str]:
         hidden = {Path.home().resolve(), home(), self._machine.directory} - {Path("/")}
+        hidden |= {file.resolve() for file in credentials.login_files() if os.path.isfile(file)}
         if self._machine.cluster:
             hidden |= {*_homes(), file_modes.CONTAINER_VARIABLES}
         return sorted(map(str, hidden))
