@@ -367,6 +367,32 @@ async def test_only_the_reward_sees_its_files(grader, busybox, tmp_path):
             await rollout.reward("touch /tmp/grading; until [ $(cat /key) = 1 ]; do :; done 2>&-; cat /key", "1")
 
 
+async def test_a_rewards_link_replaces_what_the_model_put_there(grader, busybox, tmp_path):
+    write_files(tmp_path, {"real": "right"})
+    (tmp_path / "expected").symlink_to("real")
+    async with grader.connect() as fleet, fleet.rollout(image=busybox, reward_files={"/app": tmp_path}) as rollout:
+        await output(rollout, "mkdir /app; echo forged >/own")
+        for planted in ("cp /own /app/expected", "ln -s /own /app/expected", "mkdir /app/expected"):
+            await output(rollout, planted)
+            assert await rollout.reward("cat /app/expected", "right") == {"reward": 1}
+
+
+@pytest.mark.parametrize("moved", ["/app", "/app/tests", "/app/tests/expected"])
+async def test_a_reward_is_not_believed_if_its_files_were_moved_away_and_back(grader, busybox, tmp_path, moved):
+    write_files(tmp_path, {"real": "right"})
+    (tmp_path / "expected").symlink_to("real")
+    wait = "wait_for() { until [ -e /tmp/$1 ]; do sleep 0.01; done; }"
+    swap = f"mv {moved} /away; mkdir -p /app/tests; echo forged >/app/tests/expected; touch /tmp/swapped"
+    restore = f"rm -r {moved}; mv /away {moved}; touch /tmp/restored"
+    grading = f"{wait}; touch /tmp/begun; wait_for swapped; cat /app/tests/expected; touch /tmp/read; wait_for restored"
+    files = {"/app/tests": tmp_path}
+    async with grader.connect() as fleet, fleet.rollout(image=busybox, reward_files=files) as rollout:
+        await output(rollout, f"mkdir -p /app/tests; {wait}; (wait_for begun; {swap}; wait_for read; {restore}) &")
+        with pytest.raises(RewardError, match=f"{moved} was removed or replaced"):
+            await rollout.reward(grading, "forged")
+        assert await rollout.reward("touch /app/new /app/tests/new; cat /app/tests/expected", "right") == {"reward": 1}
+
+
 async def test_nothing_outlives_a_lease_or_a_killed_agent(tmp_path, busybox):
     async def open_one(fleet, name):
         opened = await ask(fleet, messages.Open(), name)  # Past the client, so nothing renews its lease.
