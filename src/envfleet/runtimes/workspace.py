@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import IO
 
-from envfleet.errors import LimitExceeded, WorkspaceError
+from envfleet.errors import FleetError, LimitExceeded, WorkspaceError
 from envfleet.system.merging import OPEN_FOLDER, MergeError, merge
 from envfleet.wire.messages import ListedEntry, Listing
 from envfleet.wire.packing import MAX_DEPTH
@@ -197,13 +197,16 @@ class Workspace:
                 os.close(outer)
             yield folder
         except (OSError, UnicodeError) as error:
-            reason = "missing" if isinstance(error, FileNotFoundError) else ""
-            cause = getattr(error, "strerror", error)
-            where = error.filename if isinstance(error, MergeError) else path
-            raise WorkspaceError(f"{where[:200]!r} in {self.called}: {cause}.", reason=reason) from None
+            raise self._fault(path, error) from None
         finally:
             if folder >= 0:
                 os.close(folder)
+
+    def _fault(self, path: str, error: OSError | UnicodeError) -> FleetError:
+        reason = "missing" if isinstance(error, FileNotFoundError) else ""
+        cause = getattr(error, "strerror", error)
+        where = error.filename if isinstance(error, MergeError) else path
+        return WorkspaceError(f"{where[:200]!r} in {self.called}: {cause}.", reason=reason)
 
 
 def make_folder(path: str, ids: tuple[int, int], parent: int | None = None) -> None:

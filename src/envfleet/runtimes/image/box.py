@@ -208,7 +208,7 @@ class ImageBox(Box):
             await finish_in_thread(places.remove)
 
     async def usage(self) -> Usage:
-        return self._meter.usage(list if self._killing else self.pids)
+        return await self._meter.usage(list if self._killing else self.pids)
 
     def totals(self) -> ResourceUse:
         return self._meter.totals()

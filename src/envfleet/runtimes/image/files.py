@@ -8,7 +8,7 @@ import shutil
 import stat
 import threading
 
-from envfleet.errors import WorkspaceError
+from envfleet.errors import FleetError, RolloutLost, WorkspaceError
 from envfleet.runtimes.image import kit
 from envfleet.runtimes.workspace import Workspace
 from envfleet.wire.packing import MAX_DEPTH
@@ -16,6 +16,7 @@ from envfleet.wire.packing import MAX_DEPTH
 # The agent is root, and what the kernel shows in these depends on who asks.
 _NOT_FILES = ("proc", "dev", kit.PLACE.removeprefix("/"))
 _SHARED_MEMORY = ["dev", "shm"]
+_NODE_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EIO, errno.ESTALE)
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 
 
@@ -66,6 +67,13 @@ class BoxFiles(Workspace):
 
     def put_folder(self, path: str, draft: str) -> None:
         self._copy_folder(draft, path, {})
+
+    def _fault(self, path: str, error: OSError | UnicodeError) -> FleetError:
+        """Callers take a `WorkspaceError` to mean that a path leads nowhere, so the node's own trouble is not one."""
+        if isinstance(error, OSError) and error.errno in _NODE_ERRORS:
+            message = f"The node could not reach {path[:200]!r} in the box: {error.strerror}."
+            return RolloutLost(message, reason="overloaded")
+        return super()._fault(path, error)
 
     def _open_top(self) -> int:
         with self._closing:

@@ -1,5 +1,7 @@
 """What an image box holds and has used."""
 
+import asyncio
+import itertools
 from collections.abc import Callable
 
 from envfleet.isolation.cgroups import Cgroup
@@ -7,6 +9,8 @@ from envfleet.runtimes.box import Usage
 from envfleet.runtimes.image import processes as box_processes
 from envfleet.shell import processes
 from envfleet.wire.status import ResourceUse
+
+_MAX_FILES_ON_LOOP = 500  # They take about 4 ms, and a process may have a million open.
 
 
 class Meter:
@@ -19,11 +23,11 @@ class Meter:
         self._usage: Usage | None = None
         self._ran_for: float | None = None  # Its CPU time when that was measured.
 
-    def usage(self, find_pids: Callable[[], list[int]]) -> Usage:
+    async def usage(self, find_pids: Callable[[], list[int]]) -> Usage:
         """What the box holds. Most boxes are idle, and one that has not run holds what it did."""
         ran_for = self._cgroup.cpu_seconds() if self._cgroup else None
         if self._usage is None or ran_for is None or ran_for != self._ran_for:
-            self._usage, self._ran_for = self._measure(find_pids()), ran_for
+            self._usage, self._ran_for = await self._measure(find_pids()), ran_for
         return self._usage
 
     def totals(self) -> ResourceUse:
@@ -40,7 +44,7 @@ class Meter:
         """Keep the totals, since the cgroup is about to go to another box."""
         self._sampled, self._cgroup = self.totals(), None
 
-    def _measure(self, pids: list[int]) -> Usage:
+    async def _measure(self, pids: list[int]) -> Usage:
         cgroup, sampled, waits = self._cgroup, self._sampled, box_processes.cpu_waits(pids)
         sampled.cpu_wait_seconds += sum(max(wait - self._waits.get(thread, 0), 0) for thread, wait in waits.items())
         self._waits = waits
@@ -50,4 +54,13 @@ class Meter:
         else:
             memory, threads = cgroup.memory(), cgroup.threads()
         sampled.peak_memory_bytes = max(sampled.peak_memory_bytes, memory)
-        return Usage(memory, len(pids), threads, box_processes.unnamed_bytes(pids))
+        return Usage(memory, len(pids), threads, await _unnamed_bytes(pids))
+
+
+async def _unnamed_bytes(pids: list[int]) -> int:
+    """Most boxes have so few files open that a thread would cost more than reading those does."""
+    rest = box_processes.open_files(pids)
+    first = list(itertools.islice(rest, _MAX_FILES_ON_LOOP))
+    if len(first) < _MAX_FILES_ON_LOOP:
+        return box_processes.unnamed_bytes(first)
+    return await asyncio.to_thread(box_processes.unnamed_bytes, itertools.chain(first, rest))

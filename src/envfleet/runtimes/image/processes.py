@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 
 from envfleet.shell import processes
 
@@ -49,14 +49,16 @@ def cpu_waits(pids: Iterable[int]) -> dict[str, float]:
     return {thread: int(fields[1]) / 1e9 for thread, fields in counts.items() if fields}
 
 
-def unnamed_bytes(pids: Iterable[int]) -> int:
-    """The size of their open files that no folder lists."""
-    sizes: dict[tuple[int, int], int] = {}
+def open_files(pids: Iterable[int]) -> Iterator[os.stat_result]:
+    """The details of each of their descriptors."""
     for pid in pids:
         with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
             for descriptor in descriptors:
                 with contextlib.suppress(OSError):
-                    details = descriptor.stat()
-                    if stat.S_ISREG(details.st_mode) and not details.st_nlink:
-                        sizes[details.st_dev, details.st_ino] = details.st_blocks * 512
-    return sum(sizes.values())
+                    yield descriptor.stat()
+
+
+def unnamed_bytes(files: Iterable[os.stat_result]) -> int:
+    """The size of those of these files that no folder lists."""
+    unnamed = (file for file in files if stat.S_ISREG(file.st_mode) and not file.st_nlink)
+    return sum({(file.st_dev, file.st_ino): file.st_blocks * 512 for file in unnamed}.values())
