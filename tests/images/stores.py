@@ -38,6 +38,10 @@ class Stores:
         folder = write_files(self.folder / f"context-{self._folders}", {"Dockerfile": dockerfile, **(files or {})})
         return ImageSource(image_keys.of_folder(folder), folder, **fields)
 
+    def files(self, pattern):
+        """What the cache of the first machine holds."""
+        return list((self.folder / "a").glob(pattern))
+
     async def close(self):
         for store in self._made:
             await store.close()

@@ -7,17 +7,18 @@ from dataclasses import replace
 
 import pytest
 
-from envfleet import FleetError, image_keys
+from envfleet import FleetError, RolloutLost, image_keys
+from envfleet.images import builds
 from envfleet.images.image import ImageSource
 from envfleet.isolation import hierarchy
 from envfleet.isolation.cgroups import Caps, Cgroups
 from envfleet.isolation.network.access import Access, Rules
-from envfleet.isolation.network.networks import Networks
+from envfleet.isolation.network.networks import Network, Networks
 from envfleet.spec import SHELL_SERVICE
 from images import bases
-from images.stores import IDS, failure_of, file_in, get, layer, layers_on_disk, text_in
+from images.stores import IDS, LIMITS, failure_of, file_in, get, layer, layers_on_disk, text_in
 from rig import Rig
-from support import write_files
+from support import eventually, write_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.images]
 
@@ -158,6 +159,53 @@ async def test_a_build_has_a_rollouts_limits(stores, busybox, cgroups, step, cau
     assert cause in said
     await store.close()
     assert len(layers_on_disk(base)) == 1
+
+
+async def test_a_step_that_lost_a_process_is_not_reused(stores, busybox, cgroups):
+    damaged = "RUN cat /proc/sys/kernel/random/uuid >/once; head -c 150000000 /dev/zero | sort | wc -c >/data; echo 0"
+    source = stores.source(f"FROM {busybox}\n{damaged}\nRUN true")
+    for _ in range(2):
+        said = await failure_of(stores.new(), source, cgroups=cgroups, caps=Caps(100 * 2**20, 64, 1024))
+        assert "100 MB of memory" in said
+
+
+async def test_a_step_that_lost_a_connection_is_not_reused(stores, busybox, monkeypatch):
+    source, networks = stores.source(f"FROM {busybox}\nRUN touch /made\nRUN true"), Networks(None)
+    monkeypatch.setattr(builds, "_POLL_SECONDS", 60)  # So the trouble is seen only when every step has succeeded.
+    monkeypatch.setattr(Network, "trouble", property(lambda _: stores.files("storage/overlay/*/diff/made") or None))
+    store = stores.new()
+    base = await get(store, busybox)
+    try:
+        with pytest.raises(RolloutLost, match="could not carry its connections") as raised:
+            await get(store, source, networks=networks)
+    finally:
+        await networks.close()
+    await store.close()
+    assert raised.value.reason == "node_unfit" and len(layers_on_disk(base)) == 1
+
+
+@pytest.mark.manual
+async def test_a_discarded_build_leaves_a_nameless_base_that_is_in_use(stores, registry, tmp_path, monkeypatch):
+    monkeypatch.setattr(builds, "_POLL_SECONDS", 60)  # So the image is stored before its size is seen.
+    reference, store = registry.push("replaced", bases.busybox(), layer(tmp_path, {"word": "old"})), stores.new()
+    in_use = await store.get(ImageSource(reference), LIMITS)
+    registry.push("replaced", bases.busybox(), layer(tmp_path, {"word": "new"}))
+    await get(stores.new(), reference)
+    source = stores.source(f"FROM {reference}\nRUN head -c 3000000 /dev/zero >/large")
+    assert "1 MB of disk" in await failure_of(store, source, disk=2**20)
+    assert file_in(in_use, "word") is not None
+    in_use.release()
+
+
+async def test_a_build_that_waits_has_no_copy_of_its_folder(stores, registry, front, tmp_path):
+    base, store = front.serving(registry.push("awaited", layer(tmp_path, {"large": "x" * 3_000_000}))), stores.new()
+    front.go_on.clear()
+    source = stores.source(f"FROM {base}\nCOPY note /", {"note": "copied"})
+    building = asyncio.ensure_future(get(store, source))
+    await eventually(lambda: "waiting for its base" in store.fetching.get(source.key, ""))
+    assert not stores.files("jobs/*/context")
+    front.go_on.set()
+    assert text_in(await building, "note") == "copied"
 
 
 async def test_a_sent_folder_is_built(stores, tmp_path):

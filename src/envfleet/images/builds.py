@@ -9,7 +9,7 @@ import contextlib
 import json
 import resource
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,15 +28,19 @@ from envfleet.system import tree
 MAX_BASES = 32
 _CONTEXT = "/context"
 _POLL_SECONDS = 0.5
+_JOB_LABEL = "envfleet.job"  # It tells the steps that a job has stored from those of builds beside it.
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What to build, and the `name` to store it under. Without `keep_steps` it gets one layer, and caches no step."""
+    """What to build, and the `name` to store it under. Without `keep_steps` it gets one layer, and caches no step.
+
+    `make_folder` makes its build folder at a path. Each attempt has its own, so a build that waits takes no disk.
+    """
 
     key: str
     name: str
-    folder: Path
+    make_folder: Callable[[Path], Awaitable[None]]
     timeout: float
     keep_steps: bool = True
 
@@ -57,16 +61,17 @@ class Build:
         self._bases: dict[str, Image] = {}  # By the name that the Dockerfile gives it.
         self._aliases: dict[str, str] = {}  # The ids of those that buildah must find by that name.
         self._spent = 0.0
+        self._sound: Collection[str] = ()  # The stored images, when the build was last seen to have lacked nothing.
 
-    async def run(self, job: Job, turn: asyncio.Semaphore) -> None:
-        """Store the image. buildah runs only with a `turn`. Raises RolloutLost."""
+    async def run(self, turn: asyncio.Semaphore, adopt: Callable[[], Awaitable[Image]]) -> Image:
+        """Store the image, and hold it by `adopt`. buildah runs only with a `turn`. Raises RolloutLost."""
         try:
             while True:
                 self._progress("waiting for its turn to build")
-                async with turn:
-                    missing = await self._attempt(job)
-                if not missing:
-                    return
+                async with turn, self._storage.job() as job:
+                    await self._recipe.make_folder(job.folder / "context")
+                    if not (missing := await self._attempt(job)):
+                        return await adopt()  # Until its job ends, no agent evicts it.
                 if base := self._bases.get(missing):  # `--build-context` is not applied to `FROM $VARIABLE`.
                     self._aliases[missing] = base.id
                 else:
@@ -94,21 +99,24 @@ class Build:
             log.add(line)
             self._progress(f"building: {self._with_names(log.step)[:120]}".removesuffix(": "))
 
-        began = time.monotonic()
+        began, self._sound = time.monotonic(), (await self._storage.catalog()).images.keys()
+        kept_to_limits = False
         try:
-            async with self._network() as network, self._cgroup() as cgroup:
-                async with job.start(self._command(), self._extras(job, network, cgroup), read) as process:
-                    stopped = await self._watch(job, process, cgroup, began)
-                if not stopped and not process.succeeded and network and network.trouble:
-                    raise self._node_failure(f"the node could not carry its connections ({network.trouble})")
+            async with (
+                self._network() as network,
+                self._cgroup() as cgroup,
+                job.start(self._command(job), self._extras(job, network, cgroup), read) as process,
+            ):
+                stopped = await self._watch(job, process, network, cgroup, began)
+            if built := (stored := await self._storage.catalog()).find(self._recipe.name):
+                stopped = stopped or self._over_disk(self._added(stored, [built.layer]))
+            kept_to_limits = not stopped
         finally:
             self._spent += time.monotonic() - began
+            if not kept_to_limits:
+                await self._discard(job)
             if catalog.containers_in(job.containers):  # A buildah that is killed leaves them.
                 await job.run(["buildah", "rm", "--all"], "clear up after a build", REMOVAL_TIMEOUT)
-        if built := (stored := await self._storage.catalog()).find(self._recipe.name):
-            stopped = stopped or self._over_disk(self._added(stored, [built.layer]))
-            if stopped:  # It got that far before we could stop it.
-                await job.run(["buildah", "rmi", self._recipe.name], "discard a build", REMOVAL_TIMEOUT)
         if stopped:
             raise self._failure(f"{stopped}. Its log ends:\n{process.log}")
         if process.succeeded:
@@ -117,22 +125,48 @@ class Build:
             raise self._failure(f"its log ends:\n{process.log}")
         return log.missing
 
-    async def _watch(self, job: Job, process: Process, cgroup: Cgroup | None, began: float) -> str:
-        """Wait until it ends, and return "", or until a limit or a shortage must stop it, and return which."""
+    async def _watch(
+        self, job: Job, process: Process, network: Network | None, cgroup: Cgroup | None, began: float
+    ) -> str:
+        """Wait until it ends, and return "", or until it passes a limit, and return which. Raises for a shortage."""
         measure_at = began
         while not await process.has_ended(_POLL_SECONDS):
-            if cause := _struck(cgroup):
+            stored = await self._storage.catalog()
+            if cause := self._refusal(network, cgroup):
                 return cause
             if self._spent + time.monotonic() - began > self._recipe.timeout:
                 return f"it passed its limit of {self._recipe.timeout:g}s"
             if self._storage.is_full():
                 raise self._node_failure("the node's disk is full")
+            self._sound = stored.images.keys()
             if (now := time.monotonic()) >= measure_at:
-                used = await asyncio.to_thread(self._disk_use, job, await self._storage.catalog())
+                used = await asyncio.to_thread(self._disk_use, job, stored)
                 if cause := self._over_disk(used):
                     return cause
                 measure_at = now + 10 * (time.monotonic() - now)  # Measuring takes at most a tenth of a core.
-        return _struck(cgroup)
+        return self._refusal(network, cgroup)
+
+    def _refusal(self, network: Network | None, cgroup: Cgroup | None) -> str:
+        """Which of its own limits has refused the build something, or "". Raises if the node has."""
+        if network is not None and network.trouble:
+            raise self._node_failure(f"the node could not carry its connections ({network.trouble})")
+        if cgroup is None or (strike := cgroup.strike()) is None:
+            return ""
+        if strike.resource == "memory":
+            own, short = f"{cgroup.caps.memory / 2**20:,.0f} MB of memory", "memory"
+        else:
+            own, short = f"{cgroup.caps.processes:,} processes or {cgroup.caps.threads:,} threads", "process ids"
+        if not strike.own_limit:
+            raise self._node_failure(f"the node ran out of {short}")
+        return f"it passed its limit of {own}"
+
+    async def _discard(self, job: Job) -> None:
+        """Remove the image, and the steps that may be damaged. One can succeed though a process of it was killed."""
+        stored = await self._storage.catalog()
+        for image in stored.images.values():
+            labels = {} if image.id in self._sound else catalog.labels_of(self._storage.root, image.id)
+            if self._recipe.name in image.names or labels.get(_JOB_LABEL) == job.folder.name:
+                await self._storage.evict(image.id)
 
     def _disk_use(self, job: Job, stored: Catalog) -> int:
         """The bytes of its finished steps, and of the one under way or of what that has written to its mounts."""
@@ -149,9 +183,9 @@ class Build:
     def _over_disk(self, used: int) -> str:
         return f"it passed its limit of {self._limits.disk / 2**20:,.0f} MB of disk" if used > self._limits.disk else ""
 
-    def _command(self) -> list[str]:
+    def _command(self, job: Job) -> list[str]:
         command = ["buildah", "build", "--force-rm", "--pull=never", "--identity-label=false"]
-        command += [f"--layers={self._recipe.keep_steps}"]
+        command += [f"--layers={self._recipe.keep_steps}", f"--layer-label={_JOB_LABEL}={job.folder.name}"]
         command += ["--format=docker"]  # OCI's format has no SHELL.
         command += ["--isolation=oci", f"--runtime={settings.PROGRAMS}/bin/crun"]
         command += ["--runtime-flag=cgroup-manager=disabled", "--network=host", "--http-proxy=false"]
@@ -172,7 +206,7 @@ class Build:
         for_aliases = aliases.extras(self._storage.root, named) if named else Extras()
         rules = json.dumps(seccomp.rules(job.programs.seccomp_profile))
         return Extras(
-            writable={_CONTEXT: str(self._recipe.folder)} | for_aliases.writable,
+            writable={_CONTEXT: str(job.folder / "context")} | for_aliases.writable,
             files={settings.SECCOMP_FILE: rules} | for_aliases.files,
             cgroups=joining,
             network=network.namespace if network else None,
@@ -216,14 +250,3 @@ class Build:
         for name, image in self._bases.items():
             text = text.replace(image.id, name)
         return text
-
-
-def _struck(cgroup: Cgroup | None) -> str:
-    """What the build was refused, and whether by its own limit, or ""."""
-    if cgroup is None or (strike := cgroup.strike()) is None:
-        return ""
-    if strike.resource == "memory":
-        own, short = f"{cgroup.caps.memory / 2**20:,.0f} MB of memory", "memory"
-    else:
-        own, short = f"{cgroup.caps.processes:,} processes or {cgroup.caps.threads:,} threads", "process ids"
-    return f"it passed its limit of {own}" if strike.own_limit else f"the node ran out of {short}"

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,6 +90,13 @@ def config_of(root: Path, image_id: str) -> bytes:
     """An image's config, byte for byte."""
     name = base64.b64encode(f"sha256:{image_id}".encode()).decode()
     return (root / "overlay-images" / image_id / f"={name}").read_bytes()
+
+
+def labels_of(root: Path, image_id: str) -> dict[str, str]:
+    """An image's labels. One that another program is storing or removing may have none."""
+    with contextlib.suppress(FileNotFoundError):
+        return (json.loads(config_of(root, image_id)).get("config") or {}).get("Labels") or {}
+    return {}
 
 
 def manifest_of(root: Path, image_id: str) -> bytes:

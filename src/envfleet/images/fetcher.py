@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from envfleet import image_keys, image_mirrors, spec
@@ -10,7 +11,7 @@ from envfleet.errors import FleetError, SpecError
 from envfleet.images import debian
 from envfleet.images.builds import Build, Recipe
 from envfleet.images.image import BUILD_TIMEOUT, BuildLimits, Image
-from envfleet.images.jobs import Job, failure
+from envfleet.images.jobs import failure
 from envfleet.images.pulls import Pull
 from envfleet.images.storage import Storage
 from envfleet.system.threads import finish_in_thread
@@ -23,6 +24,7 @@ class Helpers:
     adopt: Callable[[], Awaitable[Image | None]]
     get_base: Callable[[str], Awaitable[Image]]
     progress: Callable[[str], None]
+    check_turns: asyncio.Semaphore  # Apart from pulls, which may take hours.
     pull_turns: asyncio.Semaphore
     build_turns: asyncio.Semaphore
 
@@ -51,30 +53,30 @@ class Fetcher:
 
     async def _pull(self, reference: str) -> Image:
         pull = Pull(reference, self.name, self.images, self.storage, self.helpers.progress)
+        if stored := (await self.storage.catalog()).find(self.name):
+            async with self.helpers.check_turns, self.storage.job() as job:
+                if await pull.is_current(job, stored.id) and (image := await self.helpers.adopt()):
+                    return image
         async with self.helpers.pull_turns, self.storage.job() as job:
-            stored = (await self.storage.catalog()).find(self.name)
-            if stored and await pull.is_current(job, stored.id) and (image := await self.helpers.adopt()):
-                return image
             await pull.run(job)
             return await self._adopt()
 
     async def _build_folder(self, folder: Path | None, timeout: float) -> Image:
         if folder is None:
             raise FleetError(f"This node has neither the image {self.key} nor its folder.", reason="unsent")
-        async with self.storage.job() as job:
-            await finish_in_thread(_copy_folder, self.key, folder, copy := job.folder / "context")
-            return await self._build(job, Recipe(self.key, self.name, copy, timeout))
+        copy = partial(finish_in_thread, _copy_folder, self.key, folder)
+        return await self._build(Recipe(self.key, self.name, copy, timeout))
 
     async def _build_debian(self, source: str) -> Image:
-        async with self.storage.job() as job:
+        async def make_folder(folder: Path) -> None:
             self.helpers.progress("fetching Debian's packages")
-            await debian.write_build_folder(source, folder := job.folder / "context")
-            return await self._build(job, Recipe(self.key, self.name, folder, BUILD_TIMEOUT, keep_steps=False))
+            await debian.write_build_folder(source, folder)
 
-    async def _build(self, job: Job, recipe: Recipe) -> Image:
+        return await self._build(Recipe(self.key, self.name, make_folder, BUILD_TIMEOUT, keep_steps=False))
+
+    async def _build(self, recipe: Recipe) -> Image:
         build = Build(recipe, self.limits, self.storage, self.helpers.get_base, self.helpers.progress)
-        await build.run(job, self.helpers.build_turns)
-        return await self._adopt()
+        return await build.run(self.helpers.build_turns, self._adopt)
 
     async def _adopt(self) -> Image:
         if (image := await self.helpers.adopt()) is None:

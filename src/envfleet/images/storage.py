@@ -96,8 +96,7 @@ class Storage:
 
     def is_full(self) -> bool:
         """Whether the disk has so little room that a fetch must stop."""
-        disk = shutil.disk_usage(self._folder)
-        return disk.free < min(disk.total * _FULL_SHARE, _MOST_FULL)
+        return spare_bytes(self._folder) < 0
 
     async def make_room(self, cap: int | None) -> None:
         """Evict images until they take at most `cap`, by default half of the disk, and the disk is not low."""
@@ -107,7 +106,22 @@ class Storage:
             await self.sweep()
             stored = await self.catalog()
             for image_id in await asyncio.to_thread(self._choose, stored, self._excess(stored, cap)):
-                await self._evict(image_id)
+                await self.evict(image_id)
+
+    async def evict(self, image_id: str) -> None:
+        """Remove one image, unless it is pinned."""
+        pin = self._folder / "pins" / image_id
+        if (lock := locks.try_lock(pin)) is None:
+            return
+        try:
+            async with self.job() as job:
+                # `buildah rmi` would also remove nameless parents, which another agent may have pinned.
+                await job.run(["skopeo", "delete", f"containers-storage:@{image_id}"], "evict", REMOVAL_TIMEOUT)
+            pin.unlink()
+        except FleetError as error:
+            _log.warning("Image %s: %s", image_id[:12], error)
+        finally:
+            os.close(lock)
 
     async def sweep(self) -> None:
         """Remove what failed or killed jobs have left, unless a job is under way on the machine."""
@@ -148,20 +162,6 @@ class Storage:
                 os.close(lock)
         return eviction.choose(stored, last_used, in_use, excess)
 
-    async def _evict(self, image_id: str) -> None:
-        pin = self._folder / "pins" / image_id
-        if (lock := locks.try_lock(pin)) is None:
-            return
-        try:
-            async with self.job() as job:
-                # `buildah rmi` would also remove nameless parents, which another agent may have pinned.
-                await job.run(["skopeo", "delete", f"containers-storage:@{image_id}"], "evict", REMOVAL_TIMEOUT)
-            pin.unlink()
-        except FleetError as error:
-            _log.warning("Image %s: %s", image_id[:12], error)
-        finally:
-            os.close(lock)
-
     def _sweep(self) -> None:
         """No program removes a layer that no image has, so this edits the lists, while no program is running."""
         stored = Catalog.read(self.root)
@@ -184,6 +184,12 @@ class Storage:
                 file.unlink()
                 os.close(lock)
         tree.empty(str(self._folder / "jobs"))
+
+
+def spare_bytes(folder: Path) -> int:
+    """How much may be written to a folder's disk before that counts as full."""
+    disk = shutil.disk_usage(folder)
+    return disk.free - int(min(disk.total * _FULL_SHARE, _MOST_FULL))
 
 
 def _stamp(file: Path) -> tuple[int, int, int] | None:

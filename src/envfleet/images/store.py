@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -21,10 +21,12 @@ from envfleet.images.programs import programs
 from envfleet.images.ready import ReadyImage
 from envfleet.images.sent_folders import SentFolders
 from envfleet.images.storage import FORMAT, Storage
+from envfleet.isolation.network.networks import Networks
 from envfleet.system import home
 from envfleet.system.tasks import background
 
 MAX_PULLS = 4
+MAX_TAG_CHECKS = 4
 MAX_FETCHES = 4096  # Under way or waiting.
 FAILURE_MEMORY = 30.0
 TIDY_SECONDS = 5.0
@@ -33,9 +35,13 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class _Fetch:
-    """A fetch, and how many wait for it. Its image is held until the last of them has a hold of its own."""
+    """A fetch, and how many wait for it. Its image is held until the last of them has a hold of its own.
+
+    `networks` are those of all who have asked for it. It builds in the first's, and may begin again in another's.
+    """
 
     task: asyncio.Task[Image]
+    networks: set[Networks | None] = field(default_factory=set)
     waiters: int = 0
 
     def let_go(self) -> None:
@@ -61,11 +67,13 @@ class ImageStore:
         self._ready: dict[str, ReadyImage] = {}
         self._fetches: dict[str, _Fetch] = {}
         self._failures: dict[str, tuple[float, FleetError]] = {}
+        self._check_turns = asyncio.Semaphore(MAX_TAG_CHECKS)
         self._pull_turns = asyncio.Semaphore(MAX_PULLS)
         self._build_turns = asyncio.Semaphore(max(2, len(os.sched_getaffinity(0)) // 2))
         self._storage: Storage | None = None
         self._opening = asyncio.Lock()
         self._tidying: asyncio.Task[None] | None = None
+        self._closing_networks: set[asyncio.Task[None]] = set()
         self._closed = False
 
     def configure(self, images: spec.Images) -> None:
@@ -87,6 +95,7 @@ class ImageStore:
         while (image := self._hold(source.key)) is None:
             fetch = self._fetches.get(source.key) or self._start(source, limits)
             fetch.waiters += 1
+            fetch.networks.add(limits.networks)
             try:
                 await asyncio.wait([fetch.task])
                 if fetch.task.cancelled():
@@ -102,6 +111,24 @@ class ImageStore:
                 fetch.waiters -= 1
                 fetch.let_go()
         return image
+
+    async def close_when_unused(self, networks: Networks) -> None:
+        """Close networks that `get` was given: now, or else when the last fetch that may need them has ended."""
+
+        def users() -> list[asyncio.Task[Image]]:
+            return [fetch.task for fetch in self._fetches.values() if networks in fetch.networks]
+
+        async def close() -> None:
+            while fetches := users():
+                await asyncio.wait(fetches)
+            await networks.close()
+
+        if users():
+            closing = background(close())
+            self._closing_networks.add(closing)
+            closing.add_done_callback(self._closing_networks.discard)
+        else:
+            await networks.close()
 
     async def add_folder(self, key: str, tar: Path) -> None:
         """Keep a client's build folder. Raises SpecError unless it is that of this key."""
@@ -127,7 +154,7 @@ class ImageStore:
             await transfer.export(storage, job, ready.id, layers, target)
 
     async def receive(self, key: str, file: Path) -> None:
-        """Store what another node's `export` wrote, unless this node holds the key by now."""
+        """Store what another node's `export` wrote, unless this node holds the key by now. It may remove the file."""
         image_keys.check(key)
         async with self._alone_with(key) as (storage, name):
             if (image := self._hold(key)) is None:
@@ -154,7 +181,7 @@ class ImageStore:
         tasks = [fetch.task for fetch in self._fetches.values()] + ([self._tidying] if self._tidying else [])
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, *self._closing_networks, return_exceptions=True)
         if self._storage is not None:
             with contextlib.suppress(OSError, ValueError):
                 await self._storage.sweep()
@@ -221,6 +248,7 @@ class ImageStore:
             adopt=partial(self._try_adopt, source.key, name),
             get_base=get_base,
             progress=partial(self._note, source.key),
+            check_turns=self._check_turns,
             pull_turns=self._pull_turns,
             build_turns=self._build_turns,
         )

@@ -78,6 +78,7 @@ class Agent:
     def serve(self, pool: Pool) -> None:
         """Give new rollouts this pool's servers. Open ones keep theirs."""
         old, self.pool = self.pool, pool
+        self.images.configure(pool.spec.images)
         if old is not None:
             old.retire()
         if self.state == "starting":

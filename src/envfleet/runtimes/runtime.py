@@ -63,7 +63,6 @@ class Runtime:
         self._images = ImageSite(spec, machine, images, self._protection)
         self._planner = Planner(None, None, {})
         self._is_shell_service = False
-        images.configure(spec.images)
 
     @property
     def fork_servers(self) -> list[ForkServer]:

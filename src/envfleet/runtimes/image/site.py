@@ -54,13 +54,16 @@ class ImageSite:
         self._starts = asyncio.Semaphore(max(4, 2 * (os.cpu_count() or 1)))
         self._networks: dict[bool, Networks | None] = {}  # By whether they have a way out.
         self._settings: dict[tuple[float | None, int], Path] = {}
+        self._closed = False
 
     async def prepare(self, progress: Callable[[str], None] = silent) -> Host:
         """Fetch the programs and try a box, unless that has been done. Raises `LaunchError` if it does not work."""
         async with self._preparing:
             if self._host is None:
                 try:
+                    await self._require_open()
                     self._host = await self._try_out(progress)
+                    await self._require_open()
                 except (OSError, RolloutLost) as error:
                     why = (error.message if isinstance(error, FleetError) else str(error)).rstrip(".")
                     raise LaunchError(
@@ -102,10 +105,16 @@ class ImageSite:
 
     async def close(self) -> None:
         """Let go of all that it has made. Safe to repeat."""
-        networks, self._networks, self._host = self._networks, {}, None
+        networks, self._networks, self._host, self._closed = self._networks, {}, None, True
         self._descriptors.close()
-        await asyncio.gather(*(each.close() for each in networks.values() if each is not None))
+        await asyncio.gather(*(self._store.close_when_unused(each) for each in networks.values() if each is not None))
         await asyncio.to_thread(self._remove_folder)
+
+    async def _require_open(self) -> None:
+        """If it was closed while the caller waited, let go of what the caller has made since, and raise OSError."""
+        if self._closed:
+            await self.close()
+            raise OSError("this version of the environment has been stopped")
 
     async def _try_out(self, progress: Callable[[str], None]) -> Host:
         if sys.platform != "linux":
@@ -162,6 +171,7 @@ class ImageSite:
             made = await self._protection.networks_for_images(way_out)
             if self._networks.setdefault(way_out, made) is not made and made is not None:
                 await made.close()  # Another box was quicker.
+            await self._require_open()
         return self._networks[way_out]
 
     def _settings_for(self, owner: int, cpus: float | None, memory: int) -> Path:
