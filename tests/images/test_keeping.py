@@ -1,5 +1,6 @@
 """What a node keeps of images, and the copies that it gives to another."""
 
+import shutil
 import tarfile
 
 import pytest
@@ -40,9 +41,9 @@ async def copy(key, source, target, file):
     """Copy an image as nodes do, and return how many layers went."""
     lacking = await target.lacking(await source.layers(key))
     await source.export(key, lacking, file)
-    await target.receive(key, file)
     with tarfile.open(file) as tar:
         assert len(tar.getnames()) == len(lacking) + 2
+    await target.receive(key, file)
     assert key in target.held and not target.fetching
     assert await target.layers(key) == await source.layers(key)
     return len(lacking)
@@ -76,6 +77,20 @@ async def test_a_copy_of_a_build_is_the_same_image(stores, busybox, tmp_path):
     assert text_in(await get(second, stores.source(f"FROM {busybox}\nRUN echo on >/copy")), "copy") == "on"
 
 
+async def test_a_copy_that_would_fill_a_disk_is_refused(stores, registry, tmp_path, monkeypatch):
+    key = registry.push("bulky", layer(tmp_path, {"large": "x" * 2**21}))
+    first, second, file = stores.new("a"), stores.new("b"), tmp_path / "copy"
+    await get(first, key)
+    await first.export(key, layers := await first.layers(key), file)
+    nearly_full = shutil.disk_usage(tmp_path)._replace(total=2**40, free=2**31 + 3 * 2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
+    with pytest.raises(RolloutLost, match="needs 4 MiB of disk to store"):
+        await second.receive(key, file)
+    with pytest.raises(RolloutLost, match="needs 4 MiB of disk to export"):
+        await first.export(key, layers, file)
+    assert not file.exists() and not second.held
+
+
 async def test_a_damaged_copy_is_refused(stores, registry, tmp_path):
     key = registry.push("damaged", layer(tmp_path, {"word": "right" * 9999}))
     first, second, file = stores.new("a"), stores.new("b"), tmp_path / "copy"
@@ -88,7 +103,7 @@ async def test_a_damaged_copy_is_refused(stores, registry, tmp_path):
         file.write_bytes(damaged)
         with pytest.raises(RolloutLost) as raised:
             await second.receive(key, file)
-        assert raised.value.reason == "image" and not second.held and not second.fetching
+        assert raised.value.reason == "node_unfit" and not second.held and not second.fetching
     file.write_bytes(whole)
     await second.receive(key, file)
     assert text_in(await get(second, key), "word") == "right" * 9999

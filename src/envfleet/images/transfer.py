@@ -10,8 +10,8 @@ from pathlib import Path
 
 from envfleet.images import catalog, settings
 from envfleet.images.catalog import Layer
-from envfleet.images.jobs import Job, failure
-from envfleet.images.storage import Storage
+from envfleet.images.jobs import Job, node_failure
+from envfleet.images.storage import Storage, spare_bytes
 from envfleet.system.threads import finish_in_thread
 
 COPY_TIMEOUT = 3600
@@ -31,6 +31,9 @@ async def export(storage: Storage, job: Job, image_id: str, wanted: Collection[s
     stored = await storage.catalog()
     layers = stored.chain(stored.images[image_id].layer)[::-1]
     sent = {_digits(layer.digest) for layer in layers if layer.digest in wanted}
+    size = sum({layer.digest: layer.size for layer in layers if layer.digest in wanted}.values())
+    _require_room(job.files, 2 * size, "export an image")  # A layer is there twice as it is read, and as it is packed.
+    _require_room(target.parent, size, "export an image")
     blobs = job.files / "blobs" / "sha256"
     blobs.mkdir(parents=True)
     if sent:
@@ -53,14 +56,24 @@ async def export(storage: Storage, job: Job, image_id: str, wanted: Collection[s
 
 
 async def receive(storage: Storage, job: Job, key: str, name: str, file: Path) -> None:
-    """Store the image in `file` under `name`. skopeo checks each part against its digest."""
+    """Store the image in `file` under `name`, and remove the file. skopeo checks each part against its digest."""
+    size = file.stat().st_size
+    _require_room(job.files, size, f"store {key}")
     try:
         image_id = await finish_in_thread(_unpack, file, job.files)
     except (tarfile.TarError, FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise failure(f"The copy of the image {key} from another node is damaged: {error}.") from None
+        raise node_failure(f"The copy of the image {key} from another node is damaged: {error}.") from None
+    await finish_in_thread(file.unlink)
     if (image := (await storage.catalog()).find(name)) is None or image.id != image_id:
+        _require_room(job.files, 2 * size, f"store {key}")  # skopeo copies each layer before it unpacks that.
         command = ["skopeo", "--insecure-policy", "copy", "--quiet", f"dir:{settings.WORK}"]
         await job.run([*command, f"containers-storage:{name}"], f"store {key}", COPY_TIMEOUT)
+
+
+def _require_room(folder: Path, size: int, action: str) -> None:
+    if size > (spare := max(spare_bytes(folder), 0)):
+        message = f"The node needs {size >> 20:,} MiB of disk to {action}, and can spare {spare >> 20:,} MiB."
+        raise node_failure(message, "Use larger disks, or lower `images.disk`.")
 
 
 def _manifest(original: bytes, config: bytes, layers: list[Layer]) -> str:

@@ -91,9 +91,9 @@ class ImageTransfers:
                 await self._store.receive(key, path)
 
     async def _save(self, body: aiohttp.StreamReader, path: Path, show: Callable[[str], None] = silent) -> None:
-        """It is unpacked beside this file, so the file may take half of what the disk can spare."""
+        """As it is stored it is on the disk up to three times, so it may take a third of what that can spare."""
         disk = self._machine.supplies()["disk"]
-        limit = max(int(disk.free - reserve("disk", disk)) // 2, 0)
+        limit = max(int(disk.free - reserve("disk", disk)) // 3, 0)
 
         def check(size: int) -> None:
             if size > limit:
