@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import json
+import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -153,6 +155,47 @@ async def test_a_slow_pull_shows_progress_and_outlasts_its_caller(stores, regist
     front.go_on.set()
     await eventually(lambda: store.held == {reference} and not store.fetching)
     assert registry.pulls("slow") == 1
+
+
+async def test_a_cached_image_does_not_wait_for_pulls(stores, registry, front, busybox, tmp_path, monkeypatch):
+    monkeypatch.setattr("envfleet.images.store.MAX_PULLS", 1)
+    await get(stores.new(), busybox)
+    slow, store = front.serving(registry.push("cold", layer(tmp_path, {"large": LARGE}))), stores.new()
+    front.go_on.clear()
+    pulling = asyncio.ensure_future(get(store, slow))
+    await eventually(lambda: store.fetching.get(slow, "").startswith("pulling"))
+    checking = asyncio.ensure_future(get(store, busybox))
+    await eventually(checking.done)
+    assert checking.result().key == busybox and not pulling.done()
+    front.go_on.set()
+    await pulling
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "from envfleet.images import programs; work = programs.programs()",
+        "from envfleet.images import debian; work = debian.write_build_folder(f'deb {url} bookworm main', folder)",
+    ],
+    ids=["installer", "apt-get"],
+)
+async def test_a_download_ends_with_a_killed_agent(tmp_path, work):
+    if "debian" in work and not debian.can_be_made():
+        pytest.skip("needs apt")
+    script = f"import asyncio, pathlib, sys; url, folder = sys.argv[1], pathlib.Path(sys.argv[2]); {work}"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        variables = {"PATH": os.environ["PATH"], "ENVFLEET_CACHE": str(tmp_path), "ENVFLEET_CONDA_CHANNEL": url}
+        command = [sys.executable, "-c", f"{script}; asyncio.run(work)", url, tmp_path]
+        silent.settimeout(60)
+        with subprocess.Popen(command, env=variables) as agent:
+            try:
+                connection, _ = silent.accept()
+                children = psutil.Process(agent.pid).children(recursive=True)
+            finally:
+                agent.kill()
+        with connection:
+            await eventually(lambda: children and not any(map(is_running, children)), timeout=15)
 
 
 async def test_a_pull_that_stalls_fails(stores, registry, front, tmp_path, monkeypatch):

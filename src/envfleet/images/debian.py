@@ -43,7 +43,7 @@ _LEFT_OUT = re.compile(r"usr/share/(?:doc|info|locale|man)/")
 
 def can_be_made() -> bool:
     """Whether this node has apt, and the keys by which to check Debian's packages."""
-    return KEYRING.is_file() and all(map(shutil.which, ("apt-get", "dpkg-deb")))
+    return KEYRING.is_file() and all(map(shutil.which, ("apt-get", "dpkg-deb", "setpriv")))
 
 
 async def write_build_folder(source: str, folder: Path) -> None:
@@ -80,7 +80,8 @@ async def _download(source: str, state: Path, packages: Path) -> None:
         "Acquire::Languages": "none",
         "Acquire::Retries": 3,
     }
-    apt = ["apt-get", "--quiet", "--yes", *(f"--option={name}={value}" for name, value in settings.items())]
+    apt = ["setpriv", "--pdeathsig=KILL"]  # So that it dies with the agent.
+    apt += ["apt-get", "--quiet", "--yes", *(f"--option={name}={value}" for name, value in settings.items())]
     for step in (["update", "--error-on=any"], ["install", "--download-only", "--no-install-recommends", *_PACKAGES]):
         if complaint := await _run([*apt, *step], os.environ | {"APT_CONFIG": str(state / "config")}):
             raise failure(

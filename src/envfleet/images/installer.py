@@ -1,6 +1,7 @@
-"""A script that installs conda packages in a folder: `installer.py FOLDER PLATFORM PACKAGE...`. See programs.py."""
+"""A script that installs conda packages in a folder: `installer.py PARENT_PID FOLDER PLATFORM PACKAGE...`."""
 
 import asyncio
+import ctypes
 import os
 import shutil
 import signal
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import rattler
 
-_LIFETIME = 1000  # It ends even if the agent that would kill it is gone.
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 async def install(folder: Path, platform: str, wanted: list[str]) -> None:
@@ -40,9 +41,11 @@ async def install(folder: Path, platform: str, wanted: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    signal.alarm(_LIFETIME)
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != int(sys.argv[1]):  # It died before that.
+        os._exit(1)
     try:
-        asyncio.run(install(Path(sys.argv[1]), sys.argv[2], sys.argv[3:]))
+        asyncio.run(install(Path(sys.argv[2]), sys.argv[3], sys.argv[4:]))
     except Exception as error:
         print(error, file=sys.stderr, flush=True)
         os._exit(1)

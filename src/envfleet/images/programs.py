@@ -83,7 +83,8 @@ async def _fetch(folder: Path, conda_platform: str, wanted: list[str], lock: int
     await asyncio.to_thread(tree.remove, str(folder))
     channel = os.environ.get(CHANNEL_VARIABLE) or "conda-forge"
     installer = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", str(Path(__file__).with_name("installer.py")), str(folder), conda_platform, *wanted),
+        *(sys.executable, "-P", str(Path(__file__).with_name("installer.py")), str(os.getpid())),
+        *(str(folder), conda_platform, *wanted),
         env={**os.environ, CHANNEL_VARIABLE: channel},
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.DEVNULL,
