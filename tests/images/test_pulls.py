@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from envfleet import RolloutLost, spec
-from envfleet.images import credentials, debian, pulls, settings
+from envfleet.images import config_files, credentials, debian, pulls
 from envfleet.images.image import ImageSource
 from images import bases
 from images.stores import LIMITS, failure_of, get, layer, layers_on_disk, text_in
@@ -92,7 +92,7 @@ async def test_a_login_serves_pulls_and_nothing_else(stores, tmp_path, monkeypat
 
 
 async def test_a_registry_elsewhere_needs_a_certificate_that_is_trusted(stores, registry, tmp_path, monkeypatch):
-    monkeypatch.setattr(settings, "is_loopback", lambda registry: False)
+    monkeypatch.setattr(config_files, "is_loopback", lambda registry: False)
     tls = {"certificate": str(tmp_path / "certificate"), "key": str(tmp_path / "key")}
     command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=tests -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*command.split(), "-out", tls["certificate"], "-keyout", tls["key"]], check=True)

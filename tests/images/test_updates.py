@@ -8,7 +8,7 @@ import pytest
 
 from envfleet import LaunchError, RolloutLost
 from envfleet.isolation.machine import Machine
-from envfleet.runtimes.image.site import ImageSite
+from envfleet.runtimes.image.box_maker import ImageBoxMaker
 from envfleet.runtimes.protection import Protection
 from envfleet.spec import SHELL_SERVICE, Spec
 from envfleet.wire.messages import Reload
@@ -26,17 +26,17 @@ async def test_a_build_outlasts_the_version_that_began_it(stores, registry, fron
     (tmp_path / "node/boxes").mkdir(parents=True)
     front.go_on.clear()
     with contextlib.closing(Machine(tmp_path / "node")) as machine:
-        site = ImageSite(spec, machine, store, Protection(spec, machine, 0, []))
-        building = asyncio.ensure_future(site.image(source))
+        maker = ImageBoxMaker(spec, machine, store, Protection(spec, machine, 0, []))
+        building = asyncio.ensure_future(maker.image(source))
         await eventually(lambda: "waiting for its base" in store.fetching.get(source.key, ""))
-        await site.close()
+        await maker.close()
         front.go_on.set()
         (image := await building).release()
         assert text_in(image, "note") == "built"
         with pytest.raises(RolloutLost, match="has been stopped"):
-            await site.image(source)
+            await maker.image(source)
         await store.close()
-        assert not list(machine.directory.glob("image-site-*"))
+        assert not list(machine.directory.glob("box-maker-*"))
 
 
 async def test_a_failed_update_leaves_the_stand_ins_as_they_were(registry, busybox, tmp_path):

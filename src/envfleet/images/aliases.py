@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from envfleet.images import catalog
-from envfleet.images.jobs import Extras
+from envfleet.images.jobs import JailContents
 
 _FOLDER = "/run/aliases"
 OPTION = f"--storage-opt=overlay.imagestore={_FOLDER}"
 _EMPTY_FILES = ("overlay-images/images.lock", "overlay-layers/layers.lock", "overlay/l/.keep")
 
 
-def extras(root: Path, ids: Mapping[str, str]) -> Extras:
+def jail_contents(root: Path, ids: Mapping[str, str]) -> JailContents:
     """What a jail needs so that, with OPTION, buildah finds the images of these ids by these references."""
     stored = {record["id"]: record for record in json.loads((root / catalog.IMAGES).read_bytes())}
     records, folders = [], {}
@@ -26,4 +26,4 @@ def extras(root: Path, ids: Mapping[str, str]) -> Extras:
         records.append(stored[image_id] | {"id": alias_id, "names": [reference]})
         folders[f"{_FOLDER}/overlay-images/{alias_id}"] = str(root / "overlay-images" / image_id)
     files = {f"{_FOLDER}/{name}": "" for name in _EMPTY_FILES} | {f"{_FOLDER}/{catalog.IMAGES}": json.dumps(records)}
-    return Extras(writable=folders, files=files)
+    return JailContents(writable=folders, files=files)

@@ -15,11 +15,11 @@ from pathlib import Path
 
 from envfleet import faults, image_keys
 from envfleet.errors import FleetError
-from envfleet.images import aliases, catalog, seccomp, settings
+from envfleet.images import aliases, catalog, config_files, seccomp
 from envfleet.images.build_log import BuildLog
 from envfleet.images.catalog import Catalog
 from envfleet.images.image import BuildLimits, Image
-from envfleet.images.jobs import Extras, Job, Process, failure, node_failure
+from envfleet.images.jobs import JailContents, Job, Process, failure, node_failure
 from envfleet.images.storage import REMOVAL_TIMEOUT, Storage
 from envfleet.isolation.cgroups import Cgroup
 from envfleet.isolation.network.networks import Network
@@ -105,7 +105,7 @@ class Build:
             async with (
                 self._network() as network,
                 self._cgroup() as cgroup,
-                job.start(self._command(job), self._extras(job, network, cgroup), read) as process,
+                job.start(self._command(job), self._jail_contents(job, network, cgroup), read) as process,
             ):
                 stopped = await self._watch(job, process, network, cgroup, began)
             if built := (stored := await self._storage.catalog()).find(self._recipe.name):
@@ -187,9 +187,9 @@ class Build:
         command = ["buildah", "build", "--force-rm", "--pull=never", "--identity-label=false"]
         command += [f"--layers={self._recipe.keep_steps}", f"--layer-label={_JOB_LABEL}={job.folder.name}"]
         command += ["--format=docker"]  # OCI's format has no SHELL.
-        command += ["--isolation=oci", f"--runtime={settings.PROGRAMS}/bin/crun"]
+        command += ["--isolation=oci", f"--runtime={config_files.PROGRAMS}/bin/crun"]
         command += ["--runtime-flag=cgroup-manager=disabled", "--network=host", "--http-proxy=false"]
-        command += [f"--security-opt=seccomp={settings.SECCOMP_FILE}"]
+        command += [f"--security-opt=seccomp={config_files.SECCOMP_FILE}"]
         for name, limit in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
             most = resource.getrlimit(limit)[1]  # buildah's defaults may be more than this node can give.
             command.append(f"--ulimit={name}={most}:{most}")
@@ -198,16 +198,16 @@ class Build:
             command.append(aliases.OPTION)
         return [*command, f"--tag={self._recipe.name}", f"--file={_CONTEXT}/Dockerfile", _CONTEXT]
 
-    def _extras(self, job: Job, network: Network | None, cgroup: Cgroup | None) -> Extras:
+    def _jail_contents(self, job: Job, network: Network | None, cgroup: Cgroup | None) -> JailContents:
         ids, joining = self._limits.ids, []
         if cgroup is not None and (cgroups := self._limits.cgroups) is not None:
             joining = [str(top / cgroup.name / cgroups.members_file) for top in set(cgroups.tops.values())]
         named = {image_keys.of_reference(name): image_id for name, image_id in self._aliases.items()}
-        for_aliases = aliases.extras(self._storage.root, named) if named else Extras()
+        for_aliases = aliases.jail_contents(self._storage.root, named) if named else JailContents()
         rules = json.dumps(seccomp.rules(job.programs.seccomp_profile))
-        return Extras(
+        return JailContents(
             writable={_CONTEXT: str(job.folder / "context")} | for_aliases.writable,
-            files={settings.SECCOMP_FILE: rules} | for_aliases.files,
+            files={config_files.SECCOMP_FILE: rules} | for_aliases.files,
             cgroups=joining,
             network=network.namespace if network else None,
             # buildah's own `--userns-uid-map` would write the node's ids into the layers.

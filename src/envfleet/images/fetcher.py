@@ -18,7 +18,7 @@ from envfleet.system.threads import finish_in_thread
 
 
 @dataclass(frozen=True)
-class Helpers:
+class StoreAccess:
     """What the store lends to a fetch. `adopt` holds the image if it is stored, and `get_base` gets another by key."""
 
     adopt: Callable[[], Awaitable[Image | None]]
@@ -38,26 +38,26 @@ class Fetcher:
     images: spec.Images
     limits: BuildLimits
     storage: Storage
-    helpers: Helpers
+    store: StoreAccess
 
     async def get(self, folder: Path | None, build_timeout: float) -> Image:
         """The image, held. Raises as `ImageStore.get` does."""
         if image_keys.is_build(self.key):
-            return await self.helpers.adopt() or await self._build_folder(folder, build_timeout)
+            return await self.store.adopt() or await self._build_folder(folder, build_timeout)
         origin = image_mirrors.stand_ins(self.images.mirrors).get(self.key, self.key)
         if not image_mirrors.is_apt_source(origin):
             return await self._pull(origin)
         if debian.can_be_made():
-            return await self.helpers.adopt() or await self._build_debian(origin)
+            return await self.store.adopt() or await self._build_debian(origin)
         return await self._pull(self.key)
 
     async def _pull(self, reference: str) -> Image:
-        pull = Pull(reference, self.name, self.images, self.storage, self.helpers.progress)
+        pull = Pull(reference, self.name, self.images, self.storage, self.store.progress)
         if stored := (await self.storage.catalog()).find(self.name):
-            async with self.helpers.check_turns, self.storage.job() as job:
-                if await pull.is_current(job, stored.id) and (image := await self.helpers.adopt()):
+            async with self.store.check_turns, self.storage.job() as job:
+                if await pull.is_current(job, stored.id) and (image := await self.store.adopt()):
                     return image
-        async with self.helpers.pull_turns, self.storage.job() as job:
+        async with self.store.pull_turns, self.storage.job() as job:
             await pull.run(job)
             return await self._adopt()
 
@@ -69,17 +69,17 @@ class Fetcher:
 
     async def _build_debian(self, source: str) -> Image:
         async def make_folder(folder: Path) -> None:
-            self.helpers.progress("fetching Debian's packages")
+            self.store.progress("fetching Debian's packages")
             await debian.write_build_folder(source, folder)
 
         return await self._build(Recipe(self.key, self.name, make_folder, BUILD_TIMEOUT, keep_steps=False))
 
     async def _build(self, recipe: Recipe) -> Image:
-        build = Build(recipe, self.limits, self.storage, self.helpers.get_base, self.helpers.progress)
-        return await build.run(self.helpers.build_turns, self._adopt)
+        build = Build(recipe, self.limits, self.storage, self.store.get_base, self.store.progress)
+        return await build.run(self.store.build_turns, self._adopt)
 
     async def _adopt(self) -> Image:
-        if (image := await self.helpers.adopt()) is None:
+        if (image := await self.store.adopt()) is None:
             raise evicted_at_once(self.key)
         return image
 

@@ -5,14 +5,13 @@ import contextlib
 import json
 import os
 import ssl
-import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from envfleet.errors import RolloutLost
-from envfleet.images import jail, settings
+from envfleet.images import config_files, jail
 from envfleet.images.programs import Programs
 
 LOG_LINES = 40
@@ -23,7 +22,7 @@ _CA_FILES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle
 
 
 @dataclass(frozen=True)
-class Extras:
+class JailContents:
     """What one job's jail has besides the storage and the job's folder. The fields are those of `jail.Plan`."""
 
     variables: dict[str, str] = field(default_factory=dict)
@@ -85,7 +84,7 @@ class Process:
 
 
 class Job:
-    """One pull, build or copy. Its `folder` goes when it ends, and the programs see `files` as settings.WORK.
+    """One pull, build or copy. Its `folder` goes when it ends, and the programs see `files` as config_files.WORK.
 
     `features` is where the storage notes what the kernel can do, so that it need not find out each time.
     """
@@ -99,23 +98,26 @@ class Job:
 
     @contextlib.asynccontextmanager
     async def start(
-        self, command: Sequence[str], extras: Extras | None = None, on_line: Callable[[str], None] = lambda line: None
+        self,
+        command: Sequence[str],
+        contents: JailContents | None = None,
+        on_line: Callable[[str], None] = lambda line: None,
     ) -> AsyncIterator[Process]:
         """Run buildah or skopeo, which is killed when the block ends."""
-        extras = extras or Extras()
+        contents = contents or JailContents()
         started = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", "-S", jail.__file__),
+            *jail.COMMAND,
             env={},
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            pass_fds=[] if extras.network is None else [extras.network],
+            pass_fds=[] if contents.network is None else [contents.network],
             start_new_session=True,
         )
         process = Process(started, on_line)
         try:
             assert started.stdin is not None
-            started.stdin.write(json.dumps(self._plan(command, extras)).encode())
+            started.stdin.write(json.dumps(self._plan(command, contents)).encode())
             started.stdin.close()
             yield process
         finally:
@@ -130,31 +132,31 @@ class Job:
             if not process.succeeded:
                 raise node_failure(f"The node could not {action}:\n{process.log}")
 
-    def _plan(self, command: Sequence[str], extras: Extras) -> jail.Plan:
+    def _plan(self, command: Sequence[str], contents: JailContents) -> jail.Plan:
         readable = {path: path for path in (*_LIBRARIES, "/etc/resolv.conf") if os.path.exists(path)}
-        readable[settings.PROGRAMS] = str(self.programs.skopeo.parent.parent)
+        readable[config_files.PROGRAMS] = str(self.programs.skopeo.parent.parent)
         for number, file in enumerate(dict.fromkeys([ssl.get_default_verify_paths().cafile, *_CA_FILES])):
             if file and os.path.isfile(file):
-                readable[f"{settings.CERTIFICATES}/{number}.pem"] = os.path.abspath(file)
+                readable[f"{config_files.CERTIFICATES}/{number}.pem"] = os.path.abspath(file)
         writable = {
-            settings.STORAGE: str(self._storage),
-            f"{settings.STORAGE}/overlay-containers": str(self.containers),
-            settings.WORK: str(self.files),
+            config_files.STORAGE: str(self._storage),
+            f"{config_files.STORAGE}/overlay-containers": str(self.containers),
+            config_files.WORK: str(self.files),
         }
-        if not extras.id_map:  # What real root can do, another may not.
-            writable[f"{settings.RUN_STATE}/overlay"] = str(self._features)
+        if not contents.id_map:  # What real root can do, another may not.
+            writable[f"{config_files.RUN_STATE}/overlay"] = str(self._features)
         return jail.Plan(
             agent=os.getpid(),
-            command=[f"{settings.PROGRAMS}/bin/{command[0]}", *command[1:]],
-            variables=settings.VARIABLES | extras.variables,
+            command=[f"{config_files.PROGRAMS}/bin/{command[0]}", *command[1:]],
+            variables=config_files.VARIABLES | contents.variables,
             root=str(self.folder / "root"),
-            writable=writable | extras.writable,
-            readable=readable | extras.readable,
-            files=settings.common_files() | extras.files,
-            cgroups=extras.cgroups,
-            network=extras.network,
-            output=extras.output,
-            id_map=extras.id_map,
+            writable=writable | contents.writable,
+            readable=readable | contents.readable,
+            files=config_files.common_files() | contents.files,
+            cgroups=contents.cgroups,
+            network=contents.network,
+            output=contents.output,
+            id_map=contents.id_map,
         )
 
 

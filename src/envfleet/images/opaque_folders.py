@@ -8,13 +8,10 @@ import contextlib
 import os
 from pathlib import Path
 
+from envfleet.system.subordinate_ids import is_real_root
+
 _ATTRIBUTES = ("trusted.overlay.opaque", "user.overlay.opaque")
 _DONE = "opaque-folders-marked"
-
-
-def is_real_root() -> bool:
-    """Whether this process is root of the machine, and not only of a user namespace."""
-    return Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(2**32 - 1)]
 
 
 def mark_for_all(layer: Path) -> None:

@@ -16,8 +16,8 @@ import psutil
 
 from envfleet import spec
 from envfleet.errors import SpecError
-from envfleet.images import credentials, settings
-from envfleet.images.jobs import Extras, Job, Process, failure, node_failure
+from envfleet.images import config_files, credentials
+from envfleet.images.jobs import JailContents, Job, Process, failure, node_failure
 from envfleet.images.storage import Storage
 from envfleet.system import tree
 
@@ -54,7 +54,7 @@ class Pull:
             return True
         self.progress("checking its tag")
         command = ["skopeo", "inspect", "--raw", "--config", f"docker://{self.key}"]
-        async with job.start(command, self._extras(output=f"{settings.WORK}/config")) as process:
+        async with job.start(command, self._jail_contents(output=f"{config_files.WORK}/config")) as process:
             ended = await process.has_ended(CHECK_TIMEOUT)
         if process.succeeded:
             return hashlib.sha256((job.files / "config").read_bytes()).hexdigest() == image_id
@@ -83,7 +83,7 @@ class Pull:
         self.progress("pulling")
         target = f"containers-storage:{self.name}"
         command = ["skopeo", "--insecure-policy", "copy", "--quiet", "--remove-signatures"]
-        async with job.start([*command, f"docker://{self.key}", target], self._extras()) as process:
+        async with job.start([*command, f"docker://{self.key}", target], self._jail_contents()) as process:
             seen, seen_at = (0, 0), time.monotonic()
             while not await process.has_ended(_POLL_SECONDS):
                 if self.storage.is_full():
@@ -95,18 +95,18 @@ class Pull:
                     return f"{_STALLED} for {STALL_TIMEOUT:g}s"
             return "" if process.succeeded else self._cause(process)
 
-    def _extras(self, output: str = "") -> Extras:
-        address = settings.address_of(self.key.partition("/")[0])
+    def _jail_contents(self, output: str = "") -> JailContents:
+        address = config_files.address_of(self.key.partition("/")[0])
         if address is not None and address.is_link_local:
             raise failure(f"The image {self.key} is at a link-local address, where clouds keep a machine's secrets.")
         try:
             logins = credentials.logins()
         except SpecError as error:
             raise failure(error.message, error.hint) from None
-        return Extras(
+        return JailContents(
             variables={name: os.environ[name] for name in _PROXY_VARIABLES if name in os.environ},
             readable={file: file for file in ("/etc/hosts", "/etc/nsswitch.conf") if os.path.exists(file)},
-            files=settings.pull_files(self.key, self.images, logins),
+            files=config_files.pull_files(self.key, self.images, logins),
             output=output,
         )
 

@@ -13,16 +13,16 @@ from pathlib import Path
 from envfleet import errors, image_keys, image_mirrors, spec
 from envfleet.errors import FleetError, SpecError
 from envfleet.images import catalog, transfer
-from envfleet.images.fetcher import Fetcher, Helpers, evicted_at_once
+from envfleet.images.fetcher import Fetcher, StoreAccess, evicted_at_once
 from envfleet.images.image import BaseLacking, BuildLimits, Image, ImageSource
 from envfleet.images.jobs import failure, node_failure
-from envfleet.images.opaque_folders import is_real_root
 from envfleet.images.programs import programs
 from envfleet.images.ready import ReadyImage
 from envfleet.images.sent_folders import SentFolders
 from envfleet.images.storage import FORMAT, Storage
 from envfleet.isolation.network.networks import Networks
 from envfleet.system import home
+from envfleet.system.subordinate_ids import is_real_root
 from envfleet.system.tasks import background
 
 MAX_PULLS = 4
@@ -233,18 +233,18 @@ class ImageStore:
         with self._sent.use(key) as sent:
             async with self._alone_with(key) as (storage, name):
                 if (image := self._hold(key)) is None:
-                    fetcher = Fetcher(key, name, images, limits, storage, self._helpers(source, name, limits))
+                    fetcher = Fetcher(key, name, images, limits, storage, self._access_for(source, name, limits))
                     image = await fetcher.get(source.folder or sent, source.build_timeout)
         await self._make_room_for(image)
         return image
 
-    def _helpers(self, source: ImageSource, name: str, limits: BuildLimits) -> Helpers:
+    def _access_for(self, source: ImageSource, name: str, limits: BuildLimits) -> StoreAccess:
         async def get_base(key: str) -> Image:
             if key not in self.held and not source.may_pull(key):
                 raise BaseLacking(key)
             return await self.get(ImageSource(key), limits)
 
-        return Helpers(
+        return StoreAccess(
             adopt=partial(self._try_adopt, source.key, name),
             get_base=get_base,
             progress=partial(self._note, source.key),

@@ -8,7 +8,7 @@ import tarfile
 from collections.abc import Collection
 from pathlib import Path
 
-from envfleet.images import catalog, settings
+from envfleet.images import catalog, config_files
 from envfleet.images.catalog import Layer
 from envfleet.images.jobs import Job, node_failure
 from envfleet.images.storage import Storage, spare_bytes
@@ -41,7 +41,7 @@ async def export(storage: Storage, job: Job, image_id: str, wanted: Collection[s
         for digits in {_digits(layer.digest) for layer in layers} - sent:
             (blobs / digits).touch()
         command = ["skopeo", "--insecure-policy", "copy", "--quiet", "--dest-oci-accept-uncompressed-layers"]
-        await job.run([*command, f"containers-storage:@{image_id}", f"oci:{settings.WORK}"], "export", COPY_TIMEOUT)
+        await job.run([*command, f"containers-storage:@{image_id}", f"oci:{config_files.WORK}"], "export", COPY_TIMEOUT)
 
     def write() -> None:
         config = catalog.config_of(storage.root, image_id)
@@ -66,7 +66,7 @@ async def receive(storage: Storage, job: Job, key: str, name: str, file: Path) -
     await finish_in_thread(file.unlink)
     if (image := (await storage.catalog()).find(name)) is None or image.id != image_id:
         _require_room(job.files, 2 * size, f"store {key}")  # skopeo copies each layer before it unpacks that.
-        command = ["skopeo", "--insecure-policy", "copy", "--quiet", f"dir:{settings.WORK}"]
+        command = ["skopeo", "--insecure-policy", "copy", "--quiet", f"dir:{config_files.WORK}"]
         await job.run([*command, f"containers-storage:{name}"], f"store {key}", COPY_TIMEOUT)
 
 

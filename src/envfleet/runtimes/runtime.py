@@ -23,11 +23,11 @@ from envfleet.runtimes.box_folders import BoxFolders
 from envfleet.runtimes.fork_server import ForkServer
 from envfleet.runtimes.forked_box import Allowance, ForkedBox
 from envfleet.runtimes.harbor import HarborTasks
+from envfleet.runtimes.image.box_maker import ImageBoxMaker
 from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.runtimes.image.plan import BoxPlan
 from envfleet.runtimes.image.planner import Planner, source_in_spec
 from envfleet.runtimes.image.server import BoxEpisode, ImageServer
-from envfleet.runtimes.image.site import ImageSite
 from envfleet.runtimes.image.tools import described_for_image
 from envfleet.runtimes.mcp import commands, config
 from envfleet.runtimes.mcp.server import McpFolderServer
@@ -60,7 +60,7 @@ class Runtime:
         self._fork_servers: dict[Program, ForkServer] = {}
         self._boxes = BoxFolders(machine.directory / "boxes")
         self._build: build.Build | None = None
-        self._images = ImageSite(spec, machine, images, self._protection)
+        self._images = ImageBoxMaker(spec, machine, images, self._protection)
         self._planner = Planner(None, None, {})
         self._is_shell_service = False
 

@@ -21,6 +21,11 @@ _MAP = 'read _ && newuidmap "$1" 0 "$2" 1 1 "$3" "$6" && newgidmap "$1" 0 "$4" 1
 _AS_ROOT = "Or run envfleet as root."
 
 
+def is_real_root() -> bool:
+    """Whether this process is root of the machine, and not only of a user namespace."""
+    return Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(2**32 - 1)]
+
+
 def first_id(listing: str, user: str, uid: int) -> int | None:
     """The start of the user's first range that is large enough, in the text of /etc/subuid or /etc/subgid."""
     for line in listing.splitlines():

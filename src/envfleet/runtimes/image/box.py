@@ -20,7 +20,7 @@ from envfleet.runtimes.box import Box, Command, Usage, strike_of
 from envfleet.runtimes.image import configs, container, kit, users, variables
 from envfleet.runtimes.image import processes as box_processes
 from envfleet.runtimes.image.commands import TIMED_OUT_CODE, BoxProcess
-from envfleet.runtimes.image.container import Container, Host
+from envfleet.runtimes.image.container import Container, ContainerEngine
 from envfleet.runtimes.image.crun import Running, file_of
 from envfleet.runtimes.image.files import BoxFiles
 from envfleet.runtimes.image.meter import Meter
@@ -42,12 +42,12 @@ _turns = itertools.count()  # New boxes take the cores in turn, and `cores.py` m
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class BoxResources:
     """What one box is given by its node. `folder` is its own, and does not exist yet."""
 
-    host: Host
+    engine: ContainerEngine
     folder: str
-    settings: Path
+    system_layer: Path
     caps: Caps
     cgroups: Cgroups | None
     networks: Networks | None
@@ -59,8 +59,8 @@ class ImageBox(Box):
     `on_death` is called if it ends by itself. `user`, `variables`, `files` and `bash` are there once it has started.
     """
 
-    def __init__(self, plan: BoxPlan, image: Image, given: Surroundings) -> None:
-        self.plan, self.folder, self.cpus = plan, given.folder, plan.cpus
+    def __init__(self, plan: BoxPlan, image: Image, resources: BoxResources) -> None:
+        self.plan, self.folder, self.cpus = plan, resources.folder, plan.cpus
         self.image_user = image.user or "0"  # Its USER, which the plan may have replaced.
         self.workspace = posixpath.normpath(posixpath.join("/", image.workdir, plan.workdir))
         self.on_death: Callable[[RolloutLost], None] | None = None
@@ -68,7 +68,7 @@ class ImageBox(Box):
         if plan.cpus is not None:
             count = len(self.cores)
             self.cores = sorted(self.cores[next(_turns) % count] for _ in range(min(math.ceil(plan.cpus), count)))
-        self._image, self._given = image, given
+        self._image, self._resources = image, resources
         self._cgroup: Cgroup | None = None
         self._network: Network | None = None
         self._container: Container | None = None
@@ -89,7 +89,7 @@ class ImageBox(Box):
     @property
     def owner(self) -> int:
         """The node's id of its root. Any other user's is that plus its id inside."""
-        return self._given.host.ids.first
+        return self._resources.engine.ids.first
 
     @property
     def is_grading(self) -> bool:
@@ -119,14 +119,10 @@ class ImageBox(Box):
                 return
             await asyncio.wait([process.exited], timeout=_ENTRYPOINT_PAUSE)
 
-    def kit(self, program: str) -> list[str]:
-        """How to start one of the kit's programs."""
-        return kit.command(program)
-
     def find_user(self, name: str) -> users.User:
         """The user that `user[:group]` now stands for. Raises SpecError if there is none."""
         passwd, group = (self._read(f"/etc/{file}") for file in ("passwd", "group"))
-        return users.find(name, passwd, group, self._given.host.ids.count)
+        return users.find(name, passwd, group, self._resources.engine.ids.count)
 
     async def execute(self, command: Command) -> Executed:
         argv = [*self._shell, "-c", command.line] if isinstance(command.line, str) else command.line
@@ -229,16 +225,16 @@ class ImageBox(Box):
         await asyncio.shield(self._killing)
 
     async def _start(self) -> None:
-        given, plan = self._given, self.plan
+        resources, plan = self._resources, self.plan
         os.mkdir(self.folder)
-        if given.cgroups is not None:
-            self._cgroup = given.cgroups.take(given.caps)
+        if resources.cgroups is not None:
+            self._cgroup = resources.cgroups.take(resources.caps)
             self._meter = Meter(self._cgroup)
-        if given.networks is not None:
-            self._network = await given.networks.take()
+        if resources.networks is not None:
+            self._network = await resources.networks.take()
         network = self._network.namespace if self._network else None
-        self._container = Container(given.host, self.folder, self._cgroup, network, self._died)
-        top = await self._container.start(self._image, given.settings, given.caps.memory)
+        self._container = Container(resources.engine, self.folder, self._cgroup, network, self._died)
+        top = await self._container.start(self._image, resources.system_layer, resources.caps.memory)
         self._files = BoxFiles(top, self.workspace, self.owner)
         try:
             self.user = self.find_user(plan.user or self._image.user)
@@ -264,10 +260,10 @@ class ImageBox(Box):
         cgroup, network, self._cgroup, self._network = self._cgroup, self._network, None, None
         await asyncio.to_thread(self._remove_files)
         self._image.release()
-        if cgroup is not None and self._given.cgroups is not None:
-            self._given.cgroups.give_back(cgroup)
-        if network is not None and self._given.networks is not None:
-            self._given.networks.give_back(network)
+        if cgroup is not None and self._resources.cgroups is not None:
+            self._resources.cgroups.give_back(cgroup)
+        if network is not None and self._resources.networks is not None:
+            self._resources.networks.give_back(network)
 
     def _remove_files(self) -> None:
         if self._files is not None:

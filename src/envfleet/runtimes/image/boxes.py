@@ -10,8 +10,8 @@ from envfleet.isolation.cgroups import Strike
 from envfleet.runtimes.box import Box, Command, Program, Usage
 from envfleet.runtimes.image import container
 from envfleet.runtimes.image.box import ImageBox
+from envfleet.runtimes.image.box_maker import ImageBoxMaker
 from envfleet.runtimes.image.plan import BoxPlan
-from envfleet.runtimes.image.site import ImageSite
 from envfleet.runtimes.rpc import RpcProcess
 from envfleet.runtimes.stdio import Tail
 from envfleet.wire.messages import Executed
@@ -24,9 +24,9 @@ class ImageBoxes(Box):
     Programs run in the latter. Commands and files go to the first.
     """
 
-    def __init__(self, site: ImageSite, beside: Box | None, on_death: Callable[[RolloutLost], None]) -> None:
+    def __init__(self, maker: ImageBoxMaker, beside: Box | None, on_death: Callable[[RolloutLost], None]) -> None:
         self.workspace = beside.workspace if beside else "/"
-        self._site, self._beside, self._on_death = site, beside, on_death
+        self._maker, self._beside, self._on_death = maker, beside, on_death
         self._images: list[ImageBox] = []
         self._killed = False
 
@@ -48,14 +48,14 @@ class ImageBoxes(Box):
 
     async def replace(self, plan: BoxPlan) -> ImageBox:
         """Start an image box, in place of the one in use if there is one."""
-        box = await self._site.box(plan)
+        box = await self._maker.box(plan)
         old, box.on_death = self._images[-1:], self._on_death
         self._images.append(box)
         await asyncio.gather(*(each.kill() for each in old))
         if self._killed:
             await box.kill()
             raise container.ended()
-        await self._site.start(box)
+        await self._maker.start(box)
         return box
 
     async def start(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from envfleet.images.image import Ids
 from envfleet.images.seccomp import CAPABILITIES
 from envfleet.runtimes.image import kit, mounts
-from envfleet.runtimes.image.settings import HOSTNAME
+from envfleet.runtimes.image.system_files import HOSTNAME
 from envfleet.runtimes.image.users import ROOT, User
 
 Config = dict[str, Any]

@@ -29,7 +29,7 @@ _EXIT_PAUSE = 0.5
 
 
 @dataclass(frozen=True)
-class Host:
+class ContainerEngine:
     """What all of a node's containers are made with. `mapping` is as `mounts.id_mapping` gives it."""
 
     crun: Crun
@@ -44,10 +44,15 @@ class Container:
     """One container, whose changes to its image go to `folder`. `on_exit` is called when its init has ended."""
 
     def __init__(
-        self, host: Host, folder: str, cgroup: Cgroup | None, network: int | None, on_exit: Callable[[], None]
+        self,
+        engine: ContainerEngine,
+        folder: str,
+        cgroup: Cgroup | None,
+        network: int | None,
+        on_exit: Callable[[], None],
     ) -> None:
         self.init = 0  # The node's pid of its first process, while that runs.
-        self._host, self._folder, self._cgroup, self._on_exit = host, folder, cgroup, on_exit
+        self._engine, self._folder, self._cgroup, self._on_exit = engine, folder, cgroup, on_exit
         self._name = os.path.basename(folder)
         self._network = None if network is None else path_of(network)
         self._cgroup_files = cgroup.members_files if cgroup else []
@@ -58,23 +63,23 @@ class Container:
         self._init_handle = -1
         self._exited: asyncio.Future[None] = self._loop.create_future()
 
-    async def start(self, image: Image, settings: Path, memory: int) -> int:
+    async def start(self, image: Image, system_layer: Path, memory: int) -> int:
         """Start its init, and give a descriptor of its `/`. Raises OSError or `RolloutLost` if that fails."""
-        host, folder = self._host, self._folder
+        engine, folder = self._engine, self._folder
         self._lifeline, theirs = socket.socketpair()
 
         def start_crun() -> tuple[int, int]:
             for name in ("upper", "work"):
                 os.mkdir(f"{folder}/{name}")
-            os.chown(f"{folder}/upper", host.ids.first, host.ids.first)
-            config = configs.box(host.ids, self._network, memory, host.seccomp)
+            os.chown(f"{folder}/upper", engine.ids.first, engine.ids.first)
+            config = configs.box(engine.ids, self._network, memory, engine.seccomp)
             Path(folder, "config.json").write_bytes(msgspec.json.encode(config))
-            mounts.stage_image(image, host.mapping, settings, host.kit, folder)
+            mounts.stage_image(image, engine.mapping, system_layer, engine.kit, folder)
             arguments = ["run", "--detach", "--no-new-keyring", "--bundle", mounts.OWN]
             with open(os.devnull, "wb") as nothing:
                 streams = theirs.fileno(), nothing.fileno(), nothing.fileno()
                 arguments += ["--pid-file", f"{mounts.OWN}/pid", self._name]
-                return host.crun.start(arguments, self._cgroup_files, streams)
+                return engine.crun.start(arguments, self._cgroup_files, streams)
 
         with theirs:
             running = self._keep(Running(*await mounts.in_own_thread(start_crun)))
@@ -84,7 +89,7 @@ class Container:
         except TimeoutError:
             running.signal(signal.SIGKILL)
             raise OSError(f"crun did not start it in {START_TIMEOUT}s") from None
-        host.orphans.sweep_soon()  # crun has detached a copy of itself.
+        engine.orphans.sweep_soon()  # crun has detached a copy of itself.
         if ending.code:
             raise OSError(ending.complaint.strip() or f"crun exited with {ending.code}")
         init = int(Path(folder, "pid").read_bytes())
@@ -97,7 +102,7 @@ class Container:
         described = file_of(msgspec.json.encode(process | {"execCPUAffinity": {"initial": ",".join(map(str, cores))}}))
         try:
             arguments = ["exec", "--process", path_of(described), self._name]
-            started = self._host.crun.start(arguments, self._cgroup_files, streams)
+            started = self._engine.crun.start(arguments, self._cgroup_files, streams)
         except BaseException:
             os.close(described)
             raise
@@ -108,7 +113,7 @@ class Container:
     ) -> Running:
         """Start a process that also has each of `sources`, which lie in the folder `private`, at its place."""
         shown = {place: str(source.relative_to(private)) for place, source in sources.items()}
-        config = configs.grader(process, self.init, self._network, shown, self._host.seccomp)
+        config = configs.grader(process, self.init, self._network, shown, self._engine.seccomp)
         name = f"{self._name}-{next(self._graders)}"
 
         def start_crun() -> tuple[int, int]:
@@ -116,7 +121,7 @@ class Container:
                 mounts.stage_running(box_mounts.fileno(), private)
             Path(mounts.STAGE, "config.json").write_bytes(msgspec.json.encode(config))
             arguments = ["run", "--no-new-keyring", "--bundle", mounts.STAGE, name]
-            return self._host.crun.start(arguments, self._cgroup_files, streams)
+            return self._engine.crun.start(arguments, self._cgroup_files, streams)
 
         async def start() -> Running:
             return self._keep(Running(*await mounts.in_own_thread(start_crun)))
@@ -145,7 +150,7 @@ class Container:
         waits: list[asyncio.Future[Any]] = [running.ended for running in self._running]
         waits += [self._exited] if self.init else []
         for _ in range(round(EXIT_TIMEOUT / _EXIT_PAUSE)):
-            self._host.orphans.sweep_soon()  # For a command whose crun was killed, as for memory.
+            self._engine.orphans.sweep_soon()  # For a command whose crun was killed, as for memory.
             if not waits:
                 break
             waits = list((await asyncio.wait(waits, timeout=_EXIT_PAUSE))[1])
@@ -156,7 +161,7 @@ class Container:
     def remove_state(self) -> None:
         """Remove what crun keeps of it. This blocks."""
         for name in (self._name, *(f"{self._name}-{number}" for number in range(1, next(self._graders)))):
-            if tree.exists(state := f"{self._host.crun.state}/{name}"):
+            if tree.exists(state := f"{self._engine.crun.state}/{name}"):
                 tree.remove(state)
 
     def check_alive(self) -> None:

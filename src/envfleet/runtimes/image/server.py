@@ -6,9 +6,9 @@ from typing import Any, Protocol
 from envfleet.errors import SpecError
 from envfleet.guest import contract
 from envfleet.runtimes.image.box import ImageBox
+from envfleet.runtimes.image.box_maker import ImageBoxMaker
 from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.runtimes.image.plan import BoxPlan
-from envfleet.runtimes.image.site import ImageSite
 from envfleet.runtimes.image.tools import DESCRIPTIONS, BoxTools
 from envfleet.runtimes.server import OnOutcome, Outcome, Server, Work, no_solution
 from envfleet.wire.messages import Executed
@@ -58,8 +58,8 @@ class ImageServer(Server):
 
     box: ImageBoxes
 
-    def __init__(self, site: ImageSite, make_episode: Callable[["ImageServer"], BoxEpisode]) -> None:
-        super().__init__(ImageBoxes(site, None, self.died))
+    def __init__(self, maker: ImageBoxMaker, make_episode: Callable[["ImageServer"], BoxEpisode]) -> None:
+        super().__init__(ImageBoxes(maker, None, self.died))
         self._episode = make_episode(self)
 
     @property

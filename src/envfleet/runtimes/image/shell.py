@@ -2,7 +2,7 @@
 
 import asyncio
 
-from envfleet.runtimes.image import container, shell_profile, tools_run
+from envfleet.runtimes.image import container, kit, shell_profile, tools_run
 from envfleet.runtimes.image.box import ImageBox
 from envfleet.runtimes.image.shell_bash import BoxBash
 from envfleet.runtimes.image.shell_pipes import PrintedPipe
@@ -64,7 +64,7 @@ class BoxShell:
         with tools_run.as_fault():
             printed = self._printed = self._printed or PrintedPipe(limit)
         # The model may have broken the image's bash, or its profile.
-        kit_bash = self._box.kit("bash")
+        kit_bash = kit.command("bash")
         for program, with_profile in ((self._box.bash, True), (kit_bash, True), (kit_bash, False)):
             bash = self._bash or await self._start(program, printed)
             if not bash.is_prepared:

@@ -128,7 +128,7 @@ class BoxFileTools:
         return bytes(output)
 
     async def _run(self, script: str, args: list[str], given: bytes, output: Output) -> tools_run.Ran:
-        argv = [*self._box.kit("bash"), "-p", "-c", _PROGRAMS + script, "bash", *args]  # With -p it reads no BASH_ENV.
+        argv = [*kit.command("bash"), "-p", "-c", _PROGRAMS + script, "bash", *args]  # With -p it reads no BASH_ENV.
         ran = await tools_run.run(self._box, argv, given, self._timeout, output, _VARIABLES)
         return ran._replace(complaint=ran.complaint.replace(f"{kit.PLACE}/bin/", ""))
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from envfleet.runtimes.image.plan import BoxPlan
-from envfleet.runtimes.image.settings import HOSTNAME
+from envfleet.runtimes.image.system_files import HOSTNAME
 from envfleet.shell.programs import SYSTEM_FOLDERS
 
 

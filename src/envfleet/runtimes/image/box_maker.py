@@ -15,9 +15,9 @@ from envfleet.images.store import ImageStore
 from envfleet.isolation.machine import Machine
 from envfleet.isolation.network.networks import Networks
 from envfleet.runtimes.box import Command, caps_of
-from envfleet.runtimes.image import kit, mounts, settings
-from envfleet.runtimes.image.box import ImageBox, Surroundings
-from envfleet.runtimes.image.container import Host
+from envfleet.runtimes.image import kit, mounts, system_files
+from envfleet.runtimes.image.box import BoxResources, ImageBox
+from envfleet.runtimes.image.container import ContainerEngine
 from envfleet.runtimes.image.crun import Crun
 from envfleet.runtimes.image.orphans import Orphans
 from envfleet.runtimes.image.plan import BoxPlan
@@ -42,51 +42,51 @@ _NOT_EXPECTED = (
 _numbers = itertools.count(1)
 
 
-class ImageSite:
+class ImageBoxMaker:
     """Makes one runtime's image boxes, and has its images fetched."""
 
     def __init__(self, spec: Spec, machine: Machine, store: ImageStore, protection: Protection) -> None:
         self._spec, self._machine, self._store, self._protection = spec, machine, store, protection
-        self._folder = machine.directory / f"image-site-{next(_numbers)}"
-        self._host: Host | None = None
-        self._descriptors = contextlib.ExitStack()  # The host's.
+        self._folder = machine.directory / f"box-maker-{next(_numbers)}"
+        self._engine: ContainerEngine | None = None
+        self._descriptors = contextlib.ExitStack()  # The engine's.
         self._preparing = asyncio.Lock()
         self._starts = asyncio.Semaphore(max(4, 2 * (os.cpu_count() or 1)))
         self._networks: dict[bool, Networks | None] = {}  # By whether they have a way out.
-        self._settings: dict[tuple[float | None, int], Path] = {}
+        self._system_layers: dict[tuple[float | None, int], Path] = {}
         self._closed = False
 
-    async def prepare(self, progress: Callable[[str], None] = silent) -> Host:
+    async def prepare(self, progress: Callable[[str], None] = silent) -> ContainerEngine:
         """Fetch the programs and try a box, unless that has been done. Raises `LaunchError` if it does not work."""
         async with self._preparing:
-            if self._host is None:
+            if self._engine is None:
                 try:
                     await self._require_open()
-                    self._host = await self._try_out(progress)
+                    self._engine = await self._try_out(progress)
                     await self._require_open()
                 except (OSError, RolloutLost) as error:
                     why = (error.message if isinstance(error, FleetError) else str(error)).rstrip(".")
                     raise LaunchError(
                         f"This machine cannot run images: {why}.", hint=_NEEDS, reason="sandbox"
                     ) from None
-            return self._host
+            return self._engine
 
     async def image(self, source: ImageSource) -> Image:
         """An image, which is fetched if need be. Raises a fault that concerns only the rollouts that need it."""
         try:
-            host = self._host or await self.prepare()
+            engine = self._engine or await self.prepare()
         except FleetError as error:
             raise RolloutLost(error.message, hint=error.hint, reason="node_unfit") from None
         limits, networks = self._spec.limits, await self._networks_with(way_out=True)
-        for_build = BuildLimits(host.ids, networks, self._machine.cgroups, caps_of(limits), limits.workspace)
+        for_build = BuildLimits(engine.ids, networks, self._machine.cgroups, caps_of(limits), limits.workspace)
         return await self._store.get(source, for_build)
 
     async def box(self, plan: BoxPlan) -> ImageBox:
         """A box that has not been started. It holds its image until it is killed."""
         image = await self.image(plan.image)
         try:
-            assert self._host is not None
-            return await self._box(self._host, plan, image)
+            assert self._engine is not None
+            return await self._box(self._engine, plan, image)
         except OSError as error:
             image.release()
             raise _unmade(error) from None
@@ -105,7 +105,7 @@ class ImageSite:
 
     async def close(self) -> None:
         """Let go of all that it has made. Safe to repeat."""
-        networks, self._networks, self._host, self._closed = self._networks, {}, None, True
+        networks, self._networks, self._engine, self._closed = self._networks, {}, None, True
         self._descriptors.close()
         await asyncio.gather(*(self._store.close_when_unused(each) for each in networks.values() if each is not None))
         await asyncio.to_thread(self._remove_folder)
@@ -116,7 +116,7 @@ class ImageSite:
             await self.close()
             raise OSError("this version of the environment has been stopped")
 
-    async def _try_out(self, progress: Callable[[str], None]) -> Host:
+    async def _try_out(self, progress: Callable[[str], None]) -> ContainerEngine:
         if sys.platform != "linux":
             raise OSError("it is not Linux")
         if os.geteuid():
@@ -132,14 +132,16 @@ class ImageSite:
             await asyncio.to_thread(self._make_folder)
             crun = Crun(mounts.read_only_view(found.crun.parents[1]), self._folder / "crun")
             descriptors.callback(os.close, crun.prefix)
-            host = Host(crun, self._folder / "kit", seccomp.rules(found.seccomp_profile), ids, mapping, Orphans())
+            engine = ContainerEngine(
+                crun, self._folder / "kit", seccomp.rules(found.seccomp_profile), ids, mapping, Orphans()
+            )
             await self._networks_with(way_out=True)  # Builds have one, whatever the spec says.
-            await self._try_a_box(host)
+            await self._try_a_box(engine)
             self._descriptors = descriptors.pop_all()
-        return host
+        return engine
 
     def _remove_folder(self) -> None:
-        self._settings.clear()
+        self._system_layers.clear()
         if self._folder.exists():
             tree.remove(str(self._folder))
 
@@ -147,11 +149,11 @@ class ImageSite:
         self._remove_folder()  # That of a trial which failed.
         kit.make(self._folder / "kit")
 
-    async def _try_a_box(self, host: Host) -> None:
+    async def _try_a_box(self, engine: ContainerEngine) -> None:
         """Its image is empty, and lies where real ones do."""
         (top := cache() / "empty-image").joinpath("layer").mkdir(parents=True, exist_ok=True)
         image = Image("", top, ("layer",), "", "", {}, (), release=lambda: None)
-        box = await self._box(host, BoxPlan(ImageSource("")), image)
+        box = await self._box(engine, BoxPlan(ImageSource("")), image)
         try:
             await box.start()
             if (ran := await box.execute(Command("echo >/file", timeout=_TRIAL_TIMEOUT))).exit_code:
@@ -159,12 +161,12 @@ class ImageSite:
         finally:
             await box.kill()
 
-    async def _box(self, host: Host, plan: BoxPlan, image: Image) -> ImageBox:
+    async def _box(self, engine: ContainerEngine, plan: BoxPlan, image: Image) -> ImageBox:
         networks = await self._networks_with(way_out=plan.network and self._spec.network is not False)
         caps = caps_of(self._spec.limits, cpus=plan.cpus)._replace(memory=plan.memory or self._spec.limits.memory)
         folder = f"{self._machine.directory}/boxes/image-{next(_numbers)}"
-        layer = self._settings_for(host.ids.first, plan.cpus, caps.memory)
-        return ImageBox(plan, image, Surroundings(host, folder, layer, caps, self._machine.cgroups, networks))
+        layer = self._system_layer_for(engine.ids.first, plan.cpus, caps.memory)
+        return ImageBox(plan, image, BoxResources(engine, folder, layer, caps, self._machine.cgroups, networks))
 
     async def _networks_with(self, way_out: bool) -> Networks | None:
         if way_out not in self._networks:
@@ -174,11 +176,11 @@ class ImageSite:
             await self._require_open()
         return self._networks[way_out]
 
-    def _settings_for(self, owner: int, cpus: float | None, memory: int) -> Path:
-        if (cpus, memory) not in self._settings:
-            settings.make(layer := self._folder / f"settings-{next(_numbers)}", owner, cpus, memory)
-            self._settings[cpus, memory] = layer
-        return self._settings[cpus, memory]
+    def _system_layer_for(self, owner: int, cpus: float | None, memory: int) -> Path:
+        if (cpus, memory) not in self._system_layers:
+            system_files.make(layer := self._folder / f"system-{next(_numbers)}", owner, cpus, memory)
+            self._system_layers[cpus, memory] = layer
+        return self._system_layers[cpus, memory]
 
 
 def _unmade(error: OSError) -> RolloutLost:
