@@ -375,6 +375,12 @@ async def test_a_rewards_link_replaces_what_the_model_put_there(grader, busybox,
         for planted in ("cp /own /app/expected", "ln -s /own /app/expected", "mkdir /app/expected"):
             await output(rollout, planted)
             assert await rollout.reward("cat /app/expected", "right") == {"reward": 1}
+        assert has_watches(grader.nodes[0].pid)
+    await eventually(lambda: not has_watches(grader.nodes[0].pid))
+
+
+def has_watches(pid):
+    return subprocess.run(["grep", "-qrs", "^inotify", f"/proc/{pid}/fdinfo"]).returncode == 0
 
 
 @pytest.mark.parametrize("moved", ["/app", "/app/tests", "/app/tests/expected"])
