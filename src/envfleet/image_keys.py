@@ -1,5 +1,6 @@
 """The key by which a fleet knows an image: its reference in full, or for a build a digest of its folder."""
 
+import codecs
 import hashlib
 import io
 import os
@@ -165,6 +166,9 @@ def _check_dockerfile(folder: Path) -> None:
         raise SpecError(f"{folder} has no Dockerfile.", hint="Give a folder that has one, or an image's reference.")
     if not (folder / "Dockerfile").resolve().is_relative_to(folder.resolve()):
         raise SpecError(f"The Dockerfile of {folder} is a link out of that folder.", hint="Put a copy there.")
+    with open(folder / "Dockerfile", "rb") as file:
+        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # buildah would only say that it has no FROM.
+            raise SpecError(f"The Dockerfile of {folder} is UTF-16 text.", hint="Save it as UTF-8.")
 
 
 def _open(folder: Path, name: str) -> IO[bytes]:

@@ -69,6 +69,29 @@ def test_old_spellings_and_windows_files_mean_the_same(tmp_path):
     assert (tmp_path / "copy" / "test.sh").read_bytes() == (new / "tests" / "test.sh").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("saved", "copied"),
+    [
+        ("\ufeff#!/bin/sh\r\necho é\r\n".encode("utf-16-le"), "#!/bin/sh\necho é\n".encode()),
+        ("\ufeff#!/bin/sh\necho é\n".encode("utf-16-be"), "#!/bin/sh\necho é\n".encode()),
+        (b"#!/bin/sh\ncat <<END\n\xe9,b\r\nEND\n", b"#!/bin/sh\ncat <<END\n\xe9,b\r\nEND\n"),
+    ],
+    ids=["utf-16-le", "utf-16-be", "data"],
+)
+def test_a_script_is_changed_only_if_no_shell_could_run_it(tmp_path, saved, copied):
+    task = write_task(tmp_path / "task")
+    (task / "tests" / "test.sh").write_bytes(saved)
+    files.copy_with_script(task / "tests", read(task).tests, "test.sh", tmp_path / "copy")
+    assert (tmp_path / "copy" / "test.sh").read_bytes() == copied
+
+
+def test_a_dockerfile_in_utf_16_is_refused_before_its_build(tmp_path):
+    write_task(tmp_path, image=None, **DOCKERFILE)
+    (tmp_path / "environment" / "Dockerfile").write_text("FROM base\n", encoding="utf-16")
+    with pytest.raises(SpecError, match="The Dockerfile of .* is UTF-16 text"):
+        planned(read(tmp_path))
+
+
 def test_the_instruction_says_where_a_tasks_skills_are(tmp_path):
     instruction = read(write_task(tmp_path, environment='skills_dir = "/skills"')).instruction
     assert instruction == "Make /done.\n\nEach folder in /skills is a skill, which its SKILL.md describes.\n"

@@ -43,6 +43,8 @@ def copy_with_script(folder: Path, names: list[Path], script: str, target: Path)
             shutil.copyfile(source, copy)
         copy.chmod(0o755 if source.stat().st_mode & stat.S_IXUSR else 0o644)
     text = (target / script).read_bytes().removeprefix(codecs.BOM_UTF8)
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As Windows PowerShell's `>` writes it.
+        text = text.decode("utf-16", errors="replace").encode()
     if text.partition(b"\n")[0].endswith(b"\r"):  # As Git checks it out on Windows. No shell could run it.
         text = text.replace(b"\r\n", b"\n")
     (target / script).write_bytes(text)
