@@ -22,6 +22,7 @@ BUILT = Path(os.environ.get("SKYLAB_DIR") or Path.home() / ".cache" / "skylab")
 ENV = HERE / "env"
 PATIENCE = 1200
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+FILES_PORT = 8001  # Where `outside.py` serves packages, at the launcher's address.
 OFFLINE = {
     "SKYPILOT_DISABLE_USAGE_COLLECTION": "1",
     "DO_NOT_TRACK": "1",
@@ -65,6 +66,7 @@ class BaseLab:
     """
 
     variables = OFFLINE
+    launcher = None  # Its address, as nodes see it.
     resources = None  # Of a spec that names none.
     has_pods = False
     _programs = SYSTEM_PATH
@@ -81,6 +83,11 @@ class BaseLab:
 
     def __exit__(self, *_):
         shutil.rmtree(f"/tmp/sky_ssh_{self._user_id}", ignore_errors=True)
+
+    @property
+    def node_variables(self):
+        """What every process on a node has."""
+        return self.variables | {"ENVFLEET_CONDA_CHANNEL": f"http://{self.launcher}:{FILES_PORT}/conda"}
 
     def machines(self, fleet):
         """The running instances or the pods of a fleet, the head first."""

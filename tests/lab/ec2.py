@@ -33,7 +33,12 @@ LAUNCHER = "198.18.0.1"
 BOOT = r"""
 set -e; d=$1; r=$d/root
 mount -t overlay overlay -o lowerdir=$2,upperdir=$d/upper,workdir=$d/work $r
+# A real machine's disk can hold the overlays of image boxes, which this root cannot. These are where a node keeps them.
+install -d -m 1777 $d/tmp; mount --bind $d/tmp $r/tmp
+install -d -o 1000 -g 1000 -m 700 $r/home/ubuntu/envfleet; install -d -m 700 $d/home $r/home/ubuntu/envfleet/home
+mount --bind $d/home $r/home/ubuntu/envfleet/home
 mount -t proc proc $r/proc; mount -t sysfs -o ro sysfs $r/sys; mount -t tmpfs -o mode=755 dev $r/dev
+mount -t tmpfs -o ro cgroups $r/sys/fs/cgroup # crun wants a mount there, even to use no cgroup.
 # An instance must not count the kills for memory elsewhere on this machine, or its agent would end its rollouts.
 # With a part of /proc covered, only an agent that is root can make a sandbox.
 cat /proc/vmstat > $d/vmstat; mount --bind $d/vmstat $r/proc/vmstat

@@ -13,6 +13,8 @@ import time
 
 import pytest
 
+from envfleet.images.catalog import Catalog
+from lab import harbor_example
 from lab.base import ENV, PATIENCE, finish
 from lab.helpers import (
     SECRET,
@@ -27,6 +29,7 @@ from lab.helpers import (
     wait_for_slots,
     write_tasks,
 )
+from lab.outside import LOGIN, PASSWORD, Outside
 from lab.reach import check_reach
 from lab.world import billed, url_of
 from support import until, write_files
@@ -115,10 +118,15 @@ def test_a_fleet_lands_on_the_cheapest_offer_and_keeps_secrets(lab, cheapest):
     assert instance["disk_gb"] == 64
     assert rollout["look"]["key"] == hashlib.sha256(API_KEY.encode()).hexdigest()
 
-    secret = secret_of(lab, "orphan")
-    places = (lab.home / ".sky", lab.home / "sky_logs", lab.disk(instance) / "home/ubuntu")
+    assert files_with(lab, [secret_of(lab, "orphan"), "a made-up key"], [instance]) == ""
+
+
+def files_with(lab, secrets, instances, *more_places):
+    """The files of SkyPilot and of these instances that hold one of the secrets."""
+    places = [lab.home / ".sky", lab.home / "sky_logs", *more_places]
+    places += [place for each in instances for place in (lab.disk(each) / "home/ubuntu", lab.agents_home(each))]
     search = ("grep", "-rlF", "-D", "skip", "--exclude-dir=skypilot-runtime", "--exclude-dir=.cache")
-    assert lab.run(*search, "-e", secret, "-e", "a made-up key", *places, check=False).stdout == ""
+    return lab.run(*search, *(f"-e{secret}" for secret in secrets), *places, check=False).stdout
 
 
 @pytest.mark.lab
@@ -164,6 +172,37 @@ def test_run_spans_two_regions_and_leaves_nothing(lab):
     all_scored(out, 40)
     assert sorted(instance["region"] for instance in lab.instances()) == ["us-east-1", "us-west-2"]
     assert lab.all_terminated()
+
+
+@pytest.mark.lab
+def test_the_harbor_example_is_solved_on_two_nodes_that_share_each_image(lab):
+    with Outside(lab) as outside:
+        spec, tasks = harbor_example.write_spec(lab, outside, "harbor")
+        with outside.packages_held_back():  # Or one node might play every task before the other is ready.
+            running = harbor_example.start_oracle(lab, outside, spec, out := lab.folder / "harbor.jsonl")
+            until(lambda: running.poll() is not None or len(fetching_programs(lab)) == 2, PATIENCE)
+        done = finish(running)
+        assert len(harbor_example.all_solved(out, tasks)) == 2
+        assert (outside.fetches_of("crun"), outside.fetches_of("dash"), outside.pulls()) == (2, 1, 1)
+    assert lab.all_terminated()
+
+    first, second = (images_on(lab, instance) for instance in lab.instances())
+    shared = first.keys() & second.keys()
+    built = len(list(harbor_example.EXAMPLE.rglob("Dockerfile")))
+    assert len(first | second) == built + 2 and shared  # The other two are their base and the private image.
+    assert [name for name in shared if first[name] != second[name]] == []  # A second build has another id.
+    assert files_with(lab, [LOGIN, PASSWORD], lab.instances(), lab.home / ".envfleet", out) == ""
+    assert LOGIN not in done.stdout + done.stderr
+
+
+def fetching_programs(lab):
+    return [instance for instance in lab.instances() if (lab.agents_home(instance) / "cache/programs").exists()]
+
+
+def images_on(lab, instance):
+    """The id of each image that an instance has, by its name."""
+    (storage,) = lab.agents_home(instance).glob("cache/images-*/storage")
+    return {name: image.id for image in Catalog.read(storage).images.values() for name in image.names}
 
 
 @pytest.mark.lab

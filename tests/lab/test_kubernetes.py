@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from lab import harbor_example
 from lab.base import ENV, PATIENCE, finish
 from lab.helpers import (
     SECRET,
@@ -25,6 +26,7 @@ from lab.helpers import (
     write_tasks,
 )
 from lab.kube.world import IMAGES
+from lab.outside import LOGIN, PASSWORD, Outside
 from lab.reach import check_reach
 from support import until
 
@@ -129,6 +131,31 @@ def test_under_baseline_a_launch_confines_what_it_can_and_says_what_is_missing(k
         check_reach(kube, "modest", secret_of(kube, "modest"), [pod])
         kube.run("envfleet", "down", "modest")
     assert names(kube.pods() + kube.services()) == []
+
+
+@pytest.mark.manual
+def test_the_harbor_example_is_solved_on_two_pods_whose_images_pass_through_a_laptop(kube):
+    with Outside(kube) as outside:
+        spec, tasks = harbor_example.write_spec(kube, outside, "harbor")
+        laptop, out = kube.from_laptop(), kube.folder / "harbor.jsonl"
+        laptop.run("envfleet", "up", spec, "-y", env={"REGISTRY_AUTH_FILE": str(outside.logins)})
+        finish(harbor_example.start_oracle(laptop, outside, "harbor", out))
+        assert len(harbor_example.all_solved(out, tasks)) == 2
+        assert (outside.fetches_of("dash"), outside.pulls()) == (1, 1)
+    shown = [json.dumps(kube.pods()), json.dumps(kube.status("harbor")), kube.run("envfleet", "logs", "harbor").stdout]
+    assert not [text for text in shown if LOGIN in text or PASSWORD in text]
+    kube.run("envfleet", "down", "harbor")
+    assert names(kube.pods() + kube.services()) == []
+
+
+@pytest.mark.manual
+def test_under_baseline_a_fleet_that_needs_images_is_refused_with_no_pod_made(kube):
+    spec = kube.spec("boxed", ENV, image="debian")
+    with kube.under_baseline():
+        done = kube.run("envfleet", "up", spec, "-y", check=False)
+        events = kube.kubectl("get", "events", "--field-selector", "reason=Scheduled").stdout
+    assert done.returncode == 1 and "Pod Security level `privileged`" in done.stderr, done.stderr
+    assert "boxed" not in events and names(kube.pods() + kube.services()) == []
 
 
 def test_a_bad_image_stops_the_launch_at_its_first_pod(kube):

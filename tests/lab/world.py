@@ -48,6 +48,7 @@ class Lab(BaseLab):
     """The launcher is logged in to AWS after `reset`, and can reach instances' public addresses."""
 
     variables = QUIET
+    launcher = "198.18.0.1"
     resources = {"cpus": 2}
 
     def __init__(self):
@@ -135,6 +136,10 @@ class Lab(BaseLab):
         """What this instance has written. It stays readable after the instance is gone."""
         return self.folder / "nodes" / instance["id"] / "upper"
 
+    def agents_home(self, instance):
+        """Its `~/envfleet/home`, with the agent's cache, which is not on `disk`. It too stays readable."""
+        return self.folder / "nodes" / instance["id"] / "home"
+
     def fault(self, name):
         """See `ec2.py` and `refusals.py`. Unlink the result to end the fault."""
         path = self.folder / "faults" / name
@@ -152,7 +157,8 @@ class Lab(BaseLab):
         (layer / "wheels").chmod(0o755)
         for name in ("etc", "usr/sbin"):
             (layer / name).mkdir(parents=True)
-        (layer / "etc/environment").write_text("".join(f"{name}={value}\n" for name, value in QUIET.items()))
+        variables = self.node_variables.items()
+        (layer / "etc/environment").write_text("".join(f"{name}={value}\n" for name, value in variables))
         # Nodes share this machine's kernel, so a stand-in asks `ec2.py` to cut the power.
         (layer / "usr/sbin/shutdown").write_text("#!/bin/sh\ntouch /run/powered-off\n")
         (layer / "usr/sbin/shutdown").chmod(0o755)

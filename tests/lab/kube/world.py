@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from lab.base import BUILT, OFFLINE, PATIENCE, SYSTEM_PATH, BaseLab, write_sky_files
+from lab.base import BUILT, PATIENCE, SYSTEM_PATH, BaseLab, write_sky_files
 from lab.kube.images import write_images
 from support import until
 
@@ -25,6 +25,7 @@ LAPTOP_GROUP = "7777"
 class KubeLab(BaseLab):
     """The launcher is the cluster's administrator, in the namespace `default`, and can reach pods' addresses."""
 
+    launcher = "10.77.0.1"
     resources = {"infra": "kubernetes", "cpus": 0.25}
     has_pods = True
     _programs = f"{KUBE_BUILT}/bin:{KUBE_BUILT}/debs/usr/bin:{KUBE_BUILT}/debs/usr/sbin:{SYSTEM_PATH}"
@@ -35,7 +36,7 @@ class KubeLab(BaseLab):
         super().__init__(HERE / "build.sh", KUBE_BUILT)
 
     def __enter__(self):
-        write_images(self.folder / "blobs", KUBE_BUILT, self._wheels, OFFLINE)
+        write_images(self.folder / "blobs", KUBE_BUILT, self._wheels, self.node_variables)
         variables = {"PATH": self._programs, "HOME": str(self.folder / "tmp"), "TMPDIR": str(self.folder / "tmp")}
         variables |= {"LAPTOP_GROUP": LAPTOP_GROUP, "SKYLAB_KEEP": os.environ.get("SKYLAB_KEEP", "")}
         cluster = ["catatonit", "--", "bash", HERE / "cluster.sh", KUBE_BUILT]
