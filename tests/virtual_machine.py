@@ -26,20 +26,25 @@ PREPARE = [
 ]
 
 
-def run(command, timeout, **variables):
-    """Run a command there as root, in the repository. Python is about 15 times slower than here."""
+def run(command, timeout, disk=None, **variables):
+    """Run a command there as root, in the repository. Python is about 15 times slower than here.
+
+    `disk` is a file with an ext4 in it, which is mounted at /var/tmp.
+    """
     missing = [name for name in ("qemu-system-x86_64", "busybox", "udevadm", "apt-get") if not shutil.which(name)]
     if (missing or platform.machine() != "x86_64") and not os.environ.get("ENVFLEET_TEST_SANDBOX"):
         pytest.skip("needs Debian on x86-64, with qemu-system-x86, busybox-static, kmod and udev")
     variables |= {"PATH": "/usr/sbin:/usr/bin", "PYTHONPATH": "tests", "HOME": "/var/tmp/home"}
     inside = shlex.join(["env", *(f"{name}={value}" for name, value in variables.items()), *map(str, command)])
+    drive = ["-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"] if disk else []
+    mount_disk = ["modprobe -a virtio_blk ext4", "mount /dev/vda /var/tmp", "chmod 1777 /var/tmp"] if disk else []
     virtme = [
         peer_python("virtme", "virtme-ng==1.42").with_name("virtme-run"),
         *("--kimg", next(_kernel().glob("boot/vmlinuz-*")), "--mods=use", "--kopt=mitigations=off"),
         *("--memory=3G", "--cpus=2", "--disable-kvm", "--force-9p"),
         *("--overlay-rwdir=/tmp", "--overlay-rwdir=/usr/lib"),  # The second is for /lib/modules.
-        *("--script-sh", " && ".join([*PREPARE, inside])),
-        *("--qemu-opts", *SECOND_EXPORT.split()),
+        *("--script-sh", " && ".join([*PREPARE, *mount_disk, inside])),
+        *("--qemu-opts", *SECOND_EXPORT.split(), *drive),
     ]
     # `timeout` also ends QEMU, which is in its process group.
     return subprocess.run(["timeout", str(timeout), *virtme], input="", capture_output=True, text=True)

@@ -120,7 +120,8 @@ def no_port_of_the_cluster_is_reached(fleet_name):
     ray.kill(judge)
 
 
-def main():
+def start_cluster():
+    """Gives the processes of its head and of its worker."""
     assert os.getpid() == 1, "Ray must not be started outside the test's namespaces."
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     for address in (HEAD, WORKER):
@@ -134,7 +135,11 @@ def main():
     until(lambda: Path(os.environ["RAY_TMPDIR"], "ray/ray_current_cluster").exists(), 280)
     ray.init(log_to_driver=False)
     until(lambda: free_cpus() == 4, 280)
+    return head, worker
 
+
+def main():
+    head, worker = start_cluster()
     asyncio.run(an_actor_whose_agent_is_never_started_ends_itself())
     asyncio.run(a_started_actor_stays_and_failure_raises_only_if_the_head_is_silent_too(head))
 
@@ -184,11 +189,16 @@ def main():
     assert not ray.util.list_named_actors(all_namespaces=True)
 
 
-with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:  # Short, for Ray's sockets.
-    os.chmod(scratch, 0o755)
-    os.environ.update(RAY_TMPDIR=scratch, TMPDIR=scratch)
-    try:
-        main()
-    except BaseException:
-        print(cli("logs", "onray", check=False).stdout)
-        raise
+def play(scenario):
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:  # Short, for Ray's sockets.
+        os.chmod(scratch, 0o755)
+        os.environ.update(RAY_TMPDIR=scratch, TMPDIR=scratch)
+        try:
+            scenario()
+        except BaseException:
+            print(cli("logs", "onray", check=False).stdout)
+            raise
+
+
+if __name__ == "__main__":
+    play(main)

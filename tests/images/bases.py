@@ -46,6 +46,13 @@ def tools():
         return thread.submit(asyncio.run, programs()).result()
 
 
+def new_cache(folder):
+    """Make a value for ENVFLEET_CACHE that has a copy of the programs, and no image."""
+    prefix = tools().crun.parents[1]
+    shutil.copytree(prefix, folder / "programs" / prefix.name, symlinks=True)
+    return folder
+
+
 def debian():
     """The tar file of a small Debian 12, with apt, su, tmux and ps."""
 

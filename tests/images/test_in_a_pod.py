@@ -1,7 +1,6 @@
 """Image boxes on a node that has only what envfleet asks of a pod. tests/lab has real pods."""
 
 import os
-import shutil
 import subprocess
 import sys
 
@@ -18,9 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.images]
 
 def in_a_pod(folder):
     """What a command begins with to run in a pod, whose cache is on a volume."""
-    programs = bases.tools().crun.parents[1]
-    shutil.copytree(programs, folder / "volume/programs" / programs.name, symlinks=True)
-    variables = [f"PYTHONPATH={ROOT / 'tests'}", f"ENVFLEET_CACHE={folder / 'volume'}"]
+    variables = [f"PYTHONPATH={ROOT / 'tests'}", f"ENVFLEET_CACHE={bases.new_cache(folder / 'volume')}"]
     return ["env", *variables, sys.executable, container.__file__, folder, "granted"]
 
 
