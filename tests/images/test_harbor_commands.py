@@ -70,7 +70,7 @@ def test_run_plays_every_task_and_does_not_mix_in_other_work(tasks, tmp_path):
 @pytest.mark.slow
 def test_check_names_each_task_that_its_solution_or_doing_nothing_shows_wrong(tmp_path, busybox):
     tasks = {
-        "good": {},
+        "good": {"settings": "[metadata]\nany = 1\n[verifier]\nenviroment_mode = 'separate'"},
         "unsolved": {"solve": None},
         "compose": {"environment/docker-compose.yaml": ""},
         "free": {"passes_if": "true"},
@@ -86,11 +86,21 @@ def test_check_names_each_task_that_its_solution_or_doing_nothing_shows_wrong(tm
         "ok  tasks: 5 of 6 can be played",
         "--  task unsolved: not tried",
         "ok  task good",
+        "the key verifier.enviroment_mode is unknown and has no effect, in good",
         'free:\n      Doing nothing scored {"reward": 1.0}',
         "silent:\n      Doing nothing got no reward",
         "can't open '/nothing'",
     ):
         assert line in done.stdout
+    assert "metadata" not in done.stdout
+
+
+@pytest.mark.slow
+def test_check_with_oracle_fails_for_a_task_with_a_mistake_and_not_for_one_that_needs_more(tmp_path, busybox):
+    for name, task in {"good": {}, "gpu": {"environment": "gpus = 1"}, "untested": {"test": None}}.items():
+        write_task(tmp_path / "env" / name, image=busybox, **task)
+    done = cli("check", write_spec(tmp_path, "checked"), "--oracle", check=False)
+    assert done.returncode == 1 and "1 task could not be played" in done.stderr and "ok  task good" in done.stdout
 
 
 @pytest.mark.slow
@@ -111,7 +121,7 @@ async def test_a_task_files_box_reaches_the_rollout_by_run_and_by_a_row(tmp_path
     box = {"image": busybox, "cpus": 1, "memory": "64MB"}
     box |= {"setup_files": {"/in/seed": str(tmp_path / "seed")}, "reward_files": {"/hidden": str(tmp_path / "answer")}}
     peek = [{"tool": "bash", "args": {"command": "test -e /hidden && echo seen || echo unseen"}}]
-    write_lines(tmp_path / "tasks.jsonl", [box | {"calls": peek, "completion": "42"}])
+    write_lines(tmp_path / "tasks.jsonl", [box | {"calls": peek, "completion": "42", "collect": "/in/seed"}])
     async with FleetEnv(write_spec(tmp_path, "boxes", servers_per_node=1)) as env:
         await env.init_rollout("one", **env.dataset_preprocess(box | {"envfleet_version": 2})["init_rollout_args"])
         assert await env.compute_reward("one", "42", None) == {"reward": 1}
@@ -119,6 +129,7 @@ async def test_a_task_files_box_reaches_the_rollout_by_run_and_by_a_row(tmp_path
     [row] = read_lines(tmp_path / "out.jsonl")
     assert row["observation"].split() == ["seven", "1"] and row["rewards"] == {"reward": 1}
     assert row["transcript"][-1]["content"].strip() == "unseen"
+    assert (tmp_path / row["collected"]["/in/seed"]).read_text() == "seven\n"
 
 
 @pytest.mark.peer

@@ -46,6 +46,7 @@ environment_mode = "separate"
 [[verifier.collect]]
 command = "echo saved > /logs/artifacts/state"
 """
+NEVER_MADE = "[The model's box had no /never/made.]"
 USERS = """
 [agent]
 user = "nobody"
@@ -235,7 +236,7 @@ async def test_a_separate_verifier_gets_the_artifacts_and_nothing_else(fleet):
         await bash(rollout, "ln -s a out/near; ln -s /tests/test.sh out/far; ln -s ../../tests out/up; mkfifo out/pipe")
         assert await rollout.reward() == {"reward": 1}
         folders = ["/logs/artifacts", "/logs/artifacts/state", "/work", "/work/answer", "/work/out"]
-        assert rollout.logs == [*folders, "/work/out/a", "/work/out/near"]
+        assert rollout.logs == [NEVER_MADE, *folders, "/work/out/a", "/work/out/near"]
         assert (await rollout.call("bash", {"command": "ls"})).done
         assert await rollout.reward() == {"reward": 1}
 
@@ -245,7 +246,7 @@ async def test_artifacts_replace_what_the_verifiers_image_has(fleet):
         await bash(rollout, "cd /work; rm -r answer out/*; mkdir out/data; touch answer; echo no > out/data/expected")
         await rollout.reward()
         files = ["/work", "/work/answer", "/work/out", "/work/out/data", "/work/out/data/expected"]
-        assert rollout.logs == [*files, "rightred"]
+        assert rollout.logs == [NEVER_MADE, *files, "rightred"]
     async with fleet.rollout("seeded") as rollout:
         await bash(rollout, "truncate -s 5G /logs/artifacts/large")
         with pytest.raises(LimitExceeded, match="artifacts are over 4 GB"):

@@ -269,6 +269,9 @@ async def test_a_user_who_is_not_root_cannot_redefine_a_rewards_commands(of_clas
 async def test_the_model_gets_a_shell_whatever_it_has_removed_or_broken(fleet, debian):
     async with fleet.rollout(image=debian) as rollout:
         assert await bash(rollout, "echo $BASH; su nobody -s /bin/sh -c 'id -un'") == "/bin/bash\nnobody\n"
+        assert (
+            await bash(rollout, "pkill -f 'run|code|command'; set | grep -c '^__envfleet_loop='") == "0\n[exit code 1]"
+        )
         assert await bash(rollout, "nohup sleep 1000 &") == "[no output]"
         for damage in ("echo 'exec cat' >>~/.bashrc", "echo exit >>/etc/profile", "rm /bin/bash"):
             assert await bash(rollout, f"{damage}; exit") == ENDED

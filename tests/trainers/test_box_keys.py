@@ -37,7 +37,8 @@ def test_an_image_is_a_reference_or_a_folder_beside_the_task_file(tmp_path):
         ({"cpus": True}, "cpus: should be a number above 0"),
         ({"memory": 2048}, "memory: should be a size of 1MB or more"),
         ({"setup_files": {"/a": "nowhere"}}, "setup_files: cannot find"),
-        ({"reward_files": {"/a/../b": "."}}, "not a path in the box"),
+        ({"reward_files": {"/a/../b": "."}}, "not a path inside the workspace or the box"),
+        ({"collect": "/app"}, "only an image has absolute ones"),
         ({"folder_digest": "a"}, "unknown key"),
     ],
 )

@@ -140,7 +140,16 @@ def test_each_id_collects_into_a_folder_of_its_own(names):
 
 def test_failures_are_counted_apart_and_left_out_of_the_mean():
     error = {"reason": "node_lost", "message": "gone\x1b[2J"}
-    lines = summarize([result("a", recovered=True), result("b", "lost", error=error), result("c", "error")], 4)
+    results = [result("a", recovered=True), result("b", "lost", error=error), result("c", "error")]
+    lines = summarize([(each["id"], each) for each in results], 4)
     assert lines[0] == "4 rollouts: 1 ok, 1 lost, 1 error, 1 not played"
     assert "1 of the ok were recovered" in lines[1] and "mean 1.000 over 1" in lines[2]
     assert "lost (node_lost)" in lines[3] and "\x1b" not in lines[3]
+
+
+def test_a_summary_names_the_tasks_to_look_at_and_keeps_the_end_of_a_log():
+    failed = result("a", "lost", error={"reason": "image", "message": f"It failed. {'step ' * 900}No such package."})
+    unsolved = result("b", model="--oracle") | {"rewards": {"reward": 0}}
+    *_, solutions, failure = summarize([("a", failed), ("b", unsolved), ("c", result("c", model="--oracle"))], 3)
+    assert "no full marks for the solutions of b;" in solutions
+    assert "task a: It failed." in failure and failure.endswith("No such package.") and len(failure) < 600

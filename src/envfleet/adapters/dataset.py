@@ -171,7 +171,7 @@ def prepare(rows: PlacedRows, preprocess: Preprocess | None, beside: Path, boxes
         if isinstance(extra := fields.get("extra") or {}, dict):
             fields["extra"] = {**others, **extra}
         fields = {key: value for key, value in fields.items() if key not in BOX_KEYS or value != ""}  # An empty cell.
-        task, mistakes = check_task(fields, position, beside)
+        task, mistakes = check_task(fields, position, beside, boxes)
         if task is None or mistakes:
             raise SpecError("\n".join(f"{place}: {mistake}" for mistake in mistakes))
         tasks.append(task)

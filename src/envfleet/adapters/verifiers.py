@@ -129,7 +129,8 @@ class FleetTaskset(vf.Taskset[FleetTask, FleetTasksetConfig]):
 
     def load(self) -> Iterator[FleetTask]:
         """Each task of the task file, or each Harbor task that can be played."""
-        for task in read_tasks(self.config.tasks.expanduser()) if self.config.tasks else self._harbor_tasks():
+        file = self.config.tasks
+        for task in read_tasks(file.expanduser(), in_images=True) if file else self._harbor_tasks():
             files = {name: str(task.local(name)) for name in task.files}
             row = {"task": task.task, "ground_truth": task.ground_truth, "extra": task.extra, "files": files}
             if box := task.box_columns():

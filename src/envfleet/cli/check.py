@@ -44,7 +44,7 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> None:
     """Check the spec, then try one rollout of its environment on this machine, and ask the clouds if any."""
     spec = load_spec(args.file, check_folder=True)
-    tasks = read_tasks(args.tasks) if args.tasks else []
+    tasks = read_tasks(args.tasks, images.are_needed(spec)) if args.tasks else []
     if args.tasks and not tasks:
         raise SpecError(f"{args.tasks} holds no task.")
     images.check_spec(spec)
@@ -55,13 +55,12 @@ def main(args: Namespace) -> None:
     folders = harbor.folders_of(spec)
     if args.oracle and folders is None:
         raise harbor.no_solutions(spec)
-    if folders is not None:
-        tasks = check_harbor.read(folders, spec, tasks, args.oracle)
+    to_try = check_harbor.ToTry(tasks) if folders is None else check_harbor.read(folders, spec, tasks, args.oracle)
     could_skip = spec.provider != "local" and not args.oracle and not args.tasks and images.are_needed(spec)
     if could_skip and (why := _why_no_images_here()):
         print(f"--  environment: not tried, since this machine cannot run images: {why}")
     else:
-        asyncio.run(_try(spec, tasks, args.oracle))
+        asyncio.run(_try(spec, to_try, args.oracle))
     if spec.provider == "skypilot":
         sys.stdout.flush()  # So that in a pipe an error comes last.
         asyncio.run(_ask_the_clouds(spec))
@@ -86,7 +85,7 @@ async def _ask_the_clouds(spec: Spec) -> None:
         raise LaunchError(harmless("\n".join(dict.fromkeys(problems))))
 
 
-async def _try(spec: Spec, tasks: list[Task], oracle: bool) -> None:
+async def _try(spec: Spec, to_try: check_harbor.ToTry, oracle: bool) -> None:
     servers = min(spec.servers_per_node, os.cpu_count() or 1) if oracle else 1
     async with launching(on_this_machine(spec, servers), report=progress()) as fleet:
         names = [tool.name for tool in await fleet.tools()]
@@ -100,9 +99,9 @@ async def _try(spec: Spec, tasks: list[Task], oracle: bool) -> None:
             print(f"--  limits: {sentence}")
         with fetches_shown(fleet):
             if oracle:
-                await check_harbor.play_solutions(fleet, tasks, servers)
+                await check_harbor.play_solutions(fleet, to_try, servers)
             else:
-                await (_play(fleet, tasks[0]) if tasks else _open(fleet, spec))
+                await (_play(fleet, to_try.tasks[0]) if to_try.tasks else _open(fleet, spec))
 
 
 def _capacity(spec: Spec, here: Capacity) -> Capacity:

@@ -1,11 +1,13 @@
 """The part of `envfleet check` that is about Harbor tasks."""
 
 import textwrap
+from collections import defaultdict
+from typing import NamedTuple
 
 from envfleet.cli.text import counted, harmless
 from envfleet.client import Fleet
 from envfleet.errors import FleetError, SpecError
-from envfleet.harbor_tasks.task import SOLUTION_SCRIPT, HarborTask
+from envfleet.harbor_tasks.task import SOLUTION_SCRIPT, HarborTask, Unsupported
 from envfleet.harbor_tasks.task_set import Choice, TaskFolders
 from envfleet.harbor_tasks.variables import withheld
 from envfleet.play import harbor
@@ -19,23 +21,33 @@ from envfleet.spec import Spec
 _MAX_NAMED = 20
 
 
-def read(folders: TaskFolders, spec: Spec, chosen: list[Task], oracle: bool) -> list[Task]:
-    """Read every task, and name those that cannot be played. Returns those to try, which are among `chosen` if any."""
+class ToTry(NamedTuple):
+    """The tasks to play, and how many others have a mistake that keeps them from being played."""
+
+    tasks: list[Task]
+    broken: int = 0
+
+
+def read(folders: TaskFolders, spec: Spec, chosen: list[Task], oracle: bool) -> ToTry:
+    """Read every task, and name those that cannot be played. Only those that are `chosen` count, if any are."""
     found = harbor.survey(folders)
     for refusal in found.refused:
         print(harmless(f"--  {refusal}"))
     playable = found.require_playable()
     print(f"ok  tasks: {len(playable):,} of {len(folders.folders):,} can be played", flush=True)
+    _note_unknown_keys(playable)
     _note_surroundings(playable, folders, spec)
     tasks = chosen or harbor.with_digests(harbor.by_name(task.name for task in playable), folders)
-    return _with_solutions(tasks, folders) if oracle else tasks
+    broken = 0 if chosen else sum(not isinstance(refusal, Unsupported) for refusal in found.refused)
+    return ToTry(_with_solutions(tasks, folders) if oracle else tasks, broken)
 
 
-async def play_solutions(fleet: Fleet, tasks: list[Task], at_once: int) -> None:
+async def play_solutions(fleet: Fleet, to_try: ToTry, at_once: int) -> None:
     """Play each task with its solution and with nothing done, and raise with the names of those that fail."""
     solved: dict[str | int, ResultRow] = {}
     untouched: dict[str | int, ResultRow] = {}
     failed: list[str] = []
+    tasks = to_try.tasks
 
     def judge(rows: dict[str | int, ResultRow], row: ResultRow) -> None:
         rows[name := row["id"]] = row
@@ -57,6 +69,19 @@ async def play_solutions(fleet: Fleet, tasks: list[Task], at_once: int) -> None:
         more = f", and {len(failed) - _MAX_NAMED:,} more" if len(failed) > _MAX_NAMED else ""
         names = ", ".join(sorted(failed)[:_MAX_NAMED]) + more
         raise FleetError(harmless(f"{len(failed):,} of {counted(len(tasks), 'task')} failed: {names}."))
+    if to_try.broken:
+        raise FleetError(f"{counted(to_try.broken, 'task')} could not be played, for the mistakes named above.")
+
+
+def _note_unknown_keys(tasks: list[HarborTask]) -> None:
+    """A misspelt key can leave a verifier within the model's reach, and nothing else would show that."""
+    having: defaultdict[str, list[str]] = defaultdict(list)
+    for task in tasks:
+        for key in dict.fromkeys(task.settings.unknown_keys()):
+            having[key].append(task.name)
+    for key, names in sorted(having.items())[:_MAX_NAMED]:
+        where = names[0] if len(names) == 1 else f"{len(names):,} tasks, such as {names[0]}"
+        print(harmless(f"--  task.toml: the key {key[:100]} is unknown and has no effect, in {where}"))
 
 
 def _note_surroundings(tasks: list[HarborTask], folders: TaskFolders, spec: Spec) -> None:

@@ -85,12 +85,13 @@ def _tasks(spec: Spec | None, args: Namespace) -> list[Task]:
             raise harbor.no_solutions(spec)
         if args.tasks is None:
             raise harbor.no_tasks(args.file, "--tasks")
-        return read_tasks(args.tasks)
+        return read_tasks(args.tasks, in_images=spec is None or bool(spec.image))
     if args.oracle and not folders.with_solutions():
         raise SpecError(f"No task has a solution/{SOLUTION_SCRIPT}.", hint="Pass --model-url and --model instead.")
     if args.tasks is None and not args.oracle and not args.model:
         raise SpecError("Nobody is to play the tasks.", hint="Pass --model-url and --model, or --oracle.")
-    return harbor.with_digests(read_tasks(args.tasks) if args.tasks else harbor.by_name(folders.folders), folders)
+    tasks = read_tasks(args.tasks, in_images=True) if args.tasks else harbor.by_name(folders.folders)
+    return harbor.with_digests(tasks, folders)
 
 
 def _jobs(tasks: list[Task], args: Namespace) -> list[Job]:
@@ -143,8 +144,8 @@ async def _capacity(fleet: Fleet, spec: Spec | None) -> int:
 
 
 def _report(jobs: list[Job], results: ResultFile, took: float | None) -> None:
-    found = [results.outcomes[job.key] for job in jobs if job.key in results.outcomes]
-    lines = summarize(found, len(jobs))
+    played = [(str(job.task.id), results.outcomes[job.key]) for job in jobs if job.key in results.outcomes]
+    found, lines = [outcome for _, outcome in played], summarize(played, len(jobs))
     if found:
         lines.append(f"Results are in {results.path}" + ("." if took is None else f", played in {took:,.1f} s."))
     if sum(result["status"] == "ok" for result in found) < len(jobs):

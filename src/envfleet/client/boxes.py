@@ -53,6 +53,8 @@ async def order(
 async def _key_of(image: Image | None) -> tuple[str, Path | None]:
     if image is None:
         return "", None
+    if isinstance(image, str) and image.startswith((".", "/", "~")):
+        raise SpecError(f"image is {image!r:.60}, which is no reference.", hint="Pass a folder to build as a Path.")
     if isinstance(image, str):
         return image_keys.of_reference(image), None
     if not isinstance(image, os.PathLike):

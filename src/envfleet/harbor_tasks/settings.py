@@ -14,6 +14,11 @@ from envfleet.textfile import read_text
 MAX_TEXT = 2**20  # Bytes of a task.toml, an instruction or a .harborignore.
 MEGABYTE = 2**20
 MAIN_SERVICE = "main"
+# Harbor knows these keys. They mean nothing to a rollout, or are read under another name.
+_PASSED_OVER = {
+    *("version", "schema_version", "task", "metadata", "source", "multi_step_reward_strategy"),
+    *("gpu_types", "allowed_hosts", "memory", "storage", "destination"),
+}
 
 
 def _without_nul(text: str) -> str:
@@ -49,7 +54,16 @@ NetworkMode = Literal["public", "no-network", "allowlist"]
 class _Table(BaseModel):
     """A table of a task.toml."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    def unknown_keys(self) -> list[str]:
+        """The keys in it and in its tables that Harbor does not know either, and which may well be misspelt."""
+        found = [key for key in self.model_extra or {} if key not in _PASSED_OVER]
+        for name in type(self).model_fields:
+            value = getattr(self, name)
+            tables = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, _Table)]
+            found += [f"{name}.{key}" for table in tables for key in table.unknown_keys()]
+        return found
 
 
 class Healthcheck(_Table):

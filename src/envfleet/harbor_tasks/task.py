@@ -26,6 +26,10 @@ _COMPOSE_FILE = "docker-compose.yaml"
 _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
 
 
+class Unsupported(SpecError):
+    """The refusal of a task that has no mistake, but needs what envfleet does not offer."""
+
+
 @dataclass(frozen=True)
 class WantedBox:
     """A box that a task asks for. `image` is a reference in full, or a folder to build.
@@ -67,7 +71,7 @@ def read_task(name: str, folder: Path, top: Path, available: Mapping[str, str]) 
         return _read(name, folder, top, available)
     except SpecError as error:
         cause = error.message.replace(f"{folder}/", "")
-        raise SpecError(f"Task {name} cannot be played. {cause}", hint=error.hint) from None
+        raise type(error)(f"Task {name} cannot be played. {cause}", hint=error.hint) from None
     except OSError as error:
         raise SpecError(f"Task {name} cannot be played. {error}.") from None
 
@@ -89,7 +93,7 @@ def _read(name: str, folder: Path, top: Path, available: Mapping[str, str]) -> H
         raise SpecError("It is in Terminal-Bench 1's format.", hint="`harbor task migrate` converts it.")
     settings = read_settings(folder / SETTINGS_FILE)
     if lacking := _unsupported(folder, settings):
-        raise SpecError(f"It needs {', and '.join(lacking)}, which envfleet does not offer.")
+        raise Unsupported(f"It needs {', and '.join(lacking)}, which envfleet does not offer.")
     instruction = without_canary(read_small_text(folder / INSTRUCTION_FILE))
     if not instruction:
         raise SpecError(f"{INSTRUCTION_FILE} is empty.")

@@ -135,12 +135,12 @@ class Batch:
         shutil.rmtree(folder, ignore_errors=True)  # What an earlier try at this job left would pass for this one's.
         for name in job.task.collect:
             try:
-                await rollout.download(name, folder / name)
+                await rollout.download(name, folder / name.lstrip("/"))
             except (WorkspaceError, OSError) as error:
                 # Usually the model did not write the file, which is for the reward to judge.
                 row["uncollected"][name] = str(error)
             else:
-                row["collected"][name] = (self.collected.name / job.folder / name).as_posix()
+                row["collected"][name] = (self.collected.name / job.folder / name.lstrip("/")).as_posix()
 
 
 def _found_no_slot(error: FleetError) -> bool:

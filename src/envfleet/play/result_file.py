@@ -127,7 +127,8 @@ class ResultFile:
             if outcome is None or outcome["status"] != "ok":
                 waiting.append(job)
             elif outcome.get("task_digest") not in (None, job.task.digest()):
-                raise SpecError(f"Task {job.task.id!r} has changed since its result in {self.path}.", hint=_START_AGAIN)
+                hint = f"Delete its lines there to play it again. {_START_AGAIN}"
+                raise SpecError(f"Task {job.task.id!r} has changed since its result in {self.path}.", hint=hint)
             elif outcome.get("model", model) != model:
                 player = outcome["model"] or "the tasks' scripted calls"
                 raise SpecError(f"{self.path} holds results played by {player}.", hint=_START_AGAIN)

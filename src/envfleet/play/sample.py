@@ -66,7 +66,7 @@ async def measure(
 
 
 def _tasks_and_player(spec: Spec, path: str | Path | None) -> tuple[list[Task], Player]:
-    listed = [] if path is None else read_tasks(path)
+    listed = [] if path is None else read_tasks(path, images.are_needed(spec))
     if scripted := [task for task in listed if task.calls or task.completion is not None]:
         return scripted, Script()
     if (folders := harbor.folders_of(spec)) is None:

@@ -25,15 +25,9 @@ _FILE_KEYS = ("files", "setup_files", "reward_files")
 _GAP = re.compile(r"(?:[\s,\ufeff\u200b\x1a]|(?:#|//)[^\n]*)*")
 
 
-def _inside_workspace(name: str) -> str:
-    if not name or name.startswith("/") or "\0" in name or ".." in PurePosixPath(name).parts:
-        raise ValueError(f"{name!r} is not a path inside the workspace")
-    return name
-
-
-def _inside_box(name: str) -> str:
+def _path_in_box(name: str) -> str:
     if not name.strip("/") or "\0" in name or ".." in PurePosixPath(name).parts:
-        raise ValueError(f"{name!r} is not a path in the box")
+        raise ValueError(f"{name!r} is not a path inside the workspace or the box")
     return name
 
 
@@ -67,8 +61,7 @@ def _prompt(value: Any) -> Any:
     return value
 
 
-WorkspacePath = Annotated[str, AfterValidator(_inside_workspace)]
-BoxPath = Annotated[str, AfterValidator(_inside_box)]
+BoxPath = Annotated[str, AfterValidator(_path_in_box)]
 
 
 class TaskLine(BaseModel):
@@ -103,8 +96,8 @@ class Task(TaskLine):
     task: Any = None
     ground_truth: Any = None
     extra: dict[str, Any] = {}
-    files: dict[WorkspacePath, str] = {}
-    collect: Annotated[list[WorkspacePath], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = []
+    files: dict[BoxPath, str] = {}
+    collect: Annotated[list[BoxPath], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = []
     calls: list[ScriptedCall] = []
     completion: Any = None
     image: str = ""
@@ -157,14 +150,17 @@ def box_arguments(columns: dict[str, Any]) -> dict[str, Any]:
     return columns | {"image": Path(image)} if isinstance(image, str) and os.path.isabs(image) else columns
 
 
-def read_tasks(path: str | Path) -> list[Task]:
-    """Every task, or a SpecError that lists the mistakes by line. A task with no id gets its position, from 1."""
+def read_tasks(path: str | Path, in_images: bool = False) -> list[Task]:
+    """Every task, or a SpecError that lists the mistakes by line. A task with no id gets its position, from 1.
+
+    `in_images` says that a task which names no image may get one from its fleet.
+    """
     path = Path(path)
     tasks: list[Task] = []
     mistakes: list[str] = []
     lines: dict[str, int] = {}
     for position, (line, value) in enumerate(json_values(read_text(path)), 1):
-        task, found = check_task(value, position, path.absolute())
+        task, found = check_task(value, position, path.absolute(), in_images)
         if task is not None:
             if str(task.id) in lines:
                 found.append(f"the id {task.id!r} is also that of the task on line {lines[str(task.id)]}")
@@ -185,7 +181,7 @@ def read_tasks(path: str | Path) -> list[Task]:
     ]
 
 
-def check_task(value: Any, position: int, source: Path) -> tuple[Task | None, list[str]]:
+def check_task(value: Any, position: int, source: Path, in_images: bool = False) -> tuple[Task | None, list[str]]:
     """The task that a JSON value holds, or None, and its mistakes."""
     if isinstance(value, Exception):
         return None, [str(value)]
@@ -203,6 +199,10 @@ def check_task(value: Any, position: int, source: Path) -> tuple[Task | None, li
                 task.beside(path).stat()
             except (OSError, ValueError, RuntimeError):
                 mistakes.append(f"{key}: cannot find {path!r}; paths are relative to the task file")
+    if not in_images and not task.image:
+        for key in ("files", "collect"):
+            for name in filter(os.path.isabs, getattr(task, key)):
+                mistakes.append(f"{key}: {name!r} is not a path inside the workspace; only an image has absolute ones")
     if task.image:
         try:
             task = task.model_copy(update={"image": image_named(source.parent, task.image, must_exist=True)})

@@ -46,6 +46,7 @@ _ON_ERROR = f"""
 # The `for` is there for a stray `break`. Bash undoes the redirections of `eval`, so `exec >file` cannot cut us off.
 # `__envfleet_recall` sets `$?` to the last command's code, and its `&&` keeps that from counting as a failure.
 _LOOP = f"""
+builtin unset __envfleet_loop;
 __envfleet_skip='{_SKIP}';
 __envfleet_recall() {{ builtin return "$__envfleet_code"; }};
 trap '{_ON_SIGNAL}' URG;
@@ -66,8 +67,9 @@ do
 done;
 builtin kill -9 0
 """
-# On one line, so that errors count lines from the command's first.
-ARGUMENTS = ["-c", " ".join(_LOOP.split()), "bash"]
+# As an argument, the loop would fill the model's `ps`, and `pkill -f` would find many a word in it.
+ARGUMENTS = ["-c", 'eval "$__envfleet_loop"', "bash"]
+VARIABLES = {"__envfleet_loop": " ".join(_LOOP.split())}  # On one line, so that errors count from a command's first.
 
 
 def request(command: bytes, mark: int) -> bytes:
@@ -88,7 +90,7 @@ class Bash:
     def __init__(self, folder: Path, printing_to: int, marks: range) -> None:
         self._process = programs.start(
             ["bash", *ARGUMENTS],
-            programs.variables(folder),
+            programs.variables(folder) | VARIABLES,
             cwd=folder,
             bufsize=0,
             stdin=subprocess.PIPE,

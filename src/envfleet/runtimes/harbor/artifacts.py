@@ -29,8 +29,9 @@ def with_logs_folder(declared: Sequence[Artifact]) -> list[Artifact]:
     return [Artifact(source=FOLDER), *declared]
 
 
-def pack(files: BoxFiles, artifacts: Sequence[Artifact], target: IO[bytes]) -> None:
-    """Write each artifact under its position in the list. One that the model did not make is for the tests to miss."""
+def pack(files: BoxFiles, artifacts: Sequence[Artifact], target: IO[bytes]) -> list[str]:
+    """Write each artifact under its position in the list, and give the paths of those that the box lacks."""
+    lacking = []
     with tarfile.open(fileobj=target, mode="w") as tar:
         packer = _Packer(tar)
         for position, artifact in enumerate(artifacts):
@@ -41,8 +42,10 @@ def pack(files: BoxFiles, artifacts: Sequence[Artifact], target: IO[bytes]) -> N
                         os.lstat(name, dir_fd=above)
                         opened.callback(os.close, parent := os.dup(above))
                 except WorkspaceError:
+                    lacking.append(artifact.source)
                     continue
                 packer.add(parent, name, [str(position)], artifact.exclude)
+    return lacking
 
 
 def unpack(source: IO[bytes], artifacts: Sequence[Artifact], scratch: Path, files: BoxFiles) -> None:

@@ -100,7 +100,8 @@ class HarborEpisode(BoxEpisode):
             await verifier.run_collect_commands(self.server.box_in_use, task)
             if plan is not None and task.verifier is not None:
                 self._stage = _Stage.CHANGING
-                await verifier.move_to_own_box(self.server, task, task.verifier, plan)
+                lacking = await verifier.move_to_own_box(self.server, task, task.verifier, plan)
+                self.logs += [f"[The model's box had no {path}.]" for path in lacking]
                 self._stage = _Stage.VERIFIER_BOX
         scores, log = await verifier.run_tests(self.server.box_in_use, task)
         self.logs += log.splitlines()

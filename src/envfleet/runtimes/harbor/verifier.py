@@ -31,14 +31,14 @@ async def run_collect_commands(box: ImageBox, task: HarborTask) -> None:
             await box.execute(Command(each.command, user=each.user or box.image_user, timeout=each.timeout_sec))
 
 
-async def move_to_own_box(server: ImageServer, task: HarborTask, own: WantedBox, plan: BoxPlan) -> None:
-    """End the model's box, and start the verifier's with the artifacts alone."""
+async def move_to_own_box(server: ImageServer, task: HarborTask, own: WantedBox, plan: BoxPlan) -> list[str]:
+    """End the model's box, and start the verifier's with the artifacts alone. Gives those that were not there."""
     old, wanted = server.box_in_use, artifacts.with_logs_folder(task.settings.artifacts)
     await finish_in_thread(processes.kill, old.pids)  # So that no file changes while it is read.
     try:
         # A file with no name, since its folder goes with the old box.
         with tempfile.TemporaryFile(dir=old.private_folder()) as packed:
-            await finish_in_thread(artifacts.pack, old.files, wanted, packed)
+            lacking = await finish_in_thread(artifacts.pack, old.files, wanted, packed)
             new = await server.replace_box(plan)
             await readying.put_files(new, own)
             scratch = new.private_folder()
@@ -49,6 +49,7 @@ async def move_to_own_box(server: ImageServer, task: HarborTask, own: WantedBox,
     await readying.wait_until_settled(new)
     if task.tests is None:
         await new.execute(Command(["chmod", "+x", f"{_TESTS}/{TEST_SCRIPT}"], user="0"))
+    return lacking
 
 
 async def run_tests(box: ImageBox, task: HarborTask) -> tuple[dict[str, float], str]:

@@ -39,7 +39,8 @@ class BoxBash:
     async def start(self, printing_to: int) -> None:
         """Start it in `/`. It takes commands at once."""
         streams = self._commands.reader, self._reports.writer, printing_to
-        self._process = await self._box.spawn([*self.program, *bash.ARGUMENTS], *streams, cwd="/", mark=self._mark)
+        argv = [*self.program, *bash.ARGUMENTS]
+        self._process = await self._box.spawn(argv, *streams, cwd="/", env=bash.VARIABLES, mark=self._mark)
 
     @property
     def ended(self) -> bool:
