@@ -330,6 +330,11 @@ class Spec(_Section):
         """How many rollouts one node holds at once."""
         return self.servers_per_node * self.rollouts_per_server
 
+    def is_shell_service(self) -> bool:
+        """Whether its environment is that of a spec which names none, or a copy of that. This reads a file."""
+        file = self.env / "environment.py"
+        return file.is_file() and file.read_bytes() == (SHELL_SERVICE / "environment.py").read_bytes()
+
     @property
     def image_folder(self) -> Path | None:
         """The folder that `image` is built from, or None if it is a reference or is not given."""

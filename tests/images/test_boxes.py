@@ -86,7 +86,7 @@ async def test_a_command_that_cannot_start_is_a_result(fleet):
             done = await rollout.exec([command])
             assert (done.exit_code, command in done.stderr) == (code, True), done
         done = await rollout.exec("true", cwd="/absent")
-        assert done.exit_code and "/absent" in done.stderr
+        assert done.exit_code and done.stderr.count("/absent") == 1, done
         with pytest.raises(SpecError, match="no user 'ghost'"):
             await rollout.exec("true", user="ghost")
         with pytest.raises(SpecError, match="128 KiB"):

@@ -145,11 +145,12 @@ async def test_a_slow_pull_shows_and_holds_up_nobody_else(rig, fleet, registry, 
     assert (await fleet.status())["waiting"] == 0
 
 
-async def test_a_failed_pull_fails_only_those_that_need_it(fleet, registry, busybox):
+async def test_a_failed_pull_fails_only_those_that_need_it(rig, fleet, registry, busybox):
     images = [f"{registry.address}/absent:1", busybox] * 4
     results = await asyncio.gather(*(read(fleet, "/etc/passwd", image=each) for each in images), return_exceptions=True)
     assert [getattr(result, "reason", "ok") for result in results] == ["image", "ok"] * 4
     assert "absent" in str(results[0])
+    assert any("absent:1 could not be pulled" in rig.log(f"n{number}") for number in range(NODES))
 
 
 async def test_a_node_gets_an_image_straight_from_another(rig, fleet, registry, new_image):

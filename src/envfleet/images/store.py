@@ -220,6 +220,7 @@ class ImageStore:
             del self._fetches[key]
             self._note(key, None)
             if not task.cancelled() and isinstance(error := task.exception(), errors.RolloutLost):
+                _log.warning("%s", error.message)
                 self._failures[key] = time.monotonic(), errors.copy_of(error)
             fetch.let_go()
 

@@ -62,7 +62,7 @@ class Cover:
         to_merge = []
         with self._opened(parts) as folder:
             for entry in list(os.scandir(source)):
-                if entry.is_dir(follow_symlinks=False) and _is_folder(entry.name, folder):
+                if entry.is_dir(follow_symlinks=False) and tree.is_folder(entry.name, folder):
                     _unlock(entry.name, folder)
                     to_merge.append(entry)
                 else:
@@ -88,13 +88,6 @@ class Cover:
     def _opened(self, parts: list[str]) -> Iterator[int]:
         with self._workspace.open_folder("/".join(parts), parts, create=True) as folder:
             yield folder
-
-
-def _is_folder(name: str, parent: int) -> bool:
-    try:
-        return stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode)
-    except FileNotFoundError:
-        return False
 
 
 def _unlock(name: str, parent: int | None = None) -> None:

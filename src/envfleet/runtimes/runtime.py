@@ -33,7 +33,7 @@ from envfleet.runtimes.mcp import commands, config
 from envfleet.runtimes.mcp.server import McpFolderServer
 from envfleet.runtimes.protection import Protection
 from envfleet.runtimes.server import GuestServer, Server, checked
-from envfleet.spec import SHELL_SERVICE, Spec
+from envfleet.spec import Spec
 from envfleet.wire.messages import BoxRequest, Description, Fetched, FetchImage, Needs
 from envfleet.wire.values import printable_all
 
@@ -128,7 +128,7 @@ class Runtime:
     async def prepare(self, progress: Callable[[str], None]) -> None:
         """Recognise and build the environment, and start its fork servers. Raises with the cause if that fails."""
         spec, variables = self.spec, _variables(self.spec)
-        self._is_shell_service = _is_shell_service(spec.env)
+        self._is_shell_service = spec.is_shell_service()
         tasks = HarborTasks(spec.env, spec) if await asyncio.to_thread(harbor_tasks.is_task_set, spec.env) else None
         # Secrets are for the environment's code, which is outside an image box. The plain service has none.
         in_images = variables if self._is_shell_service else spec.envs
@@ -237,12 +237,6 @@ class Runtime:
             key = repr((program.python, program.entrypoint, self.spec.envs, self.site.package)).encode(errors="replace")
             program.imports_file = self.site.folder.parent / f"imports-{hashlib.sha256(key).hexdigest()[:16]}.json"
         return ForkServer(program, self.site)
-
-
-def _is_shell_service(folder: Path) -> bool:
-    """Whether this is the environment of a spec that names none. It may have been copied here."""
-    file = folder / "environment.py"
-    return file.is_file() and file.read_bytes() == (SHELL_SERVICE / "environment.py").read_bytes()
 
 
 def _variables(spec: Spec) -> dict[str, str]:

@@ -15,6 +15,14 @@ def exists(path: str) -> bool:
     return os.access(path, os.F_OK, follow_symlinks=False)
 
 
+def is_folder(name: str, parent: int) -> bool:
+    """Whether the open folder `parent` has a folder of this name. A link to one does not count."""
+    try:
+        return stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode)
+    except FileNotFoundError:
+        return False
+
+
 def remove_if_empty(*paths: str) -> bool:
     """Remove these folders in order, and say whether all were empty. It is quick enough for an event loop."""
     try:

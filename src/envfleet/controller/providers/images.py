@@ -6,7 +6,7 @@ import os
 from envfleet import harbor_tasks
 from envfleet.errors import SpecError
 from envfleet.images import credentials
-from envfleet.spec import SHELL_SERVICE, Spec
+from envfleet.spec import Spec
 
 _log = logging.getLogger("envfleet")
 
@@ -18,10 +18,7 @@ def are_needed(spec: Spec) -> bool:
 
 def are_expected(spec: Spec) -> bool:
     """Whether it needs images, or is the plain sandbox service, whose rollouts may each name one."""
-    if are_needed(spec):
-        return True
-    file = spec.env / "environment.py"
-    return file.is_file() and file.read_bytes() == (SHELL_SERVICE / "environment.py").read_bytes()
+    return are_needed(spec) or spec.is_shell_service()
 
 
 def check_spec(spec: Spec) -> None:

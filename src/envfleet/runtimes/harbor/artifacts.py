@@ -14,6 +14,7 @@ from typing import IO
 from envfleet.errors import LimitExceeded, WorkspaceError
 from envfleet.harbor_tasks.settings import Artifact
 from envfleet.runtimes.image.files import BoxFiles
+from envfleet.system import tree
 from envfleet.system.merging import OPEN_FOLDER
 
 FOLDER = "/logs/artifacts"
@@ -68,7 +69,7 @@ def _clear(files: BoxFiles, path: str, keep_folder: bool) -> None:
     """Remove what is at a path. Merged with that, a model's links and folders could lead to the tests' own files."""
     *above, name = files.resolve_for_listing(path)
     with files.open_folder(path, above, create=True) as parent:
-        if not (keep_folder and _is_folder(name, parent)):
+        if not (keep_folder and tree.is_folder(name, parent)):
             _remove(name, parent)
             return
     with files.open_folder(path, [*above, name]) as folder:
@@ -76,14 +77,8 @@ def _clear(files: BoxFiles, path: str, keep_folder: bool) -> None:
             _remove(inner, folder)
 
 
-def _is_folder(name: str, parent: int) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode)
-    return False
-
-
 def _remove(name: str, parent: int) -> None:
-    if _is_folder(name, parent):
+    if tree.is_folder(name, parent):
         shutil.rmtree(name, dir_fd=parent)
     else:
         with contextlib.suppress(FileNotFoundError):

@@ -138,7 +138,8 @@ class ImageBox(Box):
             printed, complaints = stdout.take(), stderr.take()
         if ending is None:
             return Executed(printed, complaints, TIMED_OUT_CODE, timed_out=True)
-        return Executed(printed, complaints + ending.complaint, ending.code)
+        # With a complaint the command never ran, and the stream holds at most crun's own copy of that.
+        return Executed(printed, ending.complaint or complaints, ending.code)
 
     async def spawn(
         self,
