@@ -3,7 +3,8 @@
 A host is an overlay on the node image, as the root of its own namespaces, running sshd with the key from the
 instance's cloud-init data, behind its security group. The loop writes `instances.json`, and obeys files in `faults/`:
 `terminate-ID` (a spot preemption), `unlucky-next` (the next instance is terminated while SkyPilot sets it up),
-`block-PORT` (a firewall on the way) and those of `refusals.py`. Each RunInstances call is a line of `launches.jsonl`.
+`block-PORT` (a firewall on the way), `unfit-disk` (a new instance's disk cannot hold image boxes) and those of
+`refusals.py`. Each RunInstances call is a line of `launches.jsonl`.
 """
 
 import itertools
@@ -34,9 +35,11 @@ BOOT = r"""
 set -e; d=$1; r=$d/root
 mount -t overlay overlay -o lowerdir=$2,upperdir=$d/upper,workdir=$d/work $r
 # A real machine's disk can hold the overlays of image boxes, which this root cannot. These are where a node keeps them.
-install -d -m 1777 $d/tmp; mount --bind $d/tmp $r/tmp
-install -d -o 1000 -g 1000 -m 700 $r/home/ubuntu/envfleet; install -d -m 700 $d/home $r/home/ubuntu/envfleet/home
-mount --bind $d/home $r/home/ubuntu/envfleet/home
+if [ ! -e $d/../../faults/unfit-disk ]; then
+  install -d -m 1777 $d/tmp; mount --bind $d/tmp $r/tmp
+  install -d -o 1000 -g 1000 -m 700 $r/home/ubuntu/envfleet; install -d -m 700 $d/home $r/home/ubuntu/envfleet/home
+  mount --bind $d/home $r/home/ubuntu/envfleet/home
+fi
 mount -t proc proc $r/proc; mount -t sysfs -o ro sysfs $r/sys; mount -t tmpfs -o mode=755 dev $r/dev
 mount -t tmpfs -o ro cgroups $r/sys/fs/cgroup # crun wants a mount there, even to use no cgroup.
 # An instance must not count the kills for memory elsewhere on this machine, or its agent would end its rollouts.

@@ -61,9 +61,12 @@ def recipe_flags(name, **keys):
     return ["--workdir", ENV, "--env", "SERVERS_PER_NODE=4", "--env", f"ENVFLEET_SPEC={spec}"]
 
 
-def launch_recipe(lab, name, file, *flags):
+def launch_recipe(lab, name, file, *flags, secrets=None):
     """Gives the machines, the head first, once each one's agent listens."""
-    lab.run("sky", "launch", "-y", "-d", "-c", name, file, "--secret", "ENVFLEET_SECRET", *flags, env=SECRET)
+    secrets = SECRET | (secrets or {})
+    lab.run(
+        "sky", "launch", "-y", "-d", "-c", name, file, *(f"--secret={each}" for each in secrets), *flags, env=secrets
+    )
     machines = lab.machines(name)
     wait = "until [ -e ~/envfleet/port ]; do sleep 1; done"
     for machine in machines:

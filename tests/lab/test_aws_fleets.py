@@ -166,24 +166,16 @@ def test_a_plain_recipe_serves_from_a_worker_over_tls_with_or_without_its_head(l
 
 
 @pytest.mark.lab
-def test_run_spans_two_regions_and_leaves_nothing(lab):
-    running, out = start_run(lab, lab.spec("spread", ENV, nodes=2, resources=REGIONS), write_tasks(lab, 40, pause=1))
-    finish(running)
-    all_scored(out, 40)
-    assert sorted(instance["region"] for instance in lab.instances()) == ["us-east-1", "us-west-2"]
-    assert lab.all_terminated()
-
-
-@pytest.mark.lab
 def test_the_harbor_example_is_solved_on_two_nodes_that_share_each_image(lab):
     with Outside(lab) as outside:
-        spec, tasks = harbor_example.write_spec(lab, outside, "harbor")
+        spec, tasks = harbor_example.write_spec(lab, outside, "harbor", resources=REGIONS)
         with outside.packages_held_back():  # Or one node might play every task before the other is ready.
             running = harbor_example.start_oracle(lab, outside, spec, out := lab.folder / "harbor.jsonl")
             until(lambda: running.poll() is not None or len(fetching_programs(lab)) == 2, PATIENCE)
         done = finish(running)
         assert len(harbor_example.all_solved(out, tasks)) == 2
         assert (outside.fetches_of("crun"), outside.fetches_of("dash"), outside.pulls()) == (2, 1, 1)
+    assert sorted(instance["region"] for instance in lab.instances()) == ["us-east-1", "us-west-2"]
     assert lab.all_terminated()
 
     first, second = (images_on(lab, instance) for instance in lab.instances())

@@ -1,9 +1,13 @@
 """Plain `sky launch` on the simulated AWS. `sky/fleet.yaml` is in `test_aws_fleets.py`, since it waits to end."""
 
+import json
+
 import pytest
 
+from lab import harbor_example
 from lab.base import ENV
 from lab.helpers import SECRET, check_rollouts, launch_recipe, recipe_flags, wait_for_slots
+from lab.outside import LOGIN, Outside
 from lab.reach import check_reach
 from lab.world import url_of
 from support import ROOT
@@ -45,4 +49,24 @@ def test_a_rendered_file_launches_and_serves(lab):
     (head,) = launch_recipe(lab, "rendered", rendered)
     check_rollouts(lab.train(url_of(head), 4, env=SECRET), 4, nodes=1)
     lab.run("sky", "down", "-y", "rendered")
+    assert lab.all_terminated()
+
+
+@pytest.mark.manual
+def test_a_rendered_file_solves_the_harbor_example(lab):
+    rendered, out = lab.folder / "rendered.yaml", lab.folder / "harbor.jsonl"
+    with Outside(lab) as outside:
+        spec, tasks = harbor_example.write_spec(lab, outside, "harbor")
+        logins = {"ENVFLEET_REGISTRY_AUTH": outside.logins.read_text()}
+        rendered.write_text(lab.run("envfleet", "render", spec, env=logins).stdout)
+        assert LOGIN not in rendered.read_text()
+        head, _ = launch_recipe(lab, "harbor", rendered, secrets=logins)
+        wait_for_slots(lab, url_of(head), 2 * harbor_example.SLOTS)
+        listed = lab.folder / "harbor-tasks.jsonl"  # A fleet that is given by its address lists none.
+        listed.write_text("".join(json.dumps({"id": name, "task": name}) + "\n" for name in tasks))
+        options = ("--tasks", listed, "--out", out, "--rollouts-per-task", harbor_example.TIMES)
+        lab.run("envfleet", "run", url_of(head), "--oracle", *options, env=SECRET)
+        assert len(harbor_example.all_solved(out, tasks)) == 2
+        assert (outside.fetches_of("dash"), outside.pulls()) == (1, 1)
+    lab.run("sky", "down", "-y", "harbor")
     assert lab.all_terminated()

@@ -6,6 +6,7 @@ import pytest
 
 from lab.base import ENV, finish
 from lab.helpers import all_scored, start_run, write_tasks
+from lab.outside import Outside
 
 pytestmark = pytest.mark.timeout(3600)
 MISSING_IMAGE = "ami-0123456789abcdef0"
@@ -99,3 +100,12 @@ def test_a_blocked_port_says_so(lab):
     lab.fault("block-8443")
     assert "port 8443" in refused(lab, "up", lab.spec("walled", ENV), "-y").stderr
     assert lab.all_terminated()
+
+
+@pytest.mark.manual
+def test_a_machine_that_cannot_run_images_stops_the_launch_and_is_not_replaced(lab):
+    lab.fault("unfit-disk")
+    with Outside(lab) as outside:
+        done = refused(lab, "up", lab.spec("unfit", ENV, image=outside.private_image), "-y")
+    assert "cannot run images" in done.stderr and "mounting the overlay" in done.stderr, done.stderr
+    assert len(lab.instances()) == 1 and lab.all_terminated()
