@@ -75,7 +75,8 @@ def test_help_imports_nothing_heavy():
 
 def test_a_record_that_is_damaged_or_newer_is_refused_and_kept(site):
     store.create("demo", "secret")
-    for text, message in [('{"version": 3}', "newer"), ("{", "damaged"), ('{"version": 1}', "damaged")]:
+    later = json.dumps({"version": store.VERSION + 1})
+    for text, message in [(later, "newer"), ("{", "damaged"), ('{"version": 1}', "damaged")]:
         store.record_file("demo").write_text(text)
         with pytest.raises(envfleet.LaunchError, match=message):
             load("demo")

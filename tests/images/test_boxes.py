@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
 import os
+import platform
 import subprocess
 from pathlib import Path
 
@@ -109,6 +111,22 @@ async def test_long_output_keeps_its_start_and_its_end(fleet):
         text = await output(rollout, "echo first; yes | head -c 20000000; echo last")
         assert text.startswith("first\n") and text.endswith("last\n") and "bytes left out" in text
         assert 16 * 2**20 <= len(text) < 17 * 2**20
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it names system calls by number")
+async def test_the_filter_goes_by_the_call_and_by_its_arguments(fleet, debian):
+    calls = {
+        "39": 0,  # getpid
+        "321, 0, 0, 0": errno.EPERM,  # bpf
+        "435, 0, 0": errno.ENOSYS,  # clone3
+        "56, 0x10000000, 0": errno.ENOSYS,  # clone, with a new user namespace
+        "135, 8": 0,  # personality, with a value that is listed
+        "135, 0x40000": errno.ENOSYS,
+    }
+    async with fleet.rollout(image=debian) as rollout:
+        for call, error in calls.items():
+            done = await rollout.exec(["perl", "-e", f"print syscall({call}) < 0 ? $! + 0 : 0"])
+            assert done.stdout == str(error), call
 
 
 async def test_root_inside_is_nobody_outside(fleet, rig):

@@ -45,6 +45,7 @@ class Programs:
     buildah: Path
     skopeo: Path
     seccomp_profile: Path
+    seccomp_library: Path
     helpers: Path
 
 
@@ -74,6 +75,7 @@ async def programs(progress: Callable[[str], object] = lambda line: None) -> Pro
         buildah=folder / "bin" / "buildah",
         skopeo=folder / "bin" / "skopeo",
         seccomp_profile=folder / "share" / "containers" / "seccomp.json",
+        seccomp_library=folder / "lib" / "libseccomp.so.2",
         helpers=folder / "lib" / "podman",
     )
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from envfleet.errors import FleetError, LaunchError, RolloutLost
-from envfleet.images import jail, programs, seccomp
+from envfleet.images import jail, programs, seccomp, seccomp_filter
 from envfleet.images.image import BuildLimits, Ids, Image, ImageSource
 from envfleet.images.store import ImageStore
 from envfleet.isolation.machine import Machine
@@ -132,9 +132,9 @@ class ImageBoxMaker:
             await asyncio.to_thread(self._make_folder)
             crun = Crun(mounts.read_only_view(found.crun.parents[1]), self._folder / "crun")
             descriptors.callback(os.close, crun.prefix)
-            engine = ContainerEngine(
-                crun, self._folder / "kit", seccomp.rules(found.seccomp_profile), ids, mapping, Orphans()
-            )
+            rules = seccomp.rules(found.seccomp_profile)
+            compiled = await asyncio.to_thread(seccomp_filter.compiled, rules, found.seccomp_library)
+            engine = ContainerEngine(crun, self._folder / "kit", compiled, ids, mapping, Orphans())
             await self._networks_with(way_out=True)  # Builds have one, whatever the spec says.
             await self._try_a_box(engine)
             self._descriptors = descriptors.pop_all()

@@ -1,5 +1,6 @@
 """The OCI configurations that crun is given. Pure."""
 
+import base64
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def process(
     }
 
 
-def box(ids: Ids, network: str | None, memory: int, seccomp: Config) -> Config:
+def box(ids: Ids, network: str | None, memory: int, seccomp: bytes) -> Config:
     """A box whose root has been staged. `network` is the path of its network namespace, or None for the node's."""
     mapping = [{"containerID": inside, "hostID": outside, "size": size} for inside, outside, size in ids.ranges]
     namespaces = [{"type": kind} for kind in (*_JOINED, "mount")]
@@ -66,12 +67,12 @@ def box(ids: Ids, network: str | None, memory: int, seccomp: Config) -> Config:
             "gidMappings": mapping,
             "maskedPaths": [f"/proc/{name}" for name in _MASKED],
             "readonlyPaths": [f"/proc/{name}" for name in _READ_ONLY],
-            "seccomp": seccomp,
         },
+        "annotations": _filtered_by(seccomp),
     }
 
 
-def grader(running: Config, init: int, network: str | None, shown: Mapping[str, str], seccomp: Config) -> Config:
+def grader(running: Config, init: int, network: str | None, shown: Mapping[str, str], seccomp: bytes) -> Config:
     """A process that shares all with the box of this `init`, but also has each source in `shown` at its place."""
     joined = [{"type": kind, "path": f"/proc/{init}/ns/{name}"} for kind, name in _JOINED.items()]
     return {
@@ -83,8 +84,14 @@ def grader(running: Config, init: int, network: str | None, shown: Mapping[str, 
             _bind(f"{mounts.ROOT}/dev", "/dev"),
             *(_bind(f"{mounts.SHOWN}/{source}", place, "nodev") for place, source in shown.items()),
         ],
-        "linux": {"namespaces": [*joined, {"type": "mount"}, *_network(network)], "seccomp": seccomp},
+        "linux": {"namespaces": [*joined, {"type": "mount"}, *_network(network)]},
+        "annotations": _filtered_by(seccomp),
     }
+
+
+def _filtered_by(seccomp: bytes) -> Config:
+    """crun takes a compiled filter in place of `linux.seccomp`, and gives it to each later command too."""
+    return {"run.oci.seccomp_bpf_data": base64.b64encode(seccomp).decode()}
 
 
 def _network(path: str | None) -> list[Config]:

@@ -34,7 +34,7 @@ class ContainerEngine:
 
     crun: Crun
     kit: Path
-    seccomp: configs.Config
+    seccomp: bytes
     ids: Ids
     mapping: int | None
     orphans: Orphans
