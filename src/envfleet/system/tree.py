@@ -38,6 +38,8 @@ def remove(path: str) -> None:
     try:
         shutil.rmtree(path)
     except (OSError, RecursionError):  # Folders without permissions, or too deep for Python.
+        if not exists(path):
+            return
         if os.geteuid() and not os.path.islink(path):
             subprocess.run(["chmod", "-R", "u+rwX", path], capture_output=True)
         subprocess.run(["rm", "-rf", path], capture_output=True)
