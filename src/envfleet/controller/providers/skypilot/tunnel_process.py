@@ -42,7 +42,7 @@ class Proxy:
         self._context = context
         self._socket = Path(f"proxy-{next(_sockets)}")  # Relative, since such a path may have only 100 bytes.
         self._process: asyncio.subprocess.Process | None = None
-        self._starting = asyncio.Lock()
+        self._starting, self._is_listening = asyncio.Lock(), False
         self._http = aiohttp.ClientSession(connector=aiohttp.UnixConnector(str(self._socket), limit=0))
 
     async def connect(self, pod: Pod) -> aiohttp.ClientWebSocketResponse:
@@ -55,6 +55,7 @@ class Proxy:
     async def _keep_running(self) -> None:
         async with self._starting:
             if self._process is None or self._process.returncode is not None:
+                self._is_listening = False
                 self._socket.unlink(missing_ok=True)
                 command = ["kubectl", "proxy", f"--unix-socket={self._socket}", "--accept-paths=/portforward$"]
                 command += [f"--context={self._context}"] if self._context else []
@@ -64,10 +65,16 @@ class Proxy:
                     stdout=asyncio.subprocess.DEVNULL,
                     start_new_session=True,
                 )
-            while not self._socket.exists():
-                if self._process.returncode is not None:
-                    raise ChildProcessError
-                await asyncio.sleep(0.02)
+            while not self._is_listening:
+                try:
+                    _, probe = await asyncio.open_unix_connection(str(self._socket))
+                except (FileNotFoundError, ConnectionRefusedError):  # The file is there before kubectl listens.
+                    if self._process.returncode is not None:
+                        raise ChildProcessError from None
+                    await asyncio.sleep(0.02)
+                else:
+                    probe.close()
+                    self._is_listening = True
 
 
 async def _carry(proxy: Proxy, pod: Pod, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
