@@ -242,9 +242,11 @@ async def test_the_cpu_is_shared_by_rollout_and_not_by_thread_and_waiting_shows(
 
 
 async def test_each_rollout_reports_its_own_use_and_not_its_slots(rig):
+    # Counted from the call, since a process's clock starts a moment before it can join its cgroup.
+    work = "import time; until = time.process_time() + 2\nwhile time.process_time() < until: pass"
     async with rig.connect() as fleet:
         async with fleet.rollout() as heavy:
-            await python(heavy, f"import time; {HOLD.format(200)}; del kept\nwhile time.process_time() < 2: pass")
+            await python(heavy, f"{HOLD.format(200)}; del kept; {work}")
         used = resources_of(heavy)
         assert used.cpu_seconds >= 2 and 200 * MB < used.peak_memory_bytes < 300 * MB
         for _ in range(5):
