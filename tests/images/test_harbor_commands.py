@@ -10,7 +10,7 @@ from envfleet.adapters.benchmax import FleetEnv
 from harbor_folders import write_task
 from support import cli, peer_python, write_files
 from trainers.model import ScriptedModel, script
-from trainers.test_peers import PEERS, VERIFIERS, call, last_json, outcomes
+from trainers.test_peers import PEERS, RENDERERS, VERIFIERS, call, last_json, outcomes
 from trainers.tools import read_lines, run, write_lines
 
 pytestmark = [pytest.mark.images]
@@ -153,7 +153,7 @@ def test_skyrl_plays_the_dataset_of_a_harbor_folder(tmp_path, busybox, monkeypat
 
 @pytest.mark.manual
 def test_verifiers_plays_a_harbor_folder_with_no_task_file(tasks, tmp_path):
-    python = peer_python("verifiers", VERIFIERS, with_envfleet=True)
+    python = peer_python("verifiers", VERIFIERS, RENDERERS, with_envfleet=True)
     with ScriptedModel() as model:
         command = [python.with_name("vf-eval"), "envfleet-taskset", "--env.taskset.task.fleet", "harbor", "-m", "m"]
         command += ["--client.base-url", model.url, "--client.api-key-var", "KEY", "--no-push", "--no-rich", "-o", "."]

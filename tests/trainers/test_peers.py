@@ -16,6 +16,7 @@ from trainers.tools import EXAMPLES, HERE, read_lines, run, write_lines
 
 PEERS = HERE / "peers"
 VERIFIERS, TRL, TRANSFORMERS = "verifiers==0.4.0", "trl==1.20.0", "transformers==5.27.1"
+RENDERERS = "renderers<0.5"  # verifiers sets no upper bound, and imports a name that 0.5 does not have.
 
 
 def last_json(output):
@@ -145,7 +146,7 @@ def test_envfleet_dataset_reads_each_kind_of_source(fleet_url, tmp_path, skyrl):
 
 def evaluate(url, folder, model, tasks, *options):
     """The traces of `vf-eval`, by task."""
-    python = peer_python("verifiers", VERIFIERS, with_envfleet=True)
+    python = peer_python("verifiers", VERIFIERS, RENDERERS, with_envfleet=True)
     write_lines(folder / "tasks.jsonl", tasks)
     command = [python.with_name("vf-eval"), "envfleet-taskset", "--env.taskset.tasks", "tasks.jsonl"]
     command += ["--env.taskset.task.fleet", url, "-m", "m", "--client.base-url", model.url]
@@ -213,7 +214,7 @@ def test_verifiers_accepts_the_environment_in_the_prime_rl_config():
         "env = load_environment(resolve_env_config(json.loads(sys.argv[1])))\n"
         "print(type(env).__name__, len(list(env.taskset)), env.config.agent.runtime.type)"
     )
-    python = peer_python("verifiers", VERIFIERS, with_envfleet=True)
+    python = peer_python("verifiers", VERIFIERS, RENDERERS, with_envfleet=True)
     assert run(python, "-c", code, json.dumps(source["env"]), cwd=ROOT).split() == ["FleetEnv", "60", "subprocess"]
 
 
