@@ -128,7 +128,14 @@ class Shortages:
         If something `ran_out`, rollouts with jobs are ended too. Without cgroups, only measuring finds those.
         """
         servers = in_use(self._pools())
-        usages = await asyncio.gather(*(pooled.server.box.usage() for _, pooled in servers))
+        being_copied: set[PooledServer] = set()
+
+        async def measure(pooled: PooledServer) -> Usage:
+            if pooled.being_copied:  # A copy that begins later reaches the fork server after this question.
+                being_copied.add(pooled)
+            return await pooled.server.box.usage()
+
+        usages = await asyncio.gather(*(measure(pooled) for _, pooled in servers))
         removals = []
         for resource in short:
             holdings = await _holdings(resource, servers, usages)
@@ -143,10 +150,25 @@ class Shortages:
                         pool.discard(pooled, limit_faults.held_the_most(resource, holdings[index]))
                 removals.append(pooled.remove())
         for (pool, pooled), usage in zip(servers, usages, strict=True):
-            has_jobs = usage.processes > len(pooled.server.processes)
-            if ran_out and pooled.removal is None and has_jobs and not pool.discard_if_struck(pooled):
-                pool.discard(pooled, limit_faults.node_ran_out(ran_out))
+            if ran_out and usage.jobs:
+                if pooled in being_copied:
+                    background(_discard_if_jobs_outlast_copy(pool, pooled, ran_out))
+                else:
+                    _discard_for_jobs(pool, pooled, ran_out)
         return removals
+
+
+async def _discard_if_jobs_outlast_copy(pool: Pool, pooled: PooledServer, ran_out: Resource) -> None:
+    """Measure a server again once it has been copied, since the process that copies it looks like a job."""
+    while pooled.being_copied:
+        await asyncio.sleep(SHORTEST_PAUSE)
+    if pooled.removal is None and (await pooled.server.box.usage()).jobs:
+        _discard_for_jobs(pool, pooled, ran_out)
+
+
+def _discard_for_jobs(pool: Pool, pooled: PooledServer, ran_out: Resource) -> None:
+    if pooled.removal is None and not pool.discard_if_struck(pooled):
+        pool.discard(pooled, limit_faults.node_ran_out(ran_out))
 
 
 async def _holdings(resource: Resource, servers: InUse, usages: list[Usage]) -> list[int]:

@@ -45,12 +45,16 @@ class Command:
 
 @dataclass(frozen=True)
 class Usage:
-    """What a box holds now. `unnamed` is the bytes of its open files that no folder lists."""
+    """What a box holds now.
+
+    `unnamed` is the bytes of its open files that no folder lists. `jobs` is its processes besides its programs.
+    """
 
     memory: int
     processes: int
     threads: int
     unnamed: int
+    jobs: int
 
 
 class Box(ABC):

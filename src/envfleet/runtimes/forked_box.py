@@ -130,7 +130,7 @@ class ForkedBox(Box):
 
     async def usage(self) -> Usage:
         if sys.platform != "linux":
-            return Usage(memory=0, processes=0, threads=0, unnamed=0)
+            return Usage(memory=0, processes=0, threads=0, unnamed=0, jobs=0)
         exact_above = None if self._cgroup else self._allowance.caps.memory // len(self._fork_servers)
         trees = [each for process in list(self._processes) if (each := await process.measure(exact_above))]
         return Usage(
@@ -138,6 +138,7 @@ class ForkedBox(Box):
             processes=sum(each["processes"] for each in trees),
             threads=self._cgroup.threads() if self._cgroup else sum(each["threads"] for each in trees),
             unnamed=sum(each["unnamed"] for each in trees),
+            jobs=sum(max(each["processes"] - 1, 0) for each in trees),
         )
 
     def totals(self) -> ResourceUse:

@@ -82,6 +82,7 @@ class ImageBoxes(Box):
             processes=sum(part.processes for part in parts),
             threads=sum(part.threads for part in parts),
             unnamed=sum(part.unnamed for part in parts),
+            jobs=sum(part.jobs for part in parts),
         )
 
     def totals(self) -> ResourceUse:

@@ -54,7 +54,7 @@ class Meter:
         else:
             memory, threads = cgroup.memory(), cgroup.threads()
         sampled.peak_memory_bytes = max(sampled.peak_memory_bytes, memory)
-        return Usage(memory, len(pids), threads, await _unnamed_bytes(pids))
+        return Usage(memory, len(pids), threads, await _unnamed_bytes(pids), jobs=len(pids))
 
 
 async def _unnamed_bytes(pids: list[int]) -> int:
