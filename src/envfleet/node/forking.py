@@ -22,9 +22,10 @@ async def copy(origin: Rollout, twin: Rollout) -> str | None:
     """Make `twin` a copy of `origin`. Returns None, or why that failed, and then the twin has been ended."""
     source, target = origin.pooled.server, twin.pooled.server
     assert isinstance(source, GuestServer) and isinstance(target, GuestServer)
-    origin.pooled.being_copied = True
     try:
         async with asyncio.timeout(START_TIMEOUT):
+            # Jobs go on working until the copy is refused, so a shortage meanwhile must still end their rollout.
+            origin.pooled.being_copied = not (await source.box.usage()).jobs
             await source.copy_into(target, origin.id, twin.id)
             await target.start()
         if not (origin.state.live and twin.state.live):

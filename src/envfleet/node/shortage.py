@@ -128,7 +128,7 @@ class Shortages:
         If something `ran_out`, rollouts with jobs are ended too. Without cgroups, only measuring finds those.
         """
         servers = in_use(self._pools())
-        being_copied: set[PooledServer] = set()
+        being_copied: set[PooledServer] = set()  # These have no jobs, but the process that copies one looks like a job.
 
         async def measure(pooled: PooledServer) -> Usage:
             if pooled.being_copied:  # A copy that begins later reaches the fork server after this question.
@@ -150,25 +150,10 @@ class Shortages:
                         pool.discard(pooled, limit_faults.held_the_most(resource, holdings[index]))
                 removals.append(pooled.remove())
         for (pool, pooled), usage in zip(servers, usages, strict=True):
-            if ran_out and usage.jobs:
-                if pooled in being_copied:
-                    background(_discard_if_jobs_outlast_copy(pool, pooled, ran_out))
-                else:
-                    _discard_for_jobs(pool, pooled, ran_out)
+            has_jobs = usage.jobs > 0 and pooled not in being_copied
+            if ran_out and pooled.removal is None and has_jobs and not pool.discard_if_struck(pooled):
+                pool.discard(pooled, limit_faults.node_ran_out(ran_out))
         return removals
-
-
-async def _discard_if_jobs_outlast_copy(pool: Pool, pooled: PooledServer, ran_out: Resource) -> None:
-    """Measure a server again once it has been copied, since the process that copies it looks like a job."""
-    while pooled.being_copied:
-        await asyncio.sleep(SHORTEST_PAUSE)
-    if pooled.removal is None and (await pooled.server.box.usage()).jobs:
-        _discard_for_jobs(pool, pooled, ran_out)
-
-
-def _discard_for_jobs(pool: Pool, pooled: PooledServer, ran_out: Resource) -> None:
-    if pooled.removal is None and not pool.discard_if_struck(pooled):
-        pool.discard(pooled, limit_faults.node_ran_out(ran_out))
 
 
 async def _holdings(resource: Resource, servers: InUse, usages: list[Usage]) -> list[int]:

@@ -132,6 +132,7 @@ class ForkedBox(Box):
         if sys.platform != "linux":
             return Usage(memory=0, processes=0, threads=0, unnamed=0, jobs=0)
         exact_above = None if self._cgroup else self._allowance.caps.memory // len(self._fork_servers)
+        # No `await` comes before this, so that the first process is measured ahead of any copy that is asked for later.
         trees = [each for process in list(self._processes) if (each := await process.measure(exact_above))]
         return Usage(
             memory=self._cgroup.memory() if self._cgroup else sum(each["memory"] for each in trees),
