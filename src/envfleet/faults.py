@@ -132,6 +132,7 @@ UNREACHABLE = _row(errors.RolloutLost, "unreachable", 410, _ROLLOUT_ENDS | _FLEE
 DIVERGED = _row(errors.RolloutLost, "diverged", 410, _ROLLOUT_ENDS)
 ATTEMPTS = _row(errors.RolloutLost, "attempts", 410, _ROLLOUT_ENDS)
 NOT_REPLAYABLE = _row(errors.RolloutLost, "not_replayable", 410, _ROLLOUT_ENDS)
+UNSAVED = _row(errors.RolloutLost, "unsaved", 410, _ROLLOUT_ENDS)  # No snapshot holds its state, or none can be used.
 TRANSFER = _row(errors.RolloutLost, "transfer", 410, _RAN | _Means.TRANSIENT)  # Only the file's connection broke.
 
 # One call or reward.

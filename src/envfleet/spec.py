@@ -227,6 +227,17 @@ class Images(_Section):
     )
 
 
+class Snapshot(_Section):
+    """What an environment says of the state that no snapshot can hold."""
+
+    files_only: bool = Field(
+        default=False, description="Its files are all of its state: its processes and servers may start afresh."
+    )
+    restart: Annotated[str, BeforeValidator(_without_nul)] = Field(
+        default="", description="A shell line that starts the services of its setup again, in a restored box."
+    )
+
+
 class Spec(_Section):
     """A fleet: its environment, its machines and its limits."""
 
@@ -264,7 +275,10 @@ class Spec(_Section):
     lease_timeout: Duration = Field(
         default=60.0, description="A rollout is released when its client is silent this long."
     )
-    recovery: Literal["none", "replay"] = Field(default="none", description="`replay` rebuilds lost rollouts.")
+    recovery: Literal["none", "replay", "snapshot"] = Field(
+        default="none", description="How a lost rollout is rebuilt: by running its calls again, or from its state."
+    )
+    snapshot: Snapshot = Snapshot()
     sandbox: Literal["auto", "required", "none"] = Field(default="auto", description="Whether tools run in namespaces.")
     network: Annotated[bool | Literal["host"], BeforeValidator(_network)] = Field(
         default=True, description="true: a network of its own, with a way out. false: with none. host: the node's."
@@ -317,6 +331,13 @@ class Spec(_Section):
         if count > 1 and info.data.get("image"):
             raise ValueError("should be 1 with `image`, since each rollout has its own box; raise `servers_per_node`")
         return count
+
+    @field_validator("recovery")
+    @classmethod
+    def _not_shared_with_snapshots(cls, recovery: str, info: ValidationInfo) -> str:
+        if recovery == "snapshot" and info.data.get("rollouts_per_server", 1) > 1:
+            raise ValueError("`snapshot` needs a box for each rollout; set `rollouts_per_server: 1`, or use `replay`")
+        return recovery
 
     @field_validator("node_ports")
     @classmethod

@@ -54,13 +54,17 @@ class Describe(TypedDict):
 
 
 class Setup(TypedDict):
-    """Begin a rollout with its task. Gives the first observation. With an `image`, its shell tools are the agent's."""
+    """Begin a rollout with its task. Gives the first observation.
+
+    With an `image`, its shell tools are the agent's. With `snapshots`, it will be asked for its state.
+    """
 
     method: Literal["setup"]
     rollout: str
     workspace: str
     task: Any
     image: NotRequired[bool]
+    snapshots: NotRequired[bool]
 
 
 class Call(TypedDict):

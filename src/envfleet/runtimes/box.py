@@ -20,6 +20,10 @@ MAX_PRINTED = 16 * 2**20  # Bytes that are kept of each of a command's two strea
 _THREADS_PER_PROCESS, _SPARE_THREADS = 8, 1000
 
 
+class Unsaveable(Exception):
+    """A rollout has state that no snapshot can hold. The message names it, as a clause such as "it has ..."."""
+
+
 @dataclass(eq=False)
 class Program:
     """What runs in a box, and the Python and variables that it is started with."""
@@ -57,6 +61,18 @@ class Usage:
     jobs: int
 
 
+@dataclass(frozen=True)
+class SavedFolder:
+    """A folder on the node that a snapshot holds.
+
+    The files of a `layer` are an overlay's changes, each with its own owner. All others are given to `owner`.
+    """
+
+    path: str
+    owner: int | None = None
+    layer: bool = False
+
+
 class Box(ABC):
     """A small machine for one server: its own files, ports, memory, process ids and share of the CPU.
 
@@ -72,6 +88,11 @@ class Box(ABC):
     def folders(self) -> list[str]:
         """The folders that count as its use of the disk."""
         return [self.folder]
+
+    @property
+    @abstractmethod
+    def saved_folders(self) -> dict[str, SavedFolder]:
+        """The folders that a snapshot holds, by names that are the same in every box of its kind."""
 
     @property
     def private(self) -> Path:

@@ -14,7 +14,7 @@ from envfleet.guest import contract
 from envfleet.isolation.cgroups import Caps, Cgroup, Strike
 from envfleet.isolation.network.networks import Network
 from envfleet.runtimes import executor
-from envfleet.runtimes.box import Box, Command, Program, Usage, strike_of
+from envfleet.runtimes.box import Box, Command, Program, SavedFolder, Usage, strike_of
 from envfleet.runtimes.cover import Cover
 from envfleet.runtimes.fork_server import ForkedProcess, ForkServer, Site
 from envfleet.runtimes.rpc import RpcProcess
@@ -53,6 +53,10 @@ class ForkedBox(Box):
         self._origin: ForkedBox | None = None  # A twin's folders are mounted over its origin's, which must outlast it.
         self._folder_users = 1
         self._shared_memory = 0  # Of a twin: what its origin held when it was copied.
+
+    @property
+    def saved_folders(self) -> dict[str, SavedFolder]:
+        return {name: SavedFolder(f"{self.folder}/{name}", self._allowance.owner) for name in ("workspace", "tmp")}
 
     async def start(self) -> None:
         self._take_cgroup()

@@ -9,10 +9,11 @@ import msgspec
 
 from envfleet.errors import FleetError, RolloutLost, SpecError, from_wire, to_wire
 from envfleet.guest import contract
-from envfleet.runtimes.box import Box, Program
+from envfleet.runtimes.box import Box, Program, Unsaveable
 from envfleet.runtimes.forked_box import ForkedBox
 from envfleet.runtimes.rpc import JsonLine, RpcProcess, bad_reply
 from envfleet.runtimes.stdio import Tail
+from envfleet.spec import Snapshot
 from envfleet.system.tasks import background
 from envfleet.wire.access import as_fleet_error
 from envfleet.wire.messages import Executed
@@ -118,6 +119,14 @@ class Server(ABC):
     @abstractmethod
     def forget(self, rollout: str) -> None:
         """Drop an idle rollout's state, in place of a `Close` that would do nothing else."""
+
+    async def save(self, rollout: str, declared: Snapshot) -> dict[str, bytes]:
+        """An idle rollout's state besides its files, as parts by name. Raises `Unsaveable` if there is more to it."""
+        raise Unsaveable("its server's memory cannot be saved")
+
+    async def resume(self, setup: contract.Setup, parts: dict[str, bytes], declared: Snapshot) -> None:
+        """In place of `setup`, in a box that holds a snapshot's files: take up what `save` gave."""
+        raise RolloutLost("This kind of environment cannot go on from a snapshot.", reason="unsaved")
 
     def timeout_of(self, method: str) -> float | None:
         """The seconds that its task allows for a request, or None if that is up to the spec."""

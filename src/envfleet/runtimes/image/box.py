@@ -16,7 +16,7 @@ from envfleet.images.image import Image
 from envfleet.isolation.cgroups import Caps, Cgroup, Cgroups, Strike
 from envfleet.isolation.network.networks import Network, Networks
 from envfleet.marks import new_marks
-from envfleet.runtimes.box import Box, Command, Usage, strike_of
+from envfleet.runtimes.box import Box, Command, SavedFolder, Usage, strike_of
 from envfleet.runtimes.image import configs, container, kit, users, variables
 from envfleet.runtimes.image import processes as box_processes
 from envfleet.runtimes.image.commands import TIMED_OUT_CODE, BoxProcess
@@ -77,6 +77,7 @@ class ImageBox(Box):
         self._starting: asyncio.Task[None] | None = None
         self._killing: asyncio.Task[None] | None = None
         self._shown: list[Places] = []
+        self._is_restored = False
         self._last_strike: Strike | None = None  # Kept, since its rollout may go on in another box.
 
     @property
@@ -92,9 +93,23 @@ class ImageBox(Box):
         return self._resources.engine.ids.first
 
     @property
+    def saved_folders(self) -> dict[str, SavedFolder]:
+        return {"layer": SavedFolder(f"{self.folder}/upper", layer=True)}
+
+    @property
+    def base(self) -> str:
+        """What its writable layer is a change to. The layer means the same only in a box with the same `base`."""
+        return f"{self._image.id} {self.owner}"
+
+    @property
     def is_grading(self) -> bool:
         """Whether commands now see a reward's files."""
         return bool(self._shown)
+
+    def make_folders(self) -> None:
+        """Ahead of `start`: make its `saved_folders`, for a snapshot to be put in. Raises OSError if it cannot."""
+        self._is_restored = True
+        os.makedirs(f"{self.folder}/upper")
 
     async def start(self) -> None:
         if self._killing is not None:
@@ -227,7 +242,9 @@ class ImageBox(Box):
 
     async def _start(self) -> None:
         resources, plan = self._resources, self.plan
-        os.mkdir(self.folder)
+        if not self._is_restored:
+            os.makedirs(f"{self.folder}/upper")
+            os.chown(f"{self.folder}/upper", self.owner, self.owner)
         if resources.cgroups is not None:
             self._cgroup = resources.cgroups.take(resources.caps)
             self._meter = Meter(self._cgroup)
@@ -240,8 +257,9 @@ class ImageBox(Box):
         try:
             self.user = self.find_user(plan.user or self._image.user)
             self._files.ids = self.owner + self.user.uid, self.owner + self.user.gid
-            with self._files.open_folder(self.workspace, self._files.resolve(self.workspace), create=True):
-                pass
+            if not self._is_restored:  # The model may have removed it.
+                with self._files.open_folder(self.workspace, self._files.resolve(self.workspace), create=True):
+                    pass
         except (SpecError, WorkspaceError) as error:
             raise RolloutLost(f"The box could not start. {error.message}", hint=error.hint, reason="image") from None
         self.variables = variables.of_box(self._image.variables, plan)

@@ -101,7 +101,6 @@ class ImageBoxMaker:
                 await box.start()
         except OSError as error:
             raise _unmade(error) from None
-        await box.start_entrypoint()
 
     async def close(self) -> None:
         """Let go of all that it has made. Safe to repeat."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from envfleet.errors import RolloutLost
 from envfleet.isolation.cgroups import Strike
-from envfleet.runtimes.box import Box, Command, Program, Usage
+from envfleet.runtimes.box import Box, Command, Program, SavedFolder, Usage
 from envfleet.runtimes.image import container
 from envfleet.runtimes.image.box import ImageBox
 from envfleet.runtimes.image.box_maker import ImageBoxMaker
@@ -46,8 +46,19 @@ class ImageBoxes(Box):
     def folders(self) -> list[str]:
         return [folder for box in self._live for folder in box.folders]
 
+    @property
+    def saved_folders(self) -> dict[str, SavedFolder]:
+        return {name: folder for box in self._live for name, folder in box.saved_folders.items()}
+
     async def replace(self, plan: BoxPlan) -> ImageBox:
-        """Start an image box, in place of the one in use if there is one."""
+        """Start an image box and its ENTRYPOINT, in place of the one in use if there is one."""
+        box = await self.make(plan)
+        await self.start_in_use()
+        await box.start_entrypoint()
+        return box
+
+    async def make(self, plan: BoxPlan) -> ImageBox:
+        """Put an image box in use, and do not start it yet."""
         box = await self._maker.box(plan)
         old, box.on_death = self._images[-1:], self._on_death
         self._images.append(box)
@@ -55,8 +66,11 @@ class ImageBoxes(Box):
         if self._killed:
             await box.kill()
             raise container.ended()
-        await self._maker.start(box)
         return box
+
+    async def start_in_use(self) -> None:
+        """Start the box that `make` gave, without its ENTRYPOINT."""
+        await self._maker.start(self.in_use)
 
     async def start(self) -> None:
         if self._beside is not None:

@@ -41,7 +41,7 @@ class ContainerEngine:
 
 
 class Container:
-    """One container, whose changes to its image go to `folder`. `on_exit` is called when its init has ended."""
+    """One container, whose changes to its image go to `folder`/upper. `on_exit` is called when its init ends."""
 
     def __init__(
         self,
@@ -69,9 +69,7 @@ class Container:
         self._lifeline, theirs = socket.socketpair()
 
         def start_crun() -> tuple[int, int]:
-            for name in ("upper", "work"):
-                os.mkdir(f"{folder}/{name}")
-            os.chown(f"{folder}/upper", engine.ids.first, engine.ids.first)
+            os.mkdir(f"{folder}/work")
             config = configs.box(engine.ids, self._network, memory, engine.seccomp)
             Path(folder, "config.json").write_bytes(msgspec.json.encode(config))
             mounts.stage_image(image, engine.mapping, system_layer, engine.kit, folder)

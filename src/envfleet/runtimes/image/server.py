@@ -114,6 +114,13 @@ class ImageServer(Server):
         return None
 
 
+async def start_restored_box(server: Server) -> None:
+    """As `start_image_box`, for a box that was made earlier and holds a snapshot. Its ENTRYPOINT is not run."""
+    assert isinstance(server.box, ImageBoxes)
+    await server.box.start_in_use()
+    server.box_tools = BoxTools(server.box.in_use)
+
+
 async def start_image_box(server: Server, plan: BoxPlan) -> ImageBox:
     """Start a box for a server whose box is `ImageBoxes`, and have its shell tools act there."""
     assert isinstance(server.box, ImageBoxes)
