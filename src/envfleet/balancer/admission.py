@@ -169,10 +169,10 @@ class Admission:
     def _grant(self, ticket: _Ticket, node: NodeLink) -> None:
         if ticket.timer is not None:
             ticket.timer.cancel()
-        if node.health.images.issuperset(ticket.needs.images):
+        if not (lacking := [key for key in ticket.needs.images if not self._images.is_on(node, key)]):
             self._send(ticket, node)
             return
-        for key in set(ticket.needs.images) - node.health.images:  # At once, so that the next rollout follows it.
+        for key in lacking:  # At once, so that the next rollout follows it.
             self._images.start_bringing(key, ticket.task, node)
         work = self._start(ticket, background(self._send_with_images(ticket, node)))
         self._booked.setdefault(node, {})[work] = ticket.needs

@@ -12,7 +12,6 @@ from envfleet.balancer.node_link import NodeLink
 from envfleet.errors import FleetError, RolloutLost
 from envfleet.spec import is_loopback
 from envfleet.wire import image_routes
-from envfleet.wire.endpoint import error_in
 from envfleet.wire.messages import CopyImage, FindLacking, ListLayers
 from envfleet.wire.streams import chunks_of
 
@@ -61,7 +60,4 @@ class Copier:
 
     async def _relay(self, key: str, layers: list[str], source: NodeLink, target: NodeLink) -> None:
         async with image_routes.exported(self._http, source.endpoint, key, layers) as body:
-            url = image_routes.url_of(target.endpoint, image_routes.IMAGE, key)
-            async with self._http.put(url, data=chunks_of(body), **target.endpoint.options()) as response:
-                if not response.ok:
-                    raise await error_in(response)
+            await image_routes.put(self._http, target.endpoint, key, chunks_of(body))

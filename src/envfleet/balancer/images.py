@@ -7,11 +7,13 @@ import logging
 import time
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from envfleet import faults
+from envfleet import faults, image_keys
 from envfleet.balancer.image_copies import Copier
+from envfleet.balancer.kept_images import KeptImages
 from envfleet.balancer.node_link import NodeLink
 from envfleet.balancer.nodes import NodeLinks
 from envfleet.errors import FleetError, RolloutLost, copy_of
@@ -36,11 +38,38 @@ class FleetImages:
         self._nodes, self._copier = nodes, Copier(nodes.http)
         self._fetches: dict[str, _Work] = {}
         self._arrivals: dict[tuple[str, NodeLink], _Work] = {}
+        self._kept: KeptImages | None = None
+        self._keeping: dict[tuple[str, NodeLink], _Work] = {}
         self._copies_from: Counter[NodeLink] = Counter()
         self._copy_ended = asyncio.Condition()
         self._folders: OrderedDict[str, NodeLink] = OrderedDict()  # Where each build folder was sent.
         self._unfit: WeakKeyDictionary[NodeLink, dict[str, float]] = WeakKeyDictionary()  # Until when, by key.
         self._stocked: WeakKeyDictionary[NodeLink, tuple[str, ...]] = WeakKeyDictionary()
+
+    def keep_in(self, folder: Path) -> None:
+        """Name the folder for `keep`, before nodes are dialled. The images that it has already are used."""
+        self._kept = KeptImages(self._nodes.http, folder)
+
+    async def keep(self, key: str, node: NodeLink) -> None:
+        """Return once a built image that this node holds is on the balancer's disk, or at once for one that is pulled.
+
+        From then on, nodes get that build in place of any other. Raises a recoverable fault if the node is lost,
+        LimitExceeded if there is no room, and RolloutLost with the reason "unsaved" if the node cannot send it.
+        """
+        if self._kept_id(key) is None and (image_keys.is_build(key) or key in node.health.builds):
+            assert self._kept is not None, "`keep_in` comes first."
+            if (key, node) not in self._keeping:
+                self._keeping[key, node] = _start(self._kept.take(key, node), lambda: self._keeping.pop((key, node)))
+            await _outcome(self._keeping[key, node])
+
+    def keep_only(self, keys: set[str]) -> None:
+        """These are the images that open snapshot rollouts use. Others that were kept are soon removed."""
+        if self._kept is not None:
+            self._kept.keep_only(keys)
+
+    def is_on(self, node: NodeLink, key: str) -> bool:
+        """Whether a node has the image. Another build than the one that is kept does not count."""
+        return key in node.health.images and self._kept_id(key) in (None, node.health.builds.get(key))
 
     def readiness(self, node: NodeLink, needs: Needs) -> int | None:
         """2 for each of a rollout's images that the node has, and 1 for each that is on its way there.
@@ -49,7 +78,7 @@ class FleetImages:
         """
         if node in self._unfit and any(self._is_unfit(node, key) and self._holders(key) for key in needs.images):
             return None
-        return sum(2 if key in node.health.images else int((key, node) in self._arrivals) for key in needs.images)
+        return sum(2 if self.is_on(node, key) else int((key, node) in self._arrivals) for key in needs.images)
 
     async def fetch(self, key: str, task: Any) -> None:
         """Return once a node has the image, or at once if no node is ready. `task` is one that needs the image.
@@ -61,7 +90,7 @@ class FleetImages:
 
     async def bring(self, key: str, task: Any, node: NodeLink) -> None:
         """Return once this node has the image. Raises why it cannot have it."""
-        if key not in node.health.images:
+        if not self.is_on(node, key):
             await _outcome(self.start_bringing(key, task, node))
 
     def start_bringing(self, key: str, task: Any, node: NodeLink) -> _Work:
@@ -86,7 +115,7 @@ class FleetImages:
 
     def lacks_folder(self, key: str) -> bool:
         """Whether the image of a client's build folder can be made only once that folder is sent."""
-        return not (key in self._folders or key in self._fetches or self._holders(key))
+        return not (key in self._folders or key in self._fetches or self._kept_id(key) or self._holders(key))
 
     def node_for(self, key: str) -> NodeLink | None:
         """The ready node that is to fetch an image. It is drawn by the key, so that every balancer picks the same."""
@@ -112,16 +141,21 @@ class FleetImages:
             self._folders.popitem(last=False)
 
     def close(self) -> None:
-        """Give up what is under way."""
-        for work in (*self._fetches.values(), *self._arrivals.values()):
+        """Give up what is under way, and remove the kept images that no rollout uses."""
+        for work in (*self._fetches.values(), *self._arrivals.values(), *self._keeping.values()):
             work.cancel()
+        if self._kept is not None:
+            self._kept.remove_unused()
+
+    def _kept_id(self, key: str) -> str | None:
+        return None if self._kept is None else self._kept.id_of(key)
 
     def _holders(self, key: str) -> list[NodeLink]:
         serving = (node for node in self._nodes.all if node.health.state in ("ready", "draining"))
-        return [node for node in serving if key in node.health.images]
+        return [node for node in serving if self.is_on(node, key)]
 
     def _is_unfit(self, node: NodeLink, key: str) -> bool:
-        return key not in node.health.images and self._unfit.get(node, {}).get(key, 0) > time.monotonic()
+        return not self.is_on(node, key) and self._unfit.get(node, {}).get(key, 0) > time.monotonic()
 
     def _start_fetch(self, key: str, task: Any) -> _Work:
         self._fetches[key] = _start(self._fetch(key, task), lambda: self._fetches.pop(key))
@@ -143,12 +177,26 @@ class FleetImages:
         """The bases of a build are images like any other, so the fleet fetches each of those once too."""
         bases: list[str] = []
         try:
-            while base := (await node.ask(FetchImage(key, task, bases))).lacks_base:
+            while not await self._give_kept(key, node):
+                if not (base := (await node.ask(FetchImage(key, task, bases))).lacks_base):
+                    break
                 await self._bring_base(base, key, node)
                 bases.append(base)
         except FleetError as error:
             self.note_fault(key, node, error)
             raise
+
+    async def _give_kept(self, key: str, node: NodeLink) -> bool:
+        """Returns whether the node has got the image, which it has not if none is kept, or if that was damaged."""
+        if self._kept is None or self._kept.id_of(key) is None:
+            return False
+        try:
+            await self._kept.give(key, node)
+        except FleetError:
+            if self._kept.id_of(key) is None:
+                return False
+            raise
+        return True
 
     async def _bring_base(self, base: str, key: str, node: NodeLink) -> None:
         try:
@@ -162,18 +210,22 @@ class FleetImages:
     async def _bring(self, key: str, task: Any, node: NodeLink) -> None:
         await self.fetch(key, task)
         failed: list[NodeLink] = []
+        # A copy from another node replaces no build. Only the kept image does, below.
         while key not in node.health.images and len(failed) < MAX_TRIES:
             async with self._source(key, failed) as source:
                 if source is None:
                     break
                 try:
-                    return await self._copier.copy(key, source, node)
+                    await self._copier.copy(key, source, node)
+                    if self._kept_id(key) is None:
+                        return
+                    break
                 except FleetError as error:
                     if node.health.lost_because is not None:
                         raise copy_of(node.health.lost_because) from None
                     _log.warning("The image %s was not copied to node %s. %s", key, node.health.id, error.message)
                     failed.append(source)
-        if key in node.health.images:
+        if self.is_on(node, key):
             return
         try:
             await self._fetch_on(node, key, task)

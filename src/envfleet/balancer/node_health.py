@@ -145,6 +145,7 @@ class NodeHealth:
         self.facts: NodeFacts | None = None
         self.lost_because: FleetError | None = None  # Set while it is lost or removed.
         self.images: set[str] = set()
+        self.builds: dict[str, str] = {}  # The ids of those of its images that were built, by key.
         self.fetching: dict[str, str] = {}
         self._id, self._url = node_id, url
         self._load = NodeLoad()
@@ -272,7 +273,7 @@ class NodeHealth:
             error = self._loss("has restarted")
             actions = [RemoveTag(self.facts.tag, error), *self._count(self._own, error)]
         self._forget(list({*self._own, *self._counted, *self._refused} - set(hello.rollouts)))
-        self.facts, self.images, self.fetching = hello.facts, set(), {}
+        self.facts, self.images, self.builds, self.fetching = hello.facts, set(), {}, {}
         self._take_load(hello.load)
         self._move("answering")
         return [*actions, AddTag(hello.facts.tag), Changed()]
@@ -284,6 +285,9 @@ class NodeHealth:
         if (news := load.images) is not None:
             self.images.difference_update(news.evicted)
             self.images.update(news.gained)
+            for key in news.evicted:
+                self.builds.pop(key, None)
+            self.builds.update(news.builds)
             self.fetching = news.fetching
 
     def _ticked(self, silence: int) -> list[Action]:

@@ -17,10 +17,11 @@ _ARCHITECTURES = {"x86_64": ("amd64", "386", "x86_64"), "aarch64": ("arm64", "ar
 
 @dataclass
 class ReadyImage:
-    """An image that this node has fetched or checked. `digests` are its layers', lowest first."""
+    """An image that this node has fetched or checked. `digests` and `sizes` are its layers', lowest first."""
 
     id: str
     digests: list[str]
+    sizes: list[int]
     _image: Image
     _storage: Storage
     _pin: int | None = None
@@ -56,7 +57,8 @@ class ReadyImage:
             release=lambda: None,
             id=stored.id,
         )
-        return cls(stored.id, [layer.digest for layer in reversed(layers)], image, storage)
+        layers.reverse()
+        return cls(stored.id, [layer.digest for layer in layers], [layer.size for layer in layers], image, storage)
 
     def hold(self) -> Image | None:
         """The image, which stays until it is released, or None if it is gone or going. One pin serves all holders."""

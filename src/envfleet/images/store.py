@@ -53,12 +53,13 @@ class _Fetch:
 class ImageStore:
     """One agent's images. `directory` is its own, and `cache` is the folder of images that the machine's agents share.
 
-    `held` are the keys that are ready, and `fetching` has a line of progress for each that is under way. `changed` is
-    called when either changes.
+    `held` are the keys that are ready, `builds` has the ids of those that no registry has, and `fetching` has a line of
+    progress for each that is under way. `changed` is called when any of these changes.
     """
 
     def __init__(self, directory: Path, changed: Callable[[], None], cache: Path | None = None) -> None:
         self.held: set[str] = set()
+        self.builds: dict[str, str] = {}
         self.fetching: dict[str, str] = {}
         self._directory, self._changed, self._cache = directory, changed, cache
         self._images = spec.Images()
@@ -141,6 +142,11 @@ class ImageStore:
         async with self._holding(key) as (_, ready):
             return list(ready.digests)
 
+    async def sizes(self, key: str) -> list[int]:
+        """The bytes of each of its `layers`."""
+        async with self._holding(key) as (_, ready):
+            return list(ready.sizes)
+
     async def lacking(self, layers: list[str]) -> list[str]:
         """Those of these layers that this node does not have."""
         with _as_failure("that was offered"):
@@ -148,16 +154,21 @@ class ImageStore:
         here = {stored.layers[each].digest for each in stored.under(image.layer for image in stored.images.values())}
         return [digest for digest in dict.fromkeys(layers) if digest not in here]
 
-    async def export(self, key: str, layers: list[str], target: Path) -> None:
-        """Write a held image to a file for `receive`, with only these of its layers."""
+    async def export(self, key: str, layers: list[str], target: Path, image_id: str = "") -> None:
+        """Write a held image to a file for `receive`, with only these of its layers. Any id given must be its own."""
         async with self._holding(key) as (storage, ready), storage.job() as job:
+            if image_id and image_id != ready.id:
+                raise failure(f"This node now holds another build of the image {key}.")
             await transfer.export(storage, job, ready.id, layers, target)
 
-    async def receive(self, key: str, file: Path) -> None:
-        """Store what another node's `export` wrote, unless this node holds the key by now. It may remove the file."""
+    async def receive(self, key: str, file: Path, replace: bool = False) -> None:
+        """Store what another node's `export` wrote. It may remove the file.
+
+        An image that this node holds under the key stays, unless it is to be replaced. Boxes keep the one they have.
+        """
         image_keys.check(key)
         async with self._alone_with(key) as (storage, name):
-            if (image := self._hold(key)) is None:
+            if replace or (image := self._hold(key)) is None:
                 self._note(key, "receiving it from another node")
                 async with storage.job() as job:
                     await transfer.receive(storage, job, key, name, file)
@@ -277,6 +288,8 @@ class ImageStore:
             if name == self._name_of(key):  # Its stand-in may have changed meanwhile.
                 self._ready[key] = ready
                 self.held.add(key)
+                if image_keys.is_build(key) or image_mirrors.is_apt_source(self._stand_ins.get(key, key)):
+                    self.builds[key] = ready.id
                 self._failures.pop(key, None)
                 self._changed()
             return ready.hold()
@@ -322,6 +335,7 @@ class ImageStore:
         for key in keys:
             del self._ready[key]
             self.held.remove(key)
+            self.builds.pop(key, None)
         if keys:
             self._changed()
 

@@ -91,8 +91,8 @@ def _manifest(original: bytes, config: bytes, layers: list[Layer]) -> str:
 
 
 def _unpack(file: Path, folder: Path) -> str:
-    """Returns the image's id."""
-    with tarfile.open(file, "r:") as tar:
+    """Returns the image's id. The file may be several exports in a row, of which the last has the manifest."""
+    with tarfile.open(file, "r:", ignore_zeros=True) as tar:
         for member in tar:
             is_part = member.isreg() and (member.name == _MANIFEST or re.fullmatch("[0-9a-f]{64}", member.name))
             if not is_part or (source := tar.extractfile(member)) is None:

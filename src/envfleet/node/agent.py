@@ -220,7 +220,7 @@ class Agent:
 
     def _images_changed(self) -> None:
         self._count_busy_time()  # Its time of idleness begins when a fetch has ended.
-        self.reporter.images_changed(self.images.held, self.images.fetching)
+        self.reporter.images_changed(self.images.held, self.images.fetching, self.images.builds)
 
     def _measure_room(self, seconds: float, pools: set[Pool]) -> None:
         used, light = {}, []

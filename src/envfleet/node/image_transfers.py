@@ -40,7 +40,7 @@ class ImageTransfers:
 
     async def list_layers(self, request: messages.ListLayers) -> messages.Layers:
         """The layers of an image that the node holds."""
-        return messages.Layers(await self._store.layers(request.image))
+        return messages.Layers(await self._store.layers(request.image), await self._store.sizes(request.image))
 
     async def find_lacking(self, request: messages.FindLacking) -> messages.Layers:
         """Those of the layers that it must be sent."""
@@ -64,7 +64,7 @@ class ImageTransfers:
         request[GRANT].require("admin")
         layers = unpack(await request.read(), messages.Layers).digests
         async with self._file() as path:
-            await self._store.export(request.query["key"], layers, path)
+            await self._store.export(request.query["key"], layers, path, request.query.get("id", ""))
             response = web.StreamResponse(headers={"Content-Length": str(path.stat().st_size)})
             await response.prepare(request)
             with open(path, "rb") as file:
@@ -74,7 +74,7 @@ class ImageTransfers:
 
     async def _receive_image(self, request: web.Request) -> web.Response:
         request[GRANT].require("admin")
-        await self._store_image(request.query["key"], request.content)
+        await self._store_image(request.query["key"], request.content, replace=bool(request.query.get("replace")))
         return web.json_response({})
 
     async def _receive_folder(self, request: web.Request) -> web.Response:
@@ -84,11 +84,11 @@ class ImageTransfers:
             await self._store.add_folder(request.query["key"], path)
         return web.json_response({})
 
-    async def _store_image(self, key: str, body: aiohttp.StreamReader) -> None:
+    async def _store_image(self, key: str, body: aiohttp.StreamReader, replace: bool = False) -> None:
         async with self._file() as path:
             with self._store.showing(key) as show:
                 await self._save(body, path, show)
-                await self._store.receive(key, path)
+                await self._store.receive(key, path, replace)
 
     async def _save(self, body: aiohttp.StreamReader, path: Path, show: Callable[[str], None] = silent) -> None:
         """As it is stored it is on the disk up to three times, so it may take a third of what that can spare."""

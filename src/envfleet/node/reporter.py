@@ -18,6 +18,7 @@ class Reporter:
         self._ended: list[str] = []
         self._aliases: list[Alias] = []
         self._images: set[str] = set()  # As the balancers have been told.
+        self._builds: dict[str, str] = {}
         self._fetching: dict[str, str] = {}
         self._image_news: ImageNews | None = None
         self._push_due = False
@@ -27,7 +28,7 @@ class Reporter:
         """Greet a new link, and keep it up to date."""
         self._opens_seen[link] = 0
         load = self._load()
-        load.aliases, load.images = aliases, ImageNews(list(self._images), fetching=self._fetching)
+        load.aliases, load.images = aliases, ImageNews(list(self._images), fetching=self._fetching, builds=self._builds)
         link.push(pack(NodeHello(self._facts(), load, rollouts)))
 
     def part(self, link: Link) -> None:
@@ -63,14 +64,15 @@ class Reporter:
             link.push(pack(self._facts()))
         self.load_changed()
 
-    def images_changed(self, held: Set[str], fetching: Mapping[str, str]) -> None:
+    def images_changed(self, held: Set[str], fetching: Mapping[str, str], builds: Mapping[str, str]) -> None:
         """A new image is pushed at once, so that it is known by the time that the reply to its fetch is."""
         self._fetching = dict(fetching)
-        self._image_news = ImageNews(list(held - self._images), list(self._images - held), self._fetching)
-        if held == self._images:
+        new_builds = dict(builds.items() - self._builds.items())
+        self._image_news = ImageNews(list(held - self._images), list(self._images - held), self._fetching, new_builds)
+        if held == self._images and not new_builds:
             self.load_changed()
         else:
-            self._images = set(held)
+            self._images, self._builds = set(held), dict(builds)
             self._push_load()
 
     def load_changed(self) -> None:

@@ -21,12 +21,23 @@ def url_of(node: Endpoint, route: str, key: str) -> URL:
 
 @contextlib.asynccontextmanager
 async def exported(
-    http: aiohttp.ClientSession, node: Endpoint, key: str, layers: list[str]
+    http: aiohttp.ClientSession, node: Endpoint, key: str, layers: list[str], image_id: str = ""
 ) -> AsyncIterator[aiohttp.StreamReader]:
-    """An image from a node that has it, with only these of its layers."""
+    """An image from a node that has it, with only these of its layers. With an id, no other build will do."""
+    url = url_of(node, EXPORT, key).update_query(id=image_id)
     with node.explaining_failures():
-        response = await http.post(url_of(node, EXPORT, key), data=pack(Layers(layers)), **node.options())
+        response = await http.post(url, data=pack(Layers(layers)), **node.options())
     async with response:
         if not response.ok:
             raise await error_in(response)
         yield response.content
+
+
+async def put(
+    http: aiohttp.ClientSession, node: Endpoint, key: str, body: AsyncIterator[bytes], replace: bool = False
+) -> None:
+    """Give a node what was `exported`. A node that holds the key keeps its own image, unless it is to `replace` it."""
+    url = url_of(node, IMAGE, key).update_query(replace="1" if replace else "")
+    async with http.put(url, data=body, **node.options()) as response:
+        if not response.ok:
+            raise await error_in(response)

@@ -511,9 +511,10 @@ class FetchImage(NodeRequest[Fetched]):
 
 
 class Layers(Struct):
-    """The digests of layers, lowest first."""
+    """The digests of layers, lowest first. The reply to `ListLayers` also has their sizes."""
 
     digests: list[str]
+    sizes: list[int] = []
 
 
 @_request("list_layers", scope="admin", once=False)
@@ -601,6 +602,7 @@ class ImageNews(Struct, omit_defaults=True):
     gained: list[str] = []
     evicted: list[str] = []
     fetching: dict[str, str] = {}
+    builds: dict[str, str] = {}  # The ids of the built images that it has gained, or that have replaced another build.
 
 
 class NodeLoad(Struct, tag=True, kw_only=True, omit_defaults=True):
