@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from envfleet import image_keys
 from envfleet.errors import SpecError
-from envfleet.spec import Images, Spec
+from envfleet.spec import Images, Snapshot, Spec
 from envfleet.textfile import read_text
 
 MAX_CHARACTERS = 2**20
@@ -127,8 +127,9 @@ class _Reader:
         keys = self._mapping(root, (), 0)
         if keys.get("env", "") is None:
             self.add_mistake(("env",), "is empty; name a folder, or remove the key for a plain sandbox service")
-        if isinstance(keys.get("images"), dict):
-            keys["images"] = _without_empty(keys["images"], Images)
+        for name, section in (("images", Images), ("snapshot", Snapshot)):
+            if isinstance(keys.get(name), dict):
+                keys[name] = _without_empty(keys[name], section)
         return _without_empty(keys, Spec)
 
     def add_mistake(self, key: _Key, message: str, line: int = 0) -> None:
@@ -221,7 +222,7 @@ def _scalar(node: yaml.ScalarNode, key: _Key) -> Any:
         return text
     if node.tag == f"{_TAG}null":
         return None
-    if key[0] in _TEXT:
+    if key[0] in _TEXT or key == ("snapshot", "restart"):
         return text
     if node.tag == f"{_TAG}bool":
         return text.lower() in ("true", "yes", "on")

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from control import write_schema
 from envfleet import SpecError
-from envfleet.spec import SHELL_SERVICE, Spec, is_loopback, with_rented_limits
+from envfleet.controller.rules import needs_reload
+from envfleet.spec import SHELL_SERVICE, Snapshot, Spec, is_loopback, with_rented_limits
 from envfleet.specfile import load_spec
 from support import ROOT, write_files
 
@@ -68,6 +69,11 @@ def test_every_mistake_comes_at_once_with_its_line_and_the_nearest_key(read):
         (HEAD + "image: ubuntu\nrollouts_per_server: 2", ":4: rollouts_per_server: should be 1 with `image`"),
         (HEAD + "secrets: [ENVFLEET_REGISTRY_AUTH]", "must not see"),
         (HEAD + "limits: {cpus: 2}", ":3: limits.cpus: .*under `resources`.*given by its task"),
+        (HEAD + "recovery: snapshots", ":3: recovery: should be 'none', 'replay' or 'snapshot'"),
+        (HEAD + "rollouts_per_server: 2\nrecovery: snapshot", ":4: recovery: .*`rollouts_per_server: 1`"),
+        (HEAD + "snapshot: true", ":3: snapshot: .*keys files_only, restart"),
+        (HEAD + "files_only: true", ":3: files_only: .*under `snapshot`"),
+        (HEAD + "snapshot: {restart: [a, b]}", ":3: snapshot.restart: should be text"),
         (HEAD + "total: 5", ":3: total: .*under `budget`"),
         (HEAD + "budget:\n  nodes: 2", ":4: budget.nodes: .*top level"),
         (HEAD + "budget: 20", "keys total, hourly"),
@@ -99,6 +105,16 @@ def test_a_secret_pasted_into_the_spec_is_not_printed(read, text):
     with pytest.raises(SpecError) as caught:
         read(HEAD + text)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("typed", "restart"), [("true", "true"), ("", ""), ("./serve 010 &", "./serve 010 &")])
+def test_a_restart_line_stays_text_and_may_be_left_empty(read, typed, restart):
+    assert read(f"{HEAD}snapshot:\n  files_only:\n  restart: {typed}").snapshot == Snapshot(restart=restart)
+
+
+@pytest.mark.parametrize("change", ["recovery: snapshot", "snapshot: {files_only: yes}", "snapshot: {restart: serve}"])
+def test_nodes_are_given_a_change_of_recovery(read, change):
+    assert needs_reload(read(HEAD), read(HEAD + change))
 
 
 def test_a_spec_with_no_env_serves_the_shell(read):

@@ -87,6 +87,16 @@ def test_down_leaves_no_process_and_no_record(released, controller):
 
 
 @pytest.mark.slow
+def test_the_release_calls_this_checkouts_record_newer_and_not_damaged(source, tmp_path, scratch_home):
+    cli("up", project(tmp_path, recovery="snapshot"))
+    try:
+        done = cli("status", "demo", env=Released(source, scratch_home).variables, check=False)
+    finally:
+        cli("down", "demo")
+    assert refused_clearly(done) and "written by a newer envfleet" in done.stderr
+
+
+@pytest.mark.slow
 def test_scale_takes_effect_or_is_refused_clearly(released):
     done = cli("scale", "demo", 2, check=False, timeout=90)
     assert done.returncode == 0 or refused_clearly(done), done.stderr

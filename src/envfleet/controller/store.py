@@ -22,7 +22,7 @@ from envfleet.spec import NAME
 from envfleet.system import tree
 from envfleet.system.home import home, open_private, write_atomically
 
-VERSION = 3
+VERSION = 4
 MAX_ENDED = 500
 _held_locks: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
