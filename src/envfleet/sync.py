@@ -124,12 +124,12 @@ class Rollout:
 
     @property
     def recoveries(self) -> int:
-        """How often it was rebuilt under `recovery: replay`."""
+        """How often it was rebuilt, by replay or from its snapshot."""
         return self._rollout.recoveries
 
     @property
     def mcp_url(self) -> str:
-        """An MCP endpoint for this rollout alone. Once it is read, the rollout cannot be replayed."""
+        """An MCP endpoint for this rollout alone. Calls made there are in a snapshot, but cannot be replayed."""
         return self._rollout.mcp_url
 
     def call(self, tool: str, args: Any = None, *, timeout: float | None = None) -> client.Result:
