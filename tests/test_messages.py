@@ -8,6 +8,7 @@ from envfleet.wire import messages
 BASES = {messages.RolloutRequest, messages.NodeRequest, messages.FleetRequest}
 # A repeat of one of these does no harm: it only reads, or it sets what the first has already set.
 SAFE_TO_REPEAT = {messages.Close, messages.Touch, messages.Read, messages.ListFiles, messages.ReadLogs}
+SAFE_TO_REPEAT |= {messages.Save, messages.ReadChunks}
 
 
 def subclasses(base):

@@ -190,6 +190,12 @@ def reported_by_environment(error: FleetError) -> FleetError:
     return error
 
 
+def lease_ran_out(rollout: str, seconds: float) -> FleetError:
+    """The fault of a rollout whose owner has been silent for this long."""
+    message = f"The lease of rollout {rollout} ran out: its owner was silent for {seconds:g}s."
+    return errors.RolloutLost(message, hint="See `lease_timeout`.", reason="expired")
+
+
 def died_too_often(last: FleetError) -> FleetError:
     """The fault of a rollout that has met more than `MAX_SELF_INFLICTED` faults that may be its own doing."""
     message = f"Its server died {MAX_SELF_INFLICTED + 1} times. {last.message}"

@@ -52,6 +52,7 @@ class _Ticket:
     work: asyncio.Task[None] | None = None  # While it waits for its needs to be known, or for its images.
     node: NodeLink | None = None  # While the node has it.
     timer: asyncio.TimerHandle | None = None
+    restoring: bool = False  # It has had its turn in the queue.
     withdrawn: bool = False
     retries: int = 0
     server_deaths: int = 0
@@ -97,6 +98,7 @@ class Admission:
             )
         now, wait = time.monotonic(), timer_seconds(request.wait)
         ticket = self._tickets[name] = _Ticket(name, client, body, request.alias, wait, now, now + wait, [respond])
+        ticket.restoring = request.restoring
         self._bytes += len(body)
         if self._finder.is_light(request.box) and request.needs is None:
             self._enter(ticket)
@@ -159,7 +161,7 @@ class Admission:
         if not self._placement.waiting and (node := self._placement.take(ticket.needs)) is not None:
             self._grant(ticket, node)
         else:
-            self._queue(ticket, first=False)
+            self._queue(ticket, first=ticket.restoring)
             self._assign()  # It may fit where those before it do not.
 
     def _assign(self) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import signal
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from aiohttp import web
 
@@ -32,12 +33,15 @@ async def mounted(app: web.Application, name: str, secret: str) -> AsyncIterator
         observe.mount(app)
         yield router
     finally:
+        router.snapshots.close()
         router.images.close()
         await router.nodes.close()
 
 
-async def serve(name: str, secret: str, address: Address, nodes: list[str], owner: int | None) -> None:
-    """Run a balancer until it is signalled, or its owner ends."""
+async def serve(
+    name: str, secret: str, address: Address, nodes: list[str], owner: int | None, folder: Path | None
+) -> None:
+    """Run a balancer until it is signalled, or its owner ends. It keeps snapshots in `folder`."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -45,7 +49,7 @@ async def serve(name: str, secret: str, address: Address, nodes: list[str], owne
         background(wait_for_exit(owner)).add_done_callback(lambda _: stop.set())
     app = application(secret)
     async with mounted(app, name, secret) as router, listening(app, address, secret) as url:
-        router.start(url, nodes)
+        router.start(url, nodes, folder)
         _log.info("The balancer listens at %s.", url)
         await stop.wait()
 

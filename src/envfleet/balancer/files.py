@@ -8,11 +8,11 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from envfleet import image_keys
+from envfleet import faults, image_keys
 from envfleet.balancer.node_link import NodeLink
 from envfleet.balancer.router import ROUTER, Router
-from envfleet.errors import RolloutLost, SpecError
-from envfleet.wire import image_routes
+from envfleet.errors import FleetError, RolloutLost, SpecError
+from envfleet.wire import image_routes, messages
 from envfleet.wire.access import GRANT
 from envfleet.wire.endpoint import error_in
 from envfleet.wire.protocol import DIGEST_HEADER
@@ -33,6 +33,23 @@ async def relay(request: web.Request) -> web.StreamResponse:
             raise SpecError(f"`for_reward` is {for_reward[:40]!r}.", hint="Set it to 1, or leave it out.")
         request[GRANT].require("trainer")  # The model may hold a rollout's token, and must not write what grades it.
         query["for_reward"] = "1"
+    router = request.app[ROUTER]
+    if not router.snapshots.knows(rollout):
+        return await _pass_on(request, rollout, query)
+    await router.request(request[GRANT], messages.Touch(), rollout)  # If it is lost, it is restored first.
+    async with router.snapshots.transfer(rollout, changes=request.method == "PUT") as attempt:
+        try:
+            return await _pass_on(request, attempt, query | {"balancer": router.nodes.balancer_id})
+        except FleetError as error:
+            if not faults.of(error).recoverable:
+                raise
+            raise RolloutLost(
+                f"The transfer broke. {error.message}", hint="Send it again.", reason="transfer"
+            ) from None
+
+
+async def _pass_on(request: web.Request, rollout: str, query: dict[str, str]) -> web.StreamResponse:
+    """A download is streamed. Any other answer is short, and has not been sent when this returns."""
     nodes = request.app[ROUTER].nodes
     rollout, node = await nodes.locate(rollout)
     url = URL(f"{node.endpoint.url}/node/files/{quote(rollout, safe='')}", encoded=True).with_query(query)
@@ -41,8 +58,12 @@ async def relay(request: web.Request) -> web.StreamResponse:
     response = web.StreamResponse()
     try:
         async with node.while_alive(), nodes.http.request(request.method, url, data=data, **options) as answer:
-            response.set_status(answer.status)
-            response.headers.update({name: answer.headers[name] for name in _PASSED if name in answer.headers})
+            if not answer.ok:
+                raise await error_in(answer)
+            headers = {name: answer.headers[name] for name in _PASSED if name in answer.headers}
+            if request.method == "PUT":
+                return web.Response(body=await answer.read(), headers=headers)
+            response.headers.update(headers)
             await response.prepare(request)
             async for chunk in chunks_of(answer.content):
                 await response.write(chunk)

@@ -314,7 +314,7 @@ class NodeHealth:
             return said
         return RolloutLost(
             f"Node {self.id} ({self._url}) {why}. {said or ''}".strip(),
-            hint="Play the task again, or set `recovery: replay`.",
+            hint="Play the task again, or set `recovery`: `envfleet check` says which suits.",
             reason="node_lost",
         )
 

@@ -38,12 +38,14 @@ class NodeObserver(Protocol):
 class NodeLink:
     """Sends requests to a node, or refuses them while it is lost. An owner's close is kept for when it is back."""
 
-    def __init__(self, node_id: str, endpoint: Endpoint, http: aiohttp.ClientSession, observer: NodeObserver) -> None:
+    def __init__(
+        self, node_id: str, endpoint: Endpoint, http: aiohttp.ClientSession, observer: NodeObserver, balancer: str
+    ) -> None:
         self.endpoint = endpoint
         self.health = health.NodeHealth(node_id, endpoint.url)
         self._observer = observer
         self._held: deque[Outgoing] = deque(maxlen=MAX_HELD)
-        self._dialer = Dialer(endpoint, "/node/link", http, self)
+        self._dialer = Dialer(endpoint, f"/node/link?balancer={balancer}", http, self)
 
     def send(self, request: Outgoing) -> None:
         """Pass on a packed request."""
@@ -114,7 +116,7 @@ class NodeLink:
 
     def pushed(self, push: messages.Push) -> None:
         """The node has said how it is."""
-        if isinstance(push, messages.FleetNotice):
+        if isinstance(push, messages.FleetNotice | messages.Restored):
             return
         load = push.load if isinstance(push, messages.NodeHello) else push
         self.handle(push)

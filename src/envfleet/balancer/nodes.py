@@ -34,6 +34,8 @@ class NodeLinks:
         self.directory: Directory[NodeLink] = Directory()
         self.losses: deque[RolloutRecord] = deque(maxlen=MAX_LOSSES)
         self.outcomes: Counter[str] = Counter()
+        self.balancer_id = ""  # The same for as long as its store of snapshots is. It is set before a node is dialled.
+        self.is_followed: Callable[[str], bool] = lambda rollout: False  # Such a rollout is not lost with its node.
         self._secret, self._on_change = secret, on_change
         self._links: dict[NodeAddress, NodeLink] = {}
         self._searches: dict[str, list[OnFound]] = {}
@@ -54,7 +56,7 @@ class NodeLinks:
             self._remove(address, "was removed from the fleet")
         for address, endpoint in endpoints.items():
             if address not in self._links:
-                self._links[address] = NodeLink(address.id, endpoint, self.http, self)
+                self._links[address] = NodeLink(address.id, endpoint, self.http, self, self.balancer_id)
         self._links = {address: self._links[address] for address in endpoints}
         self._configured.set()
 
@@ -147,7 +149,8 @@ class NodeLinks:
             case health.RemoveTag():
                 self.directory.remove(action.tag, node, action.error)
             case health.CountLost():
-                self._record_losses(node, action)
+                lost = [rollout for rollout in action.rollouts if not self.is_followed(rollout)]
+                self.record_losses(node.health.id, lost, action.error)
 
     def learn(self, aliases: list[messages.Alias]) -> None:
         """A node has named these."""
@@ -155,20 +158,19 @@ class NodeLinks:
             self.directory.learn(alias)
         self._finish_searches()
 
+    def record_losses(self, node_id: str, rollouts: list[str], error: FleetError) -> None:
+        """Count rollouts that have ended where no node can say so."""
+        now, outcome = time.time(), error.reason
+        for rollout in rollouts:
+            self.outcomes[outcome] += 1
+            self.losses.append(
+                RolloutRecord(id=rollout, node=node_id, started=now, ended=now, outcome=outcome, error=str(error))
+            )
+
     def _remove(self, address: NodeAddress, why: str) -> None:
         node = self._links.pop(address)
         node.handle(health.Removed(why))
         node.hang_up()
-
-    def _record_losses(self, node: NodeLink, lost: health.CountLost) -> None:
-        now, outcome = time.time(), lost.error.reason
-        self.outcomes[outcome] += len(lost.rollouts)
-        self.losses += [
-            RolloutRecord(
-                id=rollout, node=node.health.id, started=now, ended=now, outcome=outcome, error=str(lost.error)
-            )
-            for rollout in lost.rollouts
-        ]
 
     async def _search(self, rollout: str) -> None:
         """Wait for a node to make an id known. It is given up on only when every node has spoken, or is lost."""

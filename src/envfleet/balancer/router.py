@@ -1,10 +1,13 @@
 """The balancer's core. Every way in ends here, so this is where the rules about rollouts hold for all of them."""
 
 import asyncio
+import hashlib
 import os
+import socket
 from collections import Counter
 from collections.abc import Hashable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,7 +22,11 @@ from envfleet.balancer.needs import NeedsFinder
 from envfleet.balancer.node_health import RolloutOpened
 from envfleet.balancer.node_link import NodeLink
 from envfleet.balancer.nodes import NodeLinks
+from envfleet.balancer.snapshots.attempts import Attempts
+from envfleet.balancer.snapshots.rollouts import FollowedRollouts, Opener
+from envfleet.balancer.snapshots.store import Store
 from envfleet.errors import FleetError, SpecError, copy_of, from_wire, to_wire
+from envfleet.system.home import home_path
 from envfleet.system.tasks import background
 from envfleet.wire import ids, messages
 from envfleet.wire.access import as_fleet_error
@@ -31,6 +38,8 @@ from envfleet.wire.protocol import DONE, RENEWALS_PER_LEASE, Envelope, Respond, 
 from envfleet.wire.serving import answer, answer_later, request_type
 from envfleet.wire.status import ControllerNotes, FleetStatus, ProcessStatus
 
+MAX_OPENS = 4  # Of a rollout that is lost before its first snapshot.
+
 
 class Router:
     """Checks each request's scope, and takes it to its rollout's node, to the queue for slots, or to its answer."""
@@ -40,6 +49,11 @@ class Router:
         self.nodes = NodeLinks(secret, self._node_changed)
         self.images, self._needs = FleetImages(self.nodes), NeedsFinder(self.nodes)
         self.admission = Admission(self._needs, self.images, self._summary, self.nodes.outcomes)
+        self.snapshots = FollowedRollouts(
+            Attempts(Store(), self.nodes, self.admission, self.images, self._to_node, self._withdraw_open, self.refusal)
+        )
+        self.nodes.is_followed = self.snapshots.knows
+        self._has_snapshots = False  # Whether any node has ever said that its rollouts have them.
         self._name, self._url = name, ""
         self._clients: set[Link] = set()
         self._notes = ControllerNotes()
@@ -47,9 +61,13 @@ class Router:
         self._ending_soon: list[str] = []
         self._keys = ids.new_keys()
 
-    def start(self, url: str, node_urls: list[str]) -> None:
-        """The balancer listens at `url`. With no nodes given, a controller will name them."""
+    def start(self, url: str, node_urls: list[str], folder: Path | None = None) -> None:
+        """The balancer listens at `url`, and keeps snapshots in `folder`. With no nodes, a controller names them."""
         self._url = url
+        # One that is started again for the same fleet, at the same address, finds what it had.
+        folder = folder or home_path() / "snapshots" / _short_hash(f"{self.secret} {url}")
+        self.nodes.balancer_id = _short_hash(f"{socket.gethostname()} {folder.resolve()}")
+        self.snapshots.start(folder)
         if node_urls:
             self.nodes.configure([messages.NodeAddress("", each) for each in node_urls])
 
@@ -70,18 +88,20 @@ class Router:
             grant.require(kind.scope, envelope.target)
         outgoing = Outgoing(envelope.op, envelope.target, envelope.key, envelope.body, respond)
         if kind is messages.Call:  # Nearly every request.
-            self._forward(outgoing)
+            self._forward(client, outgoing)
         elif kind is messages.Exec:
-            self._forward(_marked_by_token(outgoing, grant))
+            self._forward(client, _marked_by_token(outgoing, grant))
         elif kind is messages.Write and grant.scope == "rollout" and unpack(envelope.body, messages.Write).for_reward:
             grant.require("trainer")  # The model may hold a rollout's token, and must not write what grades it.
         elif kind is messages.GroupReward:
-            background(self._group_reward(grant, unpack(envelope.body, messages.GroupReward), outgoing))
+            background(self._group_reward(client, grant, unpack(envelope.body, messages.GroupReward), outgoing))
         elif kind is messages.Fork:
             wants_token = unpack(envelope.body, messages.Fork).wants_token
-            self._forward(replace(outgoing, respond=partial(self._forked, wants_token, respond)))
+            self._forward(client, replace(outgoing, respond=partial(self._forked, wants_token, respond)))
+        elif issubclass(kind, messages.SNAPSHOT_REQUESTS):
+            raise SpecError(f"Only a balancer sends the request {kind.op!r}.")
         elif issubclass(kind, messages.RolloutRequest):
-            self._forward(outgoing)
+            self._forward(client, outgoing)
         elif issubclass(kind, messages.NodeRequest):
             self.nodes.named(envelope.target).send(replace(outgoing, target=""))
         else:
@@ -140,7 +160,7 @@ class Router:
                 self._withdraw(sent.target)
                 respond(True, DONE)
             case messages.Renew():
-                self.nodes.renew(request.rollouts)
+                self._renew(request.rollouts)
                 respond(True, DONE)
             case messages.Ping():
                 respond(True, DONE)
@@ -152,13 +172,24 @@ class Router:
                 answer_later(request, fleet_requests.prepare(request, self._needs, self.images), respond)
             case messages.FindRecord():
                 answer_later(request, fleet_requests.find_record(self.nodes, request.rollout), respond)
+            case messages.WhyUnsaved():
+                answer(request, self.snapshots.why_unsaved(request.rollout), respond)
             case messages.Configure():
                 self._configure(request)
                 respond(True, DONE)
             case _:
                 raise SpecError(f"A balancer does not take the request {request.op!r}.")
 
-    def _forward(self, request: Outgoing) -> None:
+    def _renew(self, rollouts: list[str]) -> None:
+        self.nodes.renew(self.snapshots.renew(rollouts) if self.snapshots.in_use else rollouts)
+
+    def _forward(self, client: Hashable, request: Outgoing) -> None:
+        if self.snapshots.in_use and self.snapshots.knows(request.target):
+            self.snapshots.submit(client, request)
+        else:
+            self._to_node(request)
+
+    def _to_node(self, request: Outgoing) -> None:
         if type(node := self.nodes.directory.node_of(request.target)) is NodeLink:  # Nearly always.
             node.send(request)
         else:
@@ -172,7 +203,9 @@ class Router:
         else:
             refuse(request.respond, self.refusal() or node)
 
-    async def _group_reward(self, grant: auth.Grant, request: messages.GroupReward, sent: Outgoing) -> None:
+    async def _group_reward(
+        self, client: Hashable, grant: auth.Grant, request: messages.GroupReward, sent: Outgoing
+    ) -> None:
         """A rollout that has ended must not be ranked against the others."""
         members = [] if request.replay else request.rollouts
         try:
@@ -183,7 +216,7 @@ class Router:
         except Exception as error:
             refuse(sent.respond, as_fleet_error(error))
         else:
-            self._forward(sent)
+            self._forward(client, sent)
 
     def _forked(self, wants_token: bool, respond: Respond, ok: bool, body: bytes) -> None:
         if ok and (twin := (forked := unpack(body, messages.Forked)).twin) is not None:
@@ -201,25 +234,38 @@ class Router:
 
         async def admit_unless_known() -> None:
             await self.nodes.first_contact()
-            try:
-                self._admit(client, request, sent)
-            except FleetError as error:
-                refuse(sent.respond, error)
+            self._admit(client, request, sent)
 
         if request.alias:
             background(admit_unless_known())
         else:
             self._admit(client, request, sent)
 
-    def _admit(self, client: Hashable, request: messages.Open, sent: Outgoing) -> None:
-        if self.admission.await_same_name(sent.target, sent.respond):
+    def _admit(self, client: Hashable, request: messages.Open, sent: Outgoing, opens: int = 1) -> None:
+        def opener() -> Opener:
+            again = partial(self._admit, client, request, sent, opens + 1)
+            return Opener(sent.respond, again if opens < MAX_OPENS else None)
+
+        def respond(ok: bool, body: bytes) -> None:
+            if ok and self._has_snapshots:
+                self.snapshots.opened(sent.target, request, body, opener())
+            else:
+                sent.respond(ok, body)
+
+        if self.snapshots.in_use and self.snapshots.answer_repeat(sent.target, opener()):
             return
-        if request.alias and (alias := self.nodes.directory.alias(sent.target)) is not None:
-            background(self._open_again(alias, replace(sent, body=pack(replace(request, repeat=True)))))
-        elif (refusal := self.refusal()) is not None:
-            raise refusal
-        else:
-            self.admission.admit(client, sent.target, request, sent.body, sent.respond)
+        if self.admission.await_same_name(sent.target, respond):
+            return
+        try:
+            if request.alias and opens == 1 and (alias := self.nodes.directory.alias(sent.target)) is not None:
+                repeat = replace(sent, body=pack(replace(request, repeat=True)), respond=respond)
+                background(self._open_again(alias, repeat))
+            elif (refusal := self.refusal()) is not None:
+                raise refusal
+            else:
+                self.admission.admit(client, sent.target, request, sent.body, respond)
+        except FleetError as error:
+            refuse(sent.respond, error)
 
     async def _open_again(self, alias: messages.Alias, sent: Outgoing) -> None:
         """The node that had the first request answers the repeat."""
@@ -231,6 +277,10 @@ class Router:
             node.send(replace(sent, key=str(alias.retries)))
 
     def _withdraw(self, name: str) -> None:
+        self.snapshots.withdraw(name)
+        self._withdraw_open(name)
+
+    def _withdraw_open(self, name: str) -> None:
         if not self.admission.withdraw(name):  # Its reply was lost, and with it the word of where it went.
             for node in self.nodes.all:
                 node.tell(messages.Withdraw(), name)
@@ -258,7 +308,7 @@ class Router:
             await asyncio.wait([reply], timeout=lease / RENEWALS_PER_LEASE)
             waited = waited or not reply.done()
             if waited:  # Also at the end, so that the caller has a whole lease for its next request.
-                self.nodes.renew([rollout])
+                self._renew([rollout])
 
     def _configure(self, request: messages.Configure) -> None:
         self._notes = request.notes
@@ -270,6 +320,7 @@ class Router:
 
     def _node_changed(self, node: NodeLink) -> None:
         self._needs.note(node)
+        self._has_snapshots |= node.health.facts is not None and node.health.facts.snapshots
         self.images.stock(node)
         self.admission.offer(node)
         if node.health.facts is not None and node.health.facts.ended_because and self.refusal() is not None:
@@ -291,6 +342,10 @@ class Router:
         trouble = next((f"; {node.id}: {node.error.rstrip('.')}" for node in status.nodes if node.error), "")
         busy = f"{status.busy} of {status.slots} slots busy{', and no memory for more' * status.short_of_memory}"
         return f"{busy}, {status.waiting} waiting, nodes: {states or 'none'}{trouble}"
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def _marked_by_token(sent: Outgoing, grant: auth.Grant) -> Outgoing:

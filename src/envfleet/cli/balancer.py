@@ -19,6 +19,7 @@ def listening_arguments(parser: ArgumentParser) -> None:
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--name", default="", help="default: the name in the nodes' spec")
     parser.add_argument("--node", action="append", default=[], metavar="URL", help="a node to serve; repeat for more")
+    parser.add_argument("--dir", type=Path, help="where snapshots are kept; default: under ENVFLEET_HOME")
     listening_arguments(parser)
 
 
@@ -32,4 +33,4 @@ def main(args: Namespace) -> None:
 
     secret, address = auth.secret_from_environment(), Address(args.host, args.port, args.port_file, args.public_host)
     prepare_process()
-    uvloop.run(app.serve(args.name, secret, address, args.node, args.owner))
+    uvloop.run(app.serve(args.name, secret, address, args.node, args.owner, args.dir))

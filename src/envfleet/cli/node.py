@@ -93,4 +93,4 @@ async def _serve(args: Namespace, secret: str, machine: Machine) -> None:
 
     node.app.on_response_prepare.append(PublicHosts(secret, [args.host, *args.public_host]).learn)
     async with mounted(node.app, node.lifetime.spec.name, secret) as router:
-        await node.run(address, lambda url: router.start(url, [url, *args.peer]))
+        await node.run(address, lambda url: router.start(url, [url, *args.peer], machine.directory / "snapshots"))

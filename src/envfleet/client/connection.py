@@ -23,6 +23,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, warn: Callable[[str], None] | None = None) -> None:
         self.endpoint, self.http = endpoint, http_client()
+        self.on_restored: Callable[[messages.Restored], None] | None = None
         self._warn = warn
         self._ending_soon: list[str] = []
         self._keys = ids.new_keys()
@@ -94,8 +95,10 @@ class Connection:
             self._give_up(self._fleet_ended_because)
 
     def pushed(self, push: messages.Push) -> None:
-        """The balancer has said whether the fleet is ending, or soon will."""
-        if isinstance(push, messages.FleetNotice):
+        """The balancer has said whether the fleet is ending, or soon will, or that a rollout has been restored."""
+        if isinstance(push, messages.Restored) and self.on_restored is not None:
+            self.on_restored(push)
+        elif isinstance(push, messages.FleetNotice):
             self._fleet_ended_because = None if push.ended_because is None else from_wire(push.ended_because)
             for warning in push.ending_soon:
                 if self._warn and warning not in self._ending_soon:

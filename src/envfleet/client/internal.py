@@ -19,6 +19,11 @@ async def solve(rollout: Rollout) -> messages.Executed:
     return await rollout._attempts.step(messages.Solve())
 
 
+async def snapshot_obstacle(rollout: Rollout) -> str:
+    """What would keep a rollout from being restored if it were lost now, as a clause, or ""."""
+    return await rollout._attempts.connection.request(messages.WhyUnsaved(rollout._attempts.opened.id))
+
+
 async def prepare(fleet: Fleet, task: Any = None, *, image: boxes.Image | None = None) -> None:
     """Have the fleet begin to fetch the images of a rollout that will soon be opened.
 

@@ -1,4 +1,7 @@
-"""A rollout's attempts: the first, and each replay that takes its place after a fault."""
+"""A rollout's attempts: the first, and each replay that takes its place after a fault.
+
+With snapshots the balancer makes the later attempts, and to the client there is only ever one.
+"""
 
 import asyncio
 import itertools
@@ -40,6 +43,11 @@ class OpenRollouts:
     def __post_init__(self) -> None:
         self.renewer = LeaseRenewer(self.connection.endpoint, self.by_id)
         self.build_folders = BuildFolders(self.connection)
+        self.connection.on_restored = self._note_restored
+
+    def _note_restored(self, news: messages.Restored) -> None:
+        if (attempts := self.by_id.get(news.rollout)) is not None:
+            attempts.opened.node, attempts.recoveries = news.node, news.recoveries
 
 
 class Attempts:
@@ -79,7 +87,7 @@ class Attempts:
             await self._set_up()
 
     async def fork_from(self, origin: "Attempts") -> None:
-        """Become a copy of another rollout: of its process if that can be done, and else by replay."""
+        """Become a copy of another rollout: of its process or its snapshot if that can be done, and else by replay."""
         forked, self.journal = await origin.with_recovery(origin._ask_to_fork)
         self._order = origin._order
         self.add_logs(origin.logs)

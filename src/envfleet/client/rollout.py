@@ -49,7 +49,7 @@ class Rollout:
 
     @property
     def recoveries(self) -> int:
-        """How often it was rebuilt under `recovery: replay`."""
+        """How often it has gone on in another slot, by replay or from a snapshot."""
         return self._attempts.recoveries
 
     @property
@@ -141,7 +141,7 @@ class Rollout:
         )
 
     def fork(self) -> "Opening":
-        """An independent rollout in the same state: a copy of the process where that is safe, else a checked replay."""
+        """An independent rollout in the same state: a copy of its process or snapshot, or else a checked replay."""
         twin = Attempts(self._attempts.rollouts, self._attempts.wait)
         return Opening(twin, lambda: twin.fork_from(self._attempts))
 

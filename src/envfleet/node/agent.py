@@ -22,6 +22,7 @@ from envfleet.node.reporter import Reporter
 from envfleet.node.rollout import Rollout
 from envfleet.node.rollout_state import closed
 from envfleet.node.shortage import Shortages
+from envfleet.node.snapshots.rollout_snapshots import RolloutSnapshots
 from envfleet.system.tasks import background
 from envfleet.wire import ids, messages
 from envfleet.wire import room as rooms
@@ -116,23 +117,28 @@ class Agent:
         self.leases.touch(rollout_id)
         return rollout
 
-    def open(self, name: str, retries: int, request: messages.Open, respond: Respond) -> None:
+    def open(self, name: str, retries: int, request: messages.Open, balancer: str, respond: Respond) -> None:
         """Give a rollout a slot and set it up. A repeat gets the first one's reply."""
         if not ids.NAME.fullmatch(name):
             raise SpecError(f"{name[:64]!r} cannot be a rollout's name.")
         rollout_id, needs = ids.rollout_id(name, self.tag, retries), request.needs or rooms.NO_NEEDS
         if request.repeat or rollout_id in self.histories.by_id:
             rollout = self.find(rollout_id)
+            rollout.check_sender(balancer)
         elif self.pool is None or not self.free or not rooms.fits(self.room, needs):
             raise FleetBusy(f"Node {self.id} has no free slot.", reason="full")
         else:
             alias = messages.Alias(name, rollout_id, retries) if request.alias else None
             if request.box is not None:
                 self.pool.check(request.box)
-            take = partial(self.pool.take, request.task, request.box)
+            if request.restoring and self.pool.shared:
+                raise RolloutLost("The environment now shares its servers, which takes no snapshot.", reason="unsaved")
+            take = partial(self.pool.take_unstarted if request.restoring else self.pool.take, request.task, request.box)
             rollout = self._admit(rollout_id, name, self.pool, take, needs, request.recovered, alias)
+            if request.restoring or self.pool.spec.recovery == "snapshot":
+                rollout.snapshots = RolloutSnapshots(balancer, self.pool, rollout.pooled, request.restoring)
         if (once := rollout.replies.first(_OPEN_KEY, respond)) is not None:
-            rollout.open(request.task, request.hold_setup, once)
+            rollout.open(request.task, request.hold_setup or request.restoring, once)
 
     async def fork(self, origin: Rollout, name: str) -> messages.Forked:
         """Copy a rollout that is between two requests into a new one, or say why that cannot be done."""
@@ -146,18 +152,23 @@ class Agent:
             twin = self._admit(twin_id, name, pool, pool.make_twin, needs)
         except RolloutLost as error:
             return messages.Forked(why_not=error.message)
+        if origin.snapshots is not None:
+            twin.snapshots = RolloutSnapshots(origin.snapshots.balancer, pool, twin.pooled, restoring=False)
         if why_not := await forking.copy(origin, twin):
             return messages.Forked(why_not=why_not)
         self.histories.counts.forked += 1
         self.leases.touch(twin_id)
         return messages.Forked(twin.opened())
 
-    def close(self, rollout_id: str, lost: bool, respond: Respond) -> None:
+    def close(self, rollout_id: str, request: messages.Close, respond: Respond) -> None:
         """End a rollout for its owner, and reply when its slot is free."""
         if (rollout := self._rollouts.get(rollout_id) or self._leaving.get(rollout_id)) is None:
             history = self.histories.by_id.get(rollout_id)
             respond(True, history.closed_reply() if history else DONE)
-        elif lost:
+        elif request.expired and rollout.snapshots is not None:
+            rollout.snapshots.owner_is_gone = True
+            rollout.close(faults.lease_ran_out(rollout.known_as, rollout.pool.spec.lease_timeout), respond)
+        elif request.lost:
             message = f"Rollout {rollout_id} was given up for lost while node {self.id} did not answer."
             rollout.close(RolloutLost(message, reason="abandoned"), respond)
         else:
@@ -256,7 +267,7 @@ class Agent:
         facts.progress, facts.capacity = self._progress, self.machine.capacity
         if (pool := self.pool) is not None:
             facts.fleet, facts.slots = pool.spec.name, pool.spec.slots_per_node
-            facts.lease_timeout = pool.spec.lease_timeout
+            facts.lease_timeout, facts.snapshots = pool.spec.lease_timeout, pool.spec.recovery == "snapshot"
             facts.fingerprint, facts.sandbox = pool.runtime.fingerprint, pool.runtime.sandbox
             facts.notes, facts.shares_servers = pool.runtime.notes, pool.shared
             facts.images, facts.needs_vary = pool.runtime.default_images, pool.runtime.needs_vary
@@ -300,5 +311,4 @@ class Agent:
             if rollout.keeps_owner_waiting or rollout.transfers:
                 self.leases.touch(rollout.id)
         for rollout_id in self.leases.advance(seconds, timeout):
-            message = f"The lease of rollout {rollout_id} ran out: its owner was silent for {timeout:g}s."
-            self._rollouts[rollout_id].end(RolloutLost(message, hint="See `lease_timeout`.", reason="expired"))
+            self._rollouts[rollout_id].end(faults.lease_ran_out(rollout_id, timeout))

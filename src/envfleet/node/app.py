@@ -9,6 +9,7 @@ import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -93,7 +94,7 @@ class NodeServer:
         logging.getLogger().addHandler(log)
         self.lifetime = Lifetime(self._agent, options.read_spec, options.deadline)
         images = ImageTransfers(self._agent.images, options.machine, secret)
-        self._dispatcher = Dispatcher(self._agent, self.lifetime, self._files, images, log)
+        self._dispatcher_for = partial(Dispatcher, self._agent, self.lifetime, self._files, images, log)
         self.app = application(secret)
         self.app.router.add_get("/node/link", self._link, allow_head=False)
         self.app.router.add_get("/node/files/{rollout}", self._file, allow_head=False)
@@ -117,12 +118,13 @@ class NodeServer:
 
     async def _link(self, request: web.Request) -> web.StreamResponse:
         request[GRANT].require("admin")
-        return await serve_link(request, self._dispatcher)
+        return await serve_link(request, self._dispatcher_for(request.query.get("balancer", "")))
 
     async def _file(self, request: web.Request) -> web.StreamResponse:
         request[GRANT].require("admin")
         rollout = self._agent.find(request.match_info["rollout"])
         if request.method == "PUT":
+            rollout.check_sender(request.query.get("balancer", ""))
             return await self._files.receive(rollout, request)
         return await self._files.send(rollout, request)
 

@@ -24,9 +24,12 @@ MAX_RECORDS = 200
 
 
 class Dispatcher:
-    """The node's `LinkServer`. Only balancers link to a node, with admin tokens, so it checks no scopes."""
+    """The `LinkServer` for one `balancer`. Only those link to a node, with admin tokens, so it checks no scopes."""
 
-    def __init__(self, agent: Agent, lifetime: Lifetime, files: Files, images: ImageTransfers, log: LogBuffer) -> None:
+    def __init__(
+        self, agent: Agent, lifetime: Lifetime, files: Files, images: ImageTransfers, log: LogBuffer, balancer: str
+    ) -> None:
+        self._balancer = balancer
         self._agent, self._lifetime, self._files, self._images, self._log = agent, lifetime, files, images, log
 
     def join(self, link: Link) -> None:
@@ -44,9 +47,11 @@ class Dispatcher:
             self._agent.reporter.saw_open(link)
         request = unpack(envelope.body, kind)
         if type(request) is messages.Close:
-            self._agent.close(envelope.target, request.lost, respond)
+            self._agent.close(envelope.target, request, respond)
         elif isinstance(request, messages.RolloutRequest):
             rollout = self._agent.find(envelope.target)
+            if rollout.snapshots is not None and not isinstance(request, messages.READING_REQUESTS):
+                rollout.check_sender(self._balancer)
             once = rollout.replies.first(envelope.key, respond) if envelope.key else respond
             if once is not None:
                 try:
@@ -55,7 +60,7 @@ class Dispatcher:
                     refuse(once, as_fleet_error(error))
         elif isinstance(request, messages.Open):
             # A balancer puts the number of its retries where other requests have their key.
-            self._agent.open(envelope.target, int(envelope.key or 0), request, respond)
+            self._agent.open(envelope.target, int(envelope.key or 0), request, self._balancer, respond)
         else:
             self._to_node(request, envelope.target, respond)
 
@@ -68,7 +73,7 @@ class Dispatcher:
             case messages.Reward():
                 reward = contract.Reward(
                     method="reward",
-                    rollout=rollout.id,
+                    rollout=rollout.known_as,
                     completion=request.completion,
                     ground_truth=request.ground_truth,
                     extra=request.extra,
@@ -77,7 +82,7 @@ class Dispatcher:
             case messages.GroupReward():
                 group_reward = contract.GroupReward(
                     method="group_reward",
-                    rollout=rollout.id,
+                    rollout=rollout.known_as,
                     rollouts=request.rollouts,
                     completions=request.completions,
                     ground_truths=request.ground_truths,
@@ -85,7 +90,7 @@ class Dispatcher:
                 )
                 rollout.run_alone(group_reward, None, respond)
             case messages.Ask():
-                ask = contract.Ask(method="ask", rollout=rollout.id, verb=request.verb, body=request.body)
+                ask = contract.Ask(method="ask", rollout=rollout.known_as, verb=request.verb, body=request.body)
                 rollout.run_alone(ask, None, respond)
             case messages.Fork():
                 rollout.run_alone(AgentWork("fork", partial(self._agent.fork, rollout, request.name)), None, respond)
@@ -95,6 +100,8 @@ class Dispatcher:
                 rollout.solve(respond)
             case messages.SetUp():
                 rollout.set_up(respond)
+            case messages.Save() | messages.ReadChunks() | messages.PutFiles() | messages.Resume():
+                rollout.serve_snapshots(request, respond)
             case messages.Touch():
                 respond(True, DONE)
             case messages.ReadLogs():

@@ -1,4 +1,4 @@
-"""Forks a rollout by copying its server. Where that cannot be done the client is told why, and replays instead."""
+"""Forks a rollout by copying its server. Where that cannot be done, a snapshot or a replay is used instead."""
 
 import asyncio
 import sys
@@ -26,7 +26,7 @@ async def copy(origin: Rollout, twin: Rollout) -> str | None:
         async with asyncio.timeout(START_TIMEOUT):
             # Jobs go on working until the copy is refused, so a shortage meanwhile must still end their rollout.
             origin.pooled.being_copied = not (await source.box.usage()).jobs
-            await source.copy_into(target, origin.id, twin.id)
+            await source.copy_into(target, origin.known_as, twin.id)
             await target.start()
         if not (origin.state.live and twin.state.live):
             return "it ended meanwhile"

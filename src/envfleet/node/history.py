@@ -17,7 +17,7 @@ from envfleet.wire.messages import Alias, Call, Closed
 from envfleet.wire.protocol import DONE, pack, unpack
 from envfleet.wire.status import Counts, RecordedCall, ResourceUse, RolloutRecord, RolloutSummary, Scores, ToolCounts
 
-KEPT = 1000  # Of those that ended well, and as many again of the others.
+KEPT = 1000  # Of those that ended well, and as many again of each other sort.
 MAX_CALLS = 100
 MAX_LOGS = 1000
 CLIP = 1000
@@ -46,6 +46,8 @@ class RolloutHistory:
         self.rewards: Scores | None = None
         self.error: FleetError | None = None  # What ended it, or else the last fault that it met.
         self.ended_by: FleetError | None = None
+        # Whether it has ended only here, and its balancer is to restore it. That then counts how it really ends.
+        self.handed_over = False
         self.box: Box | None = None  # Its own, until that is gone and its totals are kept.
         self._resources: ResourceUse | None = None
         self._tail = tail
@@ -120,6 +122,7 @@ class Histories:
         self.counts = Counts()
         self._ended_well: deque[RolloutHistory] = deque()
         self._failed: deque[RolloutHistory] = deque()
+        self._handed_over: deque[RolloutHistory] = deque()
 
     def open(self, history: RolloutHistory) -> None:
         """Count a rollout that has been given a slot."""
@@ -130,11 +133,19 @@ class Histories:
     def end(self, history: RolloutHistory) -> None:
         """Count a rollout that has ended, and forget the oldest of its sort."""
         outcomes = self.counts.outcomes
-        outcomes[history.outcome] = outcomes.get(history.outcome, 0) + 1
-        kept = self._failed if history.error else self._ended_well
+        if history.handed_over:
+            kept = self._handed_over
+        else:
+            outcomes[history.outcome] = outcomes.get(history.outcome, 0) + 1
+            kept = self._failed if history.error else self._ended_well
         kept.append(history)
         if len(kept) > KEPT:
             del self.by_id[kept.popleft().id]
+
+    def count_recovery(self, history: RolloutHistory) -> None:
+        """Count a rollout that has gone on from a snapshot, in place of an earlier attempt."""
+        history.recovered = True
+        self.counts.recovered += 1
 
     def count_reward(self, ok: bool) -> None:
         """Count a reward that was asked for."""
@@ -151,9 +162,9 @@ class Histories:
 
     def recent(self, limit: int) -> list[RolloutHistory]:
         """The newest failures, then the newest of the rest. Failures get half of the room, or all that is left over."""
-        others = len(self.by_id) - len(self._failed)
+        others = len(self.by_id) - len(self._failed) - len(self._handed_over)
         failures = list(itertools.islice(reversed(self._failed), max(limit // 2, limit - others)))
-        rest = (each for each in reversed(self.by_id.values()) if not (each.ended and each.error))
+        rest = (each for each in reversed(self.by_id.values()) if not (each.ended and (each.error or each.handed_over)))
         return failures + list(itertools.islice(rest, limit - len(failures)))
 
 

@@ -15,7 +15,7 @@ from envfleet.wire.protocol import Respond
 class AgentWork(NamedTuple):
     """What the agent itself does in a rollout's turn. `name` is what an error calls it."""
 
-    name: Literal["fork", "opening", "command", "solution"]
+    name: Literal["fork", "opening", "command", "solution", "snapshot"]
     run: Callable[[], Coroutine[Any, Any, outcomes.Reply]]
 
 

@@ -20,6 +20,9 @@ Reply = (
     | messages.Answer
     | messages.Forked
     | messages.Executed
+    | messages.Saved
+    | messages.Chunks
+    | messages.Done
 )
 
 

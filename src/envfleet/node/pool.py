@@ -137,8 +137,24 @@ class Pool:
             pooled.preparing = background(self._prepare(pooled, task, asked))
         return pooled
 
+    def take_unstarted(self, task: Any, asked: BoxRequest | None) -> PooledServer:
+        """A server for a snapshot. A warm one would already have read the files that the snapshot replaces."""
+        self.watch(pooled := self._add(self.runtime.server(asked)))
+        if self.runtime.has_image(asked):
+            self.runtime.make_room_for_image(pooled.server)
+        pooled.preparing = background(self._prepare(pooled, task, asked, starts_box=False))
+        return pooled
+
+    async def start_restored(self, pooled: PooledServer) -> None:
+        """Start a server that `take_unstarted` gave. Raises a fault if that fails."""
+        try:
+            async with self._starts:
+                await pooled.server.start()
+        except OSError as error:
+            raise RolloutLost(f"A server's box could not be made: {error}.", reason="no_workspace") from None
+
     def resize(self, pooled: PooledServer, limits: Limits, cpus: float) -> None:
-        """Give a server that has started other limits than the spec's."""
+        """Give a server other limits than the spec's."""
         pooled.limits, pooled.cpus = limits, cpus
         if isinstance(box := pooled.server.box, ForkedBox) and (limits, cpus) != (self.spec.limits, 1):
             box.resize(caps_of(limits, cpus=cpus))
@@ -287,7 +303,9 @@ class Pool:
         self.servers.add(pooled := PooledServer(server, self.spec.limits))
         return pooled
 
-    async def _prepare(self, pooled: PooledServer, task: Any, asked: BoxRequest | None) -> None:
+    async def _prepare(
+        self, pooled: PooledServer, task: Any, asked: BoxRequest | None, starts_box: bool = True
+    ) -> None:
         try:
             if pooled.starting is not None:
                 await asyncio.wait([pooled.starting])
@@ -295,8 +313,11 @@ class Pool:
             wanted, limits = plan or asked or BoxRequest(), self.spec.limits
             sizes = {"memory": wanted.memory or limits.memory, "workspace": wanted.disk or limits.workspace}
             self.resize(pooled, limits.model_copy(update=sizes), wanted.cpus or 1)
-            if plan is not None:
+            if plan is not None and starts_box:
                 await start_image_box(pooled.server, plan)
+            elif plan is not None:
+                assert isinstance(pooled.server.box, ImageBoxes)
+                (await pooled.server.box.make(plan)).make_folders()
             if not self.discard_if_struck(pooled):
                 pooled.preparing = None
         except Exception as error:

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from functools import partial
 
 from envfleet.errors import LimitExceeded, RolloutLost
+from envfleet.wire.entries import MAX_KEPT_REPLIES, MAX_KEPT_REPLY, KeptReply
 from envfleet.wire.protocol import Respond
 
 MAX_REQUESTS = 100_000
@@ -22,12 +23,13 @@ class LargeReplies:
 class Replies:
     """One rollout's requests by key. Each holds those who wait for it, or its reply, or None if that was dropped."""
 
-    __slots__ = ("_known", "_large", "_large_replies")
+    __slots__ = ("_known", "_large", "_large_replies", "finished")
 
     def __init__(self, large_replies: LargeReplies) -> None:
         self._known: dict[str, list[Respond] | tuple[bool, bytes] | None] = {}
         self._large_replies = large_replies
         self._large: list[str] = []
+        self.finished: list[str] = []  # Keys, in the order of their replies.
 
     def first(self, key: str, respond: Respond) -> Respond | None:
         """For a new request, give what to answer it with. A repeat gets None, and is answered from here."""
@@ -45,6 +47,22 @@ class Replies:
             respond(*known)
         return None
 
+    def for_snapshot(self, start: int) -> list[KeptReply]:
+        """The replies from this place in `finished` on. Only the latest have their bodies, and only if small."""
+        kept = []
+        for place, key in enumerate(self.finished[start:], start):
+            known = self._known.get(key)
+            ok, body = known if isinstance(known, tuple) else (False, None)
+            is_recent = place >= len(self.finished) - MAX_KEPT_REPLIES
+            kept.append(KeptReply(key, ok, body if is_recent and len(body or b"") <= MAX_KEPT_REPLY else None))
+        return kept
+
+    def inherit(self, replies: list[KeptReply]) -> None:
+        """Take these requests to have run here, in place of all that have."""
+        self.finished = [reply.key for reply in replies]
+        for reply in replies:
+            self._known.setdefault(reply.key, None if reply.body is None else (reply.ok, reply.body))
+
     def clear(self) -> None:
         """Drop all replies, since the rollout is gone."""
         for key in self._large:
@@ -54,6 +72,7 @@ class Replies:
     def _settle(self, key: str, waiting: list[Respond], ok: bool, body: bytes) -> None:
         if key in self._known:
             self._known[key] = ok, body
+            self.finished.append(key)
             if len(body) > _SMALL:
                 self._keep_large(key, len(body))
         for respond in waiting:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from envfleet.node.operation import AgentWork, Operation
 from envfleet.node.pool import Pool, PooledServer
 from envfleet.node.replies import LargeReplies, Replies
 from envfleet.node.reward_files import RewardFiles, RewardWithFiles
+from envfleet.node.snapshots.rollout_snapshots import SNAPSHOT_TIMEOUT, RolloutPart, RolloutSnapshots
 from envfleet.runtimes import workspace
 from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.runtimes.rpc import bad_reply
@@ -56,6 +58,9 @@ class Rollout:
 
     def __init__(self, node: Node, pool: Pool, server: PooledServer, history: RolloutHistory) -> None:
         self.id, self.pool, self.pooled, self.history = history.id, pool, server, history
+        self.known_as = self.id  # To its server. A restored rollout keeps the id of its first attempt.
+        self.snapshots: RolloutSnapshots | None = None
+        self._replies_saved = 0
         self.state: state.RolloutState[Operation] = state.RolloutState(self.id, pool.shared)
         inner = f"/{next(_folder_numbers)}" if pool.shared else ""
         box = server.server.box
@@ -79,7 +84,9 @@ class Rollout:
         """What its owner is told when it has opened."""
         spec = self.pool.spec
         replays = spec.recovery == "replay"
-        return messages.Opened(self.id, self._node.id, spec.lease_timeout, replays, observation, logs or [])
+        opened = messages.Opened(self.id, self._node.id, spec.lease_timeout, replays, observation, logs or [])
+        opened.snapshots = self.snapshots.facts() if self.snapshots else None
+        return opened
 
     @property
     def workspace(self) -> workspace.Workspace:
@@ -105,7 +112,10 @@ class Rollout:
             message = "A rollout on a shared server has no box of its own, so its reward can be given no files."
             raise SpecError(message, hint="Set `rollouts_per_server: 1`.")
         if self._reward_files is None:
-            self._reward_files = RewardFiles(self.pooled.server.box.private_folder(), self.workspace)
+            folder = (self.snapshots and self.snapshots.reward_folder) or self.pooled.server.box.private_folder()
+            self._reward_files = RewardFiles(folder, self.workspace)
+            if self.snapshots is not None:
+                self.snapshots.reward_folder = folder
         return self._reward_files
 
     def open(self, task: Any, hold_setup: bool, respond: Respond) -> None:
@@ -118,6 +128,8 @@ class Rollout:
         setup = contract.Setup(method="setup", rollout=self.id, workspace=self._inside, task=task)
         if self._folder is None:
             setup["image"] = True
+        if self.snapshots is not None:
+            setup["snapshots"] = True
         self.run_alone(AgentWork("opening", without_setup) if hold_setup else setup, None, respond)
         self._held = setup if hold_setup else None
         try:
@@ -142,12 +154,37 @@ class Rollout:
         self.history.calls = origin.history.calls.copy()
         self._handle(state.Copied(origin.state.episode_over))
 
+    def check_sender(self, balancer: str) -> None:
+        """Raise unless this balancer may change the rollout. Its snapshot would miss what any other did."""
+        if self.snapshots is not None and self.snapshots.balancer != balancer:
+            raise SpecError(
+                f"Another balancer keeps the snapshots of rollout {self.known_as}.",
+                hint="Send its requests to the address at which it was opened.",
+            )
+
+    def serve_snapshots(self, request: messages.RolloutRequest[Any], respond: Respond) -> None:
+        """Do one of `messages.SNAPSHOT_REQUESTS`, while nothing else runs."""
+        if (snapshots := self.snapshots) is None:
+            raise SpecError(f"Rollout {self.id} has no snapshots.")
+        work: Callable[[], Coroutine[Any, Any, outcomes.Reply]]
+        match request:
+            case messages.Save():
+                work = partial(self._save, snapshots, request.base)
+            case messages.ReadChunks():
+                work = partial(snapshots.read, request)
+            case messages.PutFiles():
+                work = partial(snapshots.put, request)
+            case messages.Resume():
+                work = partial(self._resume, snapshots, request)
+        operation = Operation(AgentWork("snapshot", work), "exclusive", SNAPSHOT_TIMEOUT, respond)
+        self._handle(state.Arrived(operation))
+
     def call(self, request: messages.Call, packed: bytes, respond: Respond) -> None:
         """Call a tool when its order allows."""
         order = self.pool.orders.get(request.tool, "plain")
         call: contract.Call = {
             "method": "call",
-            "rollout": self.id,
+            "rollout": self.known_as,
             "tool": request.tool,
             "args": {} if request.args is None else request.args,
             "order": order,
@@ -192,6 +229,30 @@ class Rollout:
     def end(self, fault: FleetError | None) -> None:
         """End the rollout, by a fault or else because its owner closed it. Safe to repeat."""
         self._handle(state.Ended(fault, self.pooled.alive, self.pooled.server.closes))
+
+    async def _save(self, snapshots: RolloutSnapshots, base: int) -> messages.Saved:
+        own = RolloutPart(self._held is None, self.state.episode_over, self.history.logs)
+        saved = await snapshots.save(base, self.known_as, own)
+        if not saved.why_not:
+            saved.replies = self.replies.for_snapshot(0 if saved.whole else self._replies_saved)
+            self._replies_saved = len(self.replies.finished)
+        return saved
+
+    async def _resume(self, snapshots: RolloutSnapshots, request: messages.Resume) -> messages.Done:
+        if (setup := self._held) is None:
+            raise SpecError(f"Rollout {self.id} has already been set up.")
+        self.known_as = setup["rollout"] = request.known_as
+        own = await snapshots.resume(setup)
+        self.replies.inherit(request.replies)
+        self.history.add_logs(own.logs)
+        if snapshots.reward_folder is not None:
+            self.reward_files()
+        if request.recovered:
+            self._node.histories.count_recovery(self.history)
+        if own.is_set_up:
+            self._held = None
+            self._handle(state.Copied(own.episode_over))
+        return messages.Done()
 
     def _operation(
         self,
@@ -240,15 +301,21 @@ class Rollout:
         match action:
             case state.Release():
                 self.history.end(action.fault)
+                if self.snapshots is not None:
+                    self.history.handed_over = self.snapshots.goes_on_elsewhere(action.fault)
                 self._node.release(self)
             case state.Forget():
                 self.pooled.server.forget(self.id)
+            case state.RunClose() if self.history.handed_over:  # What `close` lets go of is still needed.
+                self._handle(state.Closed(late=False))
             case state.RunClose():
                 self._run_close(action.stuck)
             case state.Clean():
                 self._clean(action.stuck)
             case state.FreeSlot():
                 self.replies.clear()
+                if self.snapshots is not None:
+                    self.snapshots.close()
                 self.history.keep_totals()
                 self._node.free_slot(self)
                 for respond in self._closers:
@@ -310,7 +377,7 @@ class Rollout:
             return
         logs: dict[str, list[str]] = printable_all(outcome.logs) if outcome.logs else {}
         if logs:
-            self.history.add_logs(logs.get(self.id, []))
+            self.history.add_logs(logs.get(self.known_as, []))
         if fault is None:
             try:
                 reply = operation.reply = self._read(operation, request, outcome.result, logs)
@@ -328,7 +395,7 @@ class Rollout:
         self, operation: Operation, request: contract.EpisodeRequest, result: Any, logs: dict[str, list[str]]
     ) -> outcomes.Reply:
         """The reply that a server's result makes."""
-        own_logs = logs.get(self.id, [])
+        own_logs = logs.get(self.known_as, [])
         if request["method"] == "call":
             queued, running = operation.started - operation.arrived, time.monotonic() - operation.started
             reply = outcomes.call_result(result, queued, running, self.pool.hosted, own_logs)
@@ -368,6 +435,8 @@ class Rollout:
         elif type(reply) is messages.Scored:
             self.history.rewards = reply.scores
             self._node.histories.count_reward(ok=True)
+        if self.snapshots is not None and type(reply) in (messages.CallResult, messages.Opened, messages.Executed):
+            self.snapshots.note_reply(packed)
         operation.respond(True, packed)
 
     def _fail(self, operation: Operation, fault: FleetError) -> None:
@@ -400,7 +469,7 @@ class Rollout:
             self._handle(state.Closed(late=False))
 
         timer = self._loop.call_later(CLOSE_TIMEOUT, self._handle, state.Closed(late=True))
-        self.pooled.server.request({"method": "close", "rollout": self.id, "stuck": stuck}, closed)
+        self.pooled.server.request({"method": "close", "rollout": self.known_as, "stuck": stuck}, closed)
 
     def _clean(self, stuck: bool) -> None:
         removal = self.pool.leave(self.pooled, self.id, stuck)

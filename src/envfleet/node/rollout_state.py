@@ -68,7 +68,7 @@ class ServerReady(Struct):
 
 
 class Copied(Struct):
-    """This is a twin, and its server now holds a copy of its origin."""
+    """Its server now holds a copy of another rollout, or of a snapshot."""
 
     episode_over: bool
 

@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import IO
 
 
+def home_path() -> Path:
+    """Where `home` is, whether or not it has been made."""
+    return Path(os.path.expanduser(os.environ.get("ENVFLEET_HOME") or "~/.envfleet")).resolve()
+
+
 def home() -> Path:
     """The folder of all that envfleet keeps for this user."""
-    path = Path(os.environ.get("ENVFLEET_HOME") or "~/.envfleet").expanduser().resolve()
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (path := home_path()).mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
 
 

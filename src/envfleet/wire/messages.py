@@ -14,6 +14,7 @@ from envfleet.auth import Scope
 from envfleet.defaults import SLOT_WAIT
 from envfleet.errors import WireError
 from envfleet.guest.contract import Order
+from envfleet.wire.entries import ChunkPlace, Entry, KeptReply
 from envfleet.wire.status import (
     Capacity,
     ControllerNotes,
@@ -113,6 +114,13 @@ class Room(Struct, frozen=True, omit_defaults=True):
     nearly_full: bool = False
 
 
+class SnapshotFacts(Struct):
+    """For the balancer that keeps a rollout's snapshots: its tools that may overlap, and the key of its image."""
+
+    concurrent: list[str]
+    image: str
+
+
 class Opened(Struct):
     """A rollout that has its slot. The balancer adds `token` if it was asked for one."""
 
@@ -123,6 +131,7 @@ class Opened(Struct):
     observation: Any = None
     logs: list[str] = []
     token: str = ""
+    snapshots: SnapshotFacts | None = None
 
 
 @_request("open", scope="trainer", once=False)
@@ -132,6 +141,7 @@ class Open(FleetRequest[Opened]):
     With `alias` every balancer learns the name, which can then be opened again, or used for the id, through any.
     A balancer marks such a `repeat`, so that a node which has forgotten the rollout does not open a blank one.
     It also fills in `needs`. With `hold_setup` the reply comes before `setup`, which waits for a `SetUp`.
+    One that is `restoring` starts nothing, and waits for a snapshot.
     """
 
     task: Any = None
@@ -143,6 +153,7 @@ class Open(FleetRequest[Opened]):
     box: BoxRequest | None = None
     needs: Needs | None = None
     hold_setup: bool = False
+    restoring: bool = False
 
 
 @_request("set_up", scope="trainer", once=True)
@@ -163,9 +174,14 @@ class Closed(Done, omit_defaults=True):
 
 @_request("close", scope="rollout", once=False)
 class Close(RolloutRequest[Closed]):
-    """End a rollout. The reply comes when its slot is free. `lost` says that its owner was told that it is lost."""
+    """End a rollout. The reply comes when its slot is free.
+
+    `lost` says that its owner was told that it is lost, or that it goes on elsewhere. `expired` says that its owner has
+    been silent for too long, which with snapshots is for its balancer to tell.
+    """
 
     lost: bool = False
+    expired: bool = False
 
 
 @_request("touch", scope="rollout", once=False)
@@ -378,6 +394,65 @@ class ListFiles(RolloutRequest[Listing]):
     path: str
 
 
+# Snapshots. Only the balancer that opened a rollout sends these.
+
+
+class Saved(Struct):
+    """A snapshot, as changes to the one before it unless it is `whole`. Or else why none can be made.
+
+    `replies` are those of the requests that have finished since, so that no later attempt runs them again.
+    """
+
+    version: int = 0
+    whole: bool = False
+    changed: list[Entry] = []
+    removed: list[bytes] = []
+    replies: list[KeptReply] = []
+    why_not: str = ""
+
+
+@_request("save", scope="admin", once=False)
+class Save(RolloutRequest[Saved]):
+    """Make a snapshot, between requests. `base` is the version that the balancer has from this attempt, or 0."""
+
+    base: int
+
+
+class Chunks(Struct):
+    """Content in the order in which it was asked for, or else why that cannot be had."""
+
+    data: list[bytes] = []
+    why_not: str = ""
+
+
+@_request("read_chunks", scope="admin", once=False)
+class ReadChunks(RolloutRequest[Chunks]):
+    """Content of the latest snapshot which the balancer lacks."""
+
+    places: list[ChunkPlace]
+
+
+@_request("put_files", scope="admin", once=True)
+class PutFiles(RolloutRequest[Done]):
+    """The next entries of a snapshot, and the next chunks, for a rollout that is `restoring`."""
+
+    entries: list[Entry]
+    chunks: list[bytes]
+
+
+@_request("resume", scope="admin", once=True)
+class Resume(RolloutRequest[Done]):
+    """Go on from the snapshot that has been put. The environment knows the rollout as `known_as`."""
+
+    known_as: str
+    replies: list[KeptReply]
+    recovered: bool
+
+
+SNAPSHOT_REQUESTS = (Save, ReadChunks, PutFiles, Resume)
+READING_REQUESTS = (Touch, ReadLogs, Read, ListFiles)  # Those that leave a rollout as it is.
+
+
 # The fleet.
 
 
@@ -421,6 +496,13 @@ class GetStatus(FleetRequest[FleetStatus]):
 @_request("find_record", scope="viewer", once=False)
 class FindRecord(FleetRequest[RolloutRecord]):
     """The record of a rollout's latest attempt, also after it has ended."""
+
+    rollout: str
+
+
+@_request("why_unsaved", scope="trainer", once=False)
+class WhyUnsaved(FleetRequest[str]):
+    """What would keep a rollout from being restored if it were lost now, as a clause, or ""."""
 
     rollout: str
 
@@ -585,6 +667,7 @@ class NodeFacts(Struct, tag=True, kw_only=True):
     images: tuple[str, ...] = ()  # The key of the spec's image, if it has one.
     needs_vary: bool = False  # Whether a rollout's task decides what it needs.
     shares_servers: bool = False
+    snapshots: bool = False
     ended_because: WireError | None = None
 
 
@@ -636,4 +719,12 @@ class FleetNotice(Struct, tag=True):
     ending_soon: list[str] = []  # As in `Configure`.
 
 
-Push = NodeHello | NodeFacts | NodeLoad | FleetNotice
+class Restored(Struct, tag=True):
+    """Pushed to a client ahead of a reply: its rollout is now on this node, and has been restored this often."""
+
+    rollout: str
+    node: str
+    recoveries: int
+
+
+Push = NodeHello | NodeFacts | NodeLoad | FleetNotice | Restored

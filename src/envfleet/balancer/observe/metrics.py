@@ -70,7 +70,11 @@ class _Fleet(Collector):
         totals = self._monitor.totals
         for name, text, key in (
             ("rollouts_opened", "Rollouts given a slot.", "opened"),
-            ("rollouts_recovered", "Rollouts opened to replay a lost one.", "recovered"),
+            (
+                "rollouts_recovered",
+                "Times that a rollout went on in another slot, by replay or from a snapshot.",
+                "recovered",
+            ),
             ("rollouts_forked", "Rollouts copied from another's process.", "forked"),
             ("busy_slot_seconds", "Time that rollouts held slots.", "busy_seconds"),
             ("cpu_seconds", "CPU time of all nodes' processes.", "cpu_seconds"),
