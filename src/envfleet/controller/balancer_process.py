@@ -96,6 +96,7 @@ class BalancerProcess:
         public = socket.gethostname() if host in ("0.0.0.0", "::") else host
         port_file, log_file = record.folder / "balancer.port", record.folder / "balancer.log"
         arguments: list[object] = ["balancer", "--name", record.name, "--host", host, "--public-host", public]
+        arguments += ["--dir", record.snapshots_folder]
         arguments += ["--owner", record.owner.pid] if record.owner else []
         if record.url:  # It then needs to write nothing, so it comes back on a full disk too.
             arguments += ["--port", urlsplit(record.url).port]

@@ -117,6 +117,11 @@ class FleetRecord(Struct):
         return store.folder(self.name)
 
     @property
+    def snapshots_folder(self) -> Path:
+        """Where its balancer keeps snapshots."""
+        return self.folder / "snapshots"
+
+    @property
     def on_disk(self) -> bool:
         """Whether its file is still there."""
         return store.exists(self.name)

@@ -4,6 +4,7 @@ fleets/NAME/fleet.json    the record, written only by whoever holds locks/NAME
 fleets/NAME/commands/     what `up` and `scale` have asked of the controller, until it has answered
 fleets/NAME/preparing     there from the start of a launch until its controller is started
 fleets/NAME/secret
+fleets/NAME/snapshots/    the balancer's store, which is never archived
 locks/NAME                its time is that of the last `down`
 ended/NAME.json, .log     the last record and controller log of a fleet that is gone
 """

@@ -8,6 +8,7 @@ from envfleet.controller import events
 from envfleet.controller.providers.base import Provider
 from envfleet.controller.record import FleetRecord
 from envfleet.errors import FleetError, LaunchError
+from envfleet.system import tree
 
 ATTEMPTS = 3
 REMOVE_LIMIT = 600.0
@@ -57,9 +58,10 @@ async def remove_all(name: str, provider: Provider, tell: Tell) -> None:
 
 
 async def finish(record: FleetRecord) -> None:
-    """Stop the balancer and archive the record of a fleet whose machines are gone."""
+    """Stop the balancer, drop its snapshots, and archive the record of a fleet whose machines are gone."""
     if record.balancer:
         await record.balancer.stop(signal.SIGTERM, grace=5)
+    tree.remove(str(record.snapshots_folder))  # First, since they may have filled the disk that the record goes to.
     record.archive()
 
 
