@@ -124,7 +124,7 @@ class Rollout:
 
     @property
     def recoveries(self) -> int:
-        """How often it was rebuilt, by replay or from its snapshot."""
+        """How often it has gone on in another slot, by replay or from a snapshot."""
         return self._rollout.recoveries
 
     @property

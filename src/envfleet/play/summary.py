@@ -26,7 +26,7 @@ def summarize(played: list[tuple[str, JobOutcome]], wanted: int) -> list[str]:
     if len(results) < wanted:
         lines[0] += f", {wanted - len(results):,} not played"
     if recovered := sum(bool(result.get("recovered")) for result in results if result["status"] == "ok"):
-        lines.append(f"  {recovered:,} of the ok were recovered after a fault")
+        lines.append(f"  {recovered:,} of the ok were recovered in another slot")
     scores: dict[str, list[float]] = defaultdict(list)
     failures: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for task, result in played:
