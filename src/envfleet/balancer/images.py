@@ -56,8 +56,11 @@ class FleetImages:
         From then on, nodes get that build in place of any other. Raises a recoverable fault if the node is lost,
         LimitExceeded if there is no room, and RolloutLost with the reason "unsaved" if the node cannot send it.
         """
-        if self._kept_id(key) is None and (image_keys.is_build(key) or key in node.health.builds):
-            assert self._kept is not None, "`keep_in` comes first."
+        if not (image_keys.is_build(key) or key in node.health.builds):
+            return
+        assert self._kept is not None, "`keep_in` comes first."
+        self._kept.use(key)
+        if self._kept.id_of(key) is None:
             if (key, node) not in self._keeping:
                 self._keeping[key, node] = _start(self._kept.take(key, node), lambda: self._keeping.pop((key, node)))
             await _outcome(self._keeping[key, node])

@@ -92,6 +92,10 @@ class KeptImages:
         for key in self._files.records.keys() - keys - self._lingering.keys():
             self._lingering[key] = asyncio.get_running_loop().call_later(LINGER_SECONDS, self._remove, key)
 
+    def use(self, key: str) -> None:
+        """Count this image as used until the next `keep_only`, so that one which lingers does not go before that."""
+        self.keep_only(self._used | {key})
+
     def remove_unused(self) -> None:
         """Remove the images that linger, now."""
         for key in list(self._lingering):
