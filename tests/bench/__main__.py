@@ -17,8 +17,8 @@ from support import peer_python
 
 HERE = Path(__file__).parent
 COMPARED = ["workdir", "shared", "fresh", "memory", "boxes"]
-ALONE = ["start", "stalls", "crowd", "endurance", "nodes", "folder", "neighbours"]
-SCRIPTS = {"folder": ["transfers.py"], "neighbours": ["neighbours.py"]}
+ALONE = ["start", "stalls", "crowd", "endurance", "nodes", "folder", "neighbours", "snapshots"]
+SCRIPTS = {"folder": ["transfers.py"], "neighbours": ["neighbours.py"], "snapshots": ["snapshots.py"]}
 UNITS = {"cpu": "CPU ms", "call": "ms", "memory": "MB", "speed": "MB/s", "grew": "MB more"}
 
 

@@ -36,9 +36,12 @@ class Balancer:
 class Deployment:
     """Starts and stops the fleet with the commands that a user would type, and says what state it is in."""
 
-    def __init__(self, network, folder, settings):
-        """`settings` are more keys for the fleet's spec. Every log ends up in `folder`."""
-        self.network, self.folder = network, folder
+    def __init__(self, network, folder, settings, helpers=()):
+        """`settings` are more keys for the fleet's spec. Every log ends up in `folder`.
+
+        `helpers` are the pids of the run's own servers, which are no part of the fleet.
+        """
+        self.network, self.folder, self.helpers = network, folder, helpers
         self._spec_file = folder / "fleet.json"
         spec = {"name": NAME, "env": str(_HERE / "ledger"), "listen": f"127.0.0.1:{PORT}", "nodes": NODES}
         spec |= {"servers_per_node": SERVERS_PER_NODE, "lease_timeout": LEASE_SECONDS}

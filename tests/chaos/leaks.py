@@ -28,14 +28,14 @@ class LeakCheck:
         """Call it with no rollout open."""
         slots = 0
         for balancer in self._deployment.balancers:
-            await _settle(self._idle)
+            await settle(self._idle)
             async with self._every_slot_held(balancer) as held:
                 slots = max(slots, SLOTS - held + (await balancer.fleet.status())["waiting"])
 
         async def clean():
             return not await self._surplus_processes() and not self._workspaces()
 
-        await _settle(clean)
+        await settle(clean)
         return {
             "leaked_slots": slots,
             "leaked_processes": await self._surplus_processes(),
@@ -43,7 +43,7 @@ class LeakCheck:
         }
 
     async def after_down(self):
-        await _settle(lambda: not self._processes())
+        await settle(lambda: not self._processes())
         return {"processes_after_down": [" ".join(command_of(process)) for process in self._processes()]}
 
     @contextlib.asynccontextmanager
@@ -74,7 +74,8 @@ class LeakCheck:
 
     def _processes(self):
         holders = {host.holder.pid for host in self._deployment.network.hosts}
-        return [process for process in descendants() if process.pid not in holders]
+        ours = holders.union(self._deployment.helpers)
+        return [process for process in descendants() if process.pid not in ours]
 
     def _node_processes(self):
         return [process for agent in self._deployment.cloud.agents.values() for process in agent.family()]
@@ -84,7 +85,7 @@ class LeakCheck:
         return sum("ledger" in files for host in cloud.hosts for _, _, files in os.walk(cloud.folder_of(host)))
 
 
-async def _settle(condition):
+async def settle(condition):
     """Wait for as long as an abandoned lease can last. What is left after that is counted, not raised."""
     with contextlib.suppress(AssertionError):
         await eventually(condition, timeout=2 * LEASE_SECONDS)

@@ -35,9 +35,9 @@ MUST_BE_ZERO = (
 )
 
 
-async def play(trainer, storm, options):
+async def play(trainer, storm, tasks, every, in_flight):
     """One fault for each batch of tasks, so that a slow machine sees as many. It strikes in the batch's middle."""
-    room = asyncio.Semaphore(IN_FLIGHT)
+    room = asyncio.Semaphore(in_flight)
     async with asyncio.TaskGroup() as running:
 
         async def start(numbers):
@@ -45,8 +45,8 @@ async def play(trainer, storm, options):
                 await room.acquire()
                 running.create_task(trainer.play(number)).add_done_callback(lambda _: room.release())
 
-        for first in range(0, options.rollouts, options.every):
-            batch = range(first, min(first + options.every, options.rollouts))
+        for first in range(0, tasks, every):
+            batch = range(first, min(first + every, tasks))
             fault, strike = await storm.reserve()
             await start(batch[: len(batch) // 2])
             await asyncio.sleep(0.1)  # The fleet may have gone idle while the fault waited for room.
@@ -69,7 +69,7 @@ async def chaos(network, folder, options):
         trainer = Trainer(deployment.balancers, tally, options.seed)
         storm = Storm(deployment, tally, options.seed, options.longest)
         started = time.monotonic()
-        await play(trainer, storm, options)
+        await play(trainer, storm, options.rollouts, options.every, IN_FLIGHT)
         seconds = round(time.monotonic() - started)
         leaked = await leaks.after_faults()
         await deployment.stop()

@@ -9,13 +9,13 @@ _EXAMPLES = 8
 class Tally:
     """Counts of what was played and of what went wrong, with the first few examples of each kind of failure."""
 
-    def __init__(self):
+    def __init__(self, kinds=FAILURES):
         self.played = Counter()
-        self._failures = Counter(dict.fromkeys(FAILURES, 0))
+        self._failures = Counter(dict.fromkeys(kinds, 0))
         self._examples = defaultdict(list)
 
     def fail(self, kind, example):
-        assert kind in FAILURES
+        assert kind in self._failures
         self._failures[kind] += 1
         if self._failures[kind] <= _EXAMPLES:
             self._examples[kind].append(example[:600])

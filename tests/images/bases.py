@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from envfleet.images.programs import programs
+from images import python_layer
 from support import CACHE, until
 
 PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -63,6 +64,12 @@ def debian():
     return _cached("debian", [_DEBIAN, debian_source(), Path(_CERTIFICATES).read_text()], make)
 
 
+def python():
+    """The tar files of `debian` with Python, git, pytest, pip and uv. Its image needs `python_layer.PATH`."""
+    recipe = [python_layer.tools_venv(), Path(python_layer.__file__).read_text()]
+    return [debian(), _cached("python", recipe, python_layer.write)]
+
+
 def busybox():
     """The tar file of a static BusyBox, with no bash and no libc. It has the users root and nobody."""
     program = Path(shutil.which("busybox"))
@@ -103,6 +110,7 @@ class Registry:
         with open(self.log, "wb") as log:
             command = ["setpriv", "--pdeathsig=KILL", "docker-registry", "serve", self.folder / "config.yml"]
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        self.pid = self._process.pid
 
         def listening():
             assert self._process.poll() is None, self.log.read_text()
