@@ -92,6 +92,10 @@ class LimitExceeded(FleetError):
 KINDS = {kind.__name__: kind for kind in FleetError.__subclasses__()} | {"FleetError": FleetError}
 
 
+class Unsaveable(Exception):
+    """A rollout has state that no snapshot can hold. The message names it, as a clause such as "it has ..."."""
+
+
 class WireError(TypedDict):
     """An error as it crosses between processes, and as HTTP replies and stored files hold it."""
 

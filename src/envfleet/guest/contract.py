@@ -146,8 +146,40 @@ class Copy(TypedDict):
     twin_workspace: str
 
 
+class Save(TypedDict):
+    """Ask for an idle rollout's state besides its files. Gives `Saved`, or a clause that says why it cannot be saved.
+
+    With `changes_only`, the agent still has what the last `Saved` gave.
+    """
+
+    method: Literal["save"]
+    rollout: str
+    files_only: bool
+    changes_only: bool
+
+
+PartName = Literal["attributes", "globals", "process", "random", "paths", "shell"]
+
+
+class Saved(TypedDict):
+    """Parts in base64, with None for one that is as it was. `restarts` says that the class starts its own services."""
+
+    parts: dict[PartName, str | None]
+    restarts: bool
+
+
+class Resume(TypedDict):
+    """In place of `Setup`: take up parts, in base64. Gives None, or a clause that says why that failed."""
+
+    method: Literal["resume"]
+    rollout: str
+    workspace: str
+    image: bool
+    parts: dict[str, str]
+
+
 EpisodeRequest = Setup | Call | Reward | GroupReward | Ask | Close
-ServerRequest = Hello | Describe | Copy | EpisodeRequest
+ServerRequest = Hello | Describe | Copy | Save | Resume | EpisodeRequest
 
 
 @final
@@ -440,6 +472,22 @@ class KillJobs(TypedDict):
     tree: int
 
 
+class ListJobs(TypedDict):
+    """Answers with a `Process` for each that a tree's program has started and that still runs, but a lasting shell."""
+
+    do: Literal["list_jobs"]
+    tree: int
+
+
+class Process(TypedDict):
+    """A process and its command's name. It is `from_setup` if it, or another of its command, ran when setup ended."""
+
+    pid: int
+    parent: int
+    name: str
+    from_setup: bool
+
+
 class Measure(TypedDict):
     """Answers with `Measured`, or with None for a tree that has ended. Memory is exact only over `exact_above`."""
 
@@ -466,7 +514,9 @@ class Measured(TypedDict):
     totals: Totals
 
 
-Instruction = ConfigureForkServer | Preload | Spawn | PrepareTwin | Kill | Interrupt | KeepJobs | KillJobs | Measure
+Instruction = (
+    ConfigureForkServer | Preload | Spawn | PrepareTwin | Kill | Interrupt | KeepJobs | KillJobs | ListJobs | Measure
+)
 
 
 class ToForkServer(TypedDict):

@@ -115,6 +115,9 @@ class _Main:
         if instruction["do"] == "kill_jobs":
             tree = self._trees.all.get(instruction["tree"])
             return tree is None or tree.kill_jobs()
+        if instruction["do"] == "list_jobs":
+            tree = self._trees.all.get(instruction["tree"])
+            return [] if tree is None else tree.jobs()
         if instruction["do"] == "twin":
             try:
                 self._prepare_twin(instruction, attached)

@@ -44,6 +44,10 @@ class ImportGuard:
         _set_variables(self._ordinary(os.environ))
         self.on = False
 
+    def ordinary_variables(self) -> dict[str, str]:
+        """This process's variables, as they are while the guard is off."""
+        return self._ordinary(os.environ) if self.on else dict(os.environ)
+
     def _guarded(self, variables: Mapping[Any, Any]) -> dict[Any, Any]:
         rest = self._ordinary(variables)
         return rest | self._added | {"PYTHONPATH": os.pathsep.join([_STARTUP, *_python_path(rest)])}

@@ -1,10 +1,13 @@
 """What a kind of Python environment provides. Any method here may return an awaitable instead of its value."""
 
+import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from envfleet.errors import RolloutLost
+from envfleet.guest import contract
 
 
 def make_workspace(path: Path) -> Path:
@@ -55,6 +58,37 @@ class Episode(ABC):
         """Let go of anything outside the workspace."""
 
 
+class State(NamedTuple):
+    """A rollout's parts of a snapshot. It `restarts` if it starts its own services again when it resumes."""
+
+    parts: dict[contract.PartName, bytes]
+    restarts: bool
+
+
+class SaverHost(NamedTuple):
+    """What a saver knows of its server: the environment's folder and variables, and the event loop if there is one."""
+
+    folder: str
+    variables: Callable[[], Mapping[str, str]]
+    loop: Callable[[], asyncio.AbstractEventLoop | None]
+
+
+class Saver(ABC):
+    """Saves and restores one episode. Its methods run on the main thread, and raise `Unsaveable`."""
+
+    @abstractmethod
+    def mark_setup_done(self) -> None:
+        """Threads and tasks that begin from now on are the model's."""
+
+    @abstractmethod
+    def save(self, files_only: bool) -> State:
+        """The episode's state. With `files_only`, its threads and tasks may be lost."""
+
+    @abstractmethod
+    def resume(self, parts: Mapping[str, bytes]) -> None:
+        """In place of the episode's `setup`: take up what `save` gave in another process."""
+
+
 class Kind(ABC):
     """An environment, loaded in one server. A shared server has many episodes of it."""
 
@@ -64,6 +98,7 @@ class Kind(ABC):
     copies = False
 
     makes_workspace = False  # Whether its episodes call `make_workspace` themselves, when they first need it.
+    sets_up_in_loop = False  # Whether `setup` runs in the event loop, and so an episode must be resumed there.
 
     @abstractmethod
     def describe(self) -> Any:
@@ -75,6 +110,10 @@ class Kind(ABC):
     @abstractmethod
     def episode(self, rollout: str, workspace: Path) -> Episode:
         """A new rollout's episode. It is not a coroutine: slow work belongs in `setup`."""
+
+    def saver(self, episode: Episode, host: SaverHost) -> Saver | None:
+        """What saves a new episode, or None if this kind cannot be saved."""
+        return None
 
     def blocks(self, method: str, tool: str = "") -> bool:
         """Whether this method of an episode may block. If so, and other work may overlap, it gets a thread."""

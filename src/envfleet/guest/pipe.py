@@ -45,6 +45,11 @@ class AgentPipe:
         loop: asyncio.AbstractEventLoop = self._loop
         return loop
 
+    def loop_if_made(self) -> asyncio.AbstractEventLoop | None:
+        """The server's event loop, unless no code has needed one."""
+        loop: asyncio.AbstractEventLoop | None = self._loop
+        return loop
+
     def wait(self) -> None:
         """Handle input until `pause` is called, or just once if there is no loop."""
         self.flush()

@@ -23,7 +23,7 @@ def reply_line(message: contract.Numbered, value: Any) -> str:
     """The reply, with the lines that were logged for the request's rollouts."""
     request = message["request"]
     reply: contract.ServerReply = {"id": message["id"]}
-    if logged:
+    if logged and request["method"] not in ("save", "resume"):  # Their lines wait for a reply that the trainer sees.
         reply["logs"] = {rollout: logged.pop(rollout) for rollout in _rollouts_of(request) if rollout in logged}
     if noted_faults and (noted := _noted_fault(request)) is not None:
         value = Raised(noted)
@@ -47,7 +47,7 @@ def _rollouts_of(request: contract.ServerRequest) -> list[str]:
 
 def _noted_fault(request: contract.ServerRequest) -> Exception | None:
     """The fault that was noted for a request's rollout. It is kept until the close, since a late reply is not read."""
-    if request["method"] == "hello" or request["method"] == "describe":
+    if request["method"] == "hello" or request["method"] == "describe" or request["method"] == "save":
         return None
     if request["method"] == "close":
         noted_faults.pop(request["rollout"], None)

@@ -11,21 +11,25 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from envfleet import calls
 from envfleet.errors import FleetError
 from envfleet.guest import contract, twin, values
 from envfleet.guest.import_guard import ImportGuard
-from envfleet.guest.interface import Episode, Kind, make_workspace
+from envfleet.guest.interface import Episode, Kind, SaverHost, make_workspace
 from envfleet.guest.pipe import AgentPipe, ReadingThread
 from envfleet.guest.replies import Raised, reply_line
 from envfleet.guest.sandbox import Sandbox
 from envfleet.guest.threads import RolloutThreads
 from envfleet.pending import Pending
+
+if TYPE_CHECKING:
+    from envfleet.guest.snapshots import Snapshots
 
 _REWARDS = ("reward", "group_reward")
 _NO_REPLY = object()  # What a copy request gives in the copy, which was never asked.
@@ -82,6 +86,7 @@ class _Dispatcher:
         self._guard = ImportGuard(folder, _serves_model)
         self._workspace = ""
         self._box_tools: object = None
+        self._snapshots: Snapshots | None = None
         if shared:
             from envfleet.guest.alarms import Alarms  # Here, so that other servers need not load it.
 
@@ -116,13 +121,13 @@ class _Dispatcher:
     def _schedule(self, message: contract.Numbered) -> None:
         request = message["request"]
         self._unanswered[message["id"]] = calls.Call()
-        if self._sandbox and self._sandbox.must_protect_others and request["method"] not in ("copy", "hello"):
+        if self._sandbox and self._sandbox.must_protect_others and request["method"] not in ("copy", "hello", "save"):
             self._sandbox.protect_other_rollouts()
-        if request["method"] == "setup" and request.get("image"):
+        if request["method"] in ("setup", "resume") and request.get("image"):
             from envfleet.guest.box_tools import BoxToolClient  # Here, so that other servers need not load it.
 
             self._box_tools = BoxToolClient(self.pipe, self._unanswered)
-        if self._shared is None or not self._guard.on:
+        if request["method"] != "save" and (self._shared is None or not self._guard.on):
             self._set_guard(request)
         if request["method"] == "close" and self._shared is not None and request["rollout"] in self._episodes:
             self._episodes[request["rollout"]].stop_waiting()
@@ -144,7 +149,7 @@ class _Dispatcher:
 
     def _set_guard(self, request: contract.ServerRequest) -> None:
         """Variables are the whole process's. A reward has a server of one rollout to itself, but never a shared one."""
-        if request["method"] == "setup":
+        if request["method"] == "setup" or request["method"] == "resume":
             self._workspace = request["workspace"]
             if self._shared is not None:
                 self._guard.turn_on(os.path.dirname(self._workspace))
@@ -160,7 +165,7 @@ class _Dispatcher:
             return False
         if request["method"] == "close" and self._shared is not None and not self._kind.closes:
             return True  # It is sent only to learn when the rollout's thread has come back from its call.
-        return request["method"] == "copy" or self._kind.blocks(request["method"])
+        return request["method"] in ("copy", "save", "resume") or self._kind.blocks(request["method"])
 
     def _run_on_main_thread(self, message: contract.Numbered) -> None:
         self.pipe.flush()
@@ -231,13 +236,17 @@ class _Dispatcher:
             return self._kind.describe()
         rollout = request["rollout"]
         if request["method"] == "setup":
-            workspace = Path(request["workspace"])
-            if self._shared is not None and not self._kind.makes_workspace:
-                make_workspace(workspace)
-            episode = self._episodes[rollout] = self._kind.episode(rollout, workspace)
-            if self._box_tools is not None:
-                episode.use_box_tools(self._box_tools)
-            return episode.setup(request["task"])
+            episode = self._begin(rollout, Path(request["workspace"]))
+            if not request.get("snapshots"):
+                return episode.setup(request["task"])
+            snapshots = self._take_snapshots_of(episode)
+            return values.then(episode.setup(request["task"]), snapshots.mark_setup_done)
+        if request["method"] == "resume":
+            resume = partial(self._take_snapshots_of(self._begin(rollout, Path(request["workspace"]))).resume, request)
+            return _in_loop(resume) if self._kind.sets_up_in_loop else resume()
+        if request["method"] == "save":
+            assert self._snapshots is not None
+            return self._snapshots.save(request)
         if request["method"] == "close":
             ended = self._episodes.pop(rollout, None)
             return ended.close() if ended and not request["stuck"] else None
@@ -251,6 +260,21 @@ class _Dispatcher:
                 request["rollouts"], request["completions"], request["ground_truths"], request["extra"]
             )
         return episode.ask(request["verb"], request["body"])
+
+    def _begin(self, rollout: str, workspace: Path) -> Episode:
+        if self._shared is not None and not self._kind.makes_workspace:
+            make_workspace(workspace)
+        episode = self._episodes[rollout] = self._kind.episode(rollout, workspace)
+        if self._box_tools is not None:
+            episode.use_box_tools(self._box_tools)
+        return episode
+
+    def _take_snapshots_of(self, episode: Episode) -> "Snapshots":
+        from envfleet.guest.snapshots import Snapshots  # Here, so that other servers need not load it.
+
+        host = SaverHost(self._folder, self._guard.ordinary_variables, self.pipe.loop_if_made)
+        self._snapshots = Snapshots(self._kind.saver(episode, host))
+        return self._snapshots
 
     def _answer(self, message: contract.Numbered, value: Any) -> None:
         if values.is_awaitable(value):
@@ -301,6 +325,10 @@ class _Dispatcher:
 def _serves_model() -> bool:
     request = _serving.get()
     return request is not None and request["method"] not in _REWARDS
+
+
+async def _in_loop(work: Callable[[], Any]) -> Any:
+    return work()
 
 
 async def _awaited(value: Any) -> Any:

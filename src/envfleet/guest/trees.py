@@ -43,6 +43,7 @@ class Tree:
         self.cgroup = ""  # Of a twin, which cannot join one by itself.
         self.meter = Meter()
         self._kept: set[tuple[int, int]] = set()  # Each is a pid and its start.
+        self._kept_marks: set[int] = set()
 
     def signal(self, pid: int, number: int) -> None:
         """Signal `main` or `init`, but never a stranger who has since been given that pid."""
@@ -71,6 +72,19 @@ class Tree:
         tick = _tick_at(until)
         jobs = {(pid, _start_of(pid)) for pid in self.others() if not _is_lasting_shell(pid, self.main)}
         self._kept = {(pid, start) for pid, start in jobs if 0 < start <= tick}
+        self._kept_marks = {_mark_of(pid) for pid, _ in self._kept} - {0, _mark_of(os.getpid())}
+
+    def jobs(self) -> list[contract.Process]:
+        """What the program has started and still runs, but a lasting shell."""
+        found = []
+        for pid in self.others():
+            head, _, rest = linux.read(f"/proc/{pid}/stat").rpartition(") ")
+            fields = rest.split()
+            if fields and (fields[0] not in "ZX" or int(fields[17]) > 1) and not _is_lasting_shell(pid, self.main):
+                from_setup = (pid, int(fields[19])) in self._kept or _mark_of(pid) in self._kept_marks
+                name = head.partition("(")[2]
+                found.append(contract.Process(pid=pid, parent=int(fields[1]), name=name, from_setup=from_setup))
+        return found
 
     def kill_jobs(self) -> bool:
         """Kill all that the program has started, but what is kept. Says whether none of that runs any more."""
@@ -286,8 +300,13 @@ def _outside_lasting_shells(pids: list[int]) -> list[int]:
 
 
 def _is_of_lasting_shell(pid: int) -> bool:
+    return marks.is_of_lasting_shell(_mark_of(pid))
+
+
+def _mark_of(pid: int) -> int:
+    """A process's mark, or 0."""
     limit = re.search(r"Max file locks +(\d+)", linux.read(f"/proc/{pid}/limits"))
-    return limit is not None and marks.is_of_lasting_shell(int(limit[1]))
+    return int(limit[1]) if limit else 0
 
 
 def _is_ready(descriptor: int) -> bool:

@@ -2,14 +2,17 @@
 
 import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from envfleet.errors import Unsaveable as Unsaveable
 from envfleet.guest import contract
 from envfleet.isolation.cgroups import Caps, Cgroup, Strike
 from envfleet.isolation.hierarchy import MAX_THREADS
 from envfleet.isolation.network.networks import Network
+from envfleet.runtimes.jobs import Job
 from envfleet.runtimes.rpc import RpcProcess
 from envfleet.runtimes.stdio import Tail
 from envfleet.spec import Limits
@@ -18,10 +21,6 @@ from envfleet.wire.status import ResourceUse
 
 MAX_PRINTED = 16 * 2**20  # Bytes that are kept of each of a command's two streams.
 _THREADS_PER_PROCESS, _SPARE_THREADS = 8, 1000
-
-
-class Unsaveable(Exception):
-    """A rollout has state that no snapshot can hold. The message names it, as a clause such as "it has ..."."""
 
 
 @dataclass(eq=False)
@@ -126,6 +125,10 @@ class Box(ABC):
 
     def mark_setup_done(self) -> None:  # noqa: B027
         """Processes that begin from now on are the model's."""
+
+    @abstractmethod
+    async def jobs(self, shell: Container[int]) -> list[Job]:
+        """Its processes besides envfleet's own. `shell` has the node's pid of a lasting shell that the agent runs."""
 
     @abstractmethod
     def grading(self, files: Path) -> AbstractAsyncContextManager[None]:

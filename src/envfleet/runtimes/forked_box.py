@@ -5,11 +5,11 @@ import contextlib
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from envfleet.errors import RewardError, RolloutLost, WorkspaceError
+from envfleet.errors import RewardError, RolloutLost, Unsaveable, WorkspaceError
 from envfleet.guest import contract
 from envfleet.isolation.cgroups import Caps, Cgroup, Strike
 from envfleet.isolation.network.networks import Network
@@ -17,6 +17,7 @@ from envfleet.runtimes import executor
 from envfleet.runtimes.box import Box, Command, Program, SavedFolder, Usage, strike_of
 from envfleet.runtimes.cover import Cover
 from envfleet.runtimes.fork_server import ForkedProcess, ForkServer, Site
+from envfleet.runtimes.jobs import Job, of_processes
 from envfleet.runtimes.rpc import RpcProcess
 from envfleet.runtimes.stdio import Tail
 from envfleet.runtimes.workspace import Workspace
@@ -86,6 +87,16 @@ class ForkedBox(Box):
             now = time.monotonic()
             for process in self._processes:
                 process.fork_server.send({"do": "keep_jobs", "tree": process.tree, "until": now})
+
+    async def jobs(self, shell: Container[int]) -> list[Job]:
+        if sys.platform != "linux":
+            raise Unsaveable("only Linux shows whether it has processes, and the spec has no `snapshot.files_only`")
+        if self._cgroup is not None and not self.has_jobs():
+            return []
+        found: list[contract.Process] = []
+        for process in [each for each in self._processes if each.death is None]:
+            found += await process.fork_server.ask({"do": "list_jobs", "tree": process.tree})
+        return of_processes(found)
 
     @contextlib.asynccontextmanager
     async def grading(self, files: Path) -> AsyncIterator[None]:

@@ -1,15 +1,17 @@
 """A server: the processes that play one slot, or several that share them."""
 
 import asyncio
+import base64
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from envfleet.errors import FleetError, RolloutLost, SpecError, from_wire, to_wire
+from envfleet.errors import FleetError, RolloutLost, SpecError, Unsaveable, from_wire, to_wire
 from envfleet.guest import contract
-from envfleet.runtimes.box import Box, Program, Unsaveable
+from envfleet.runtimes import jobs
+from envfleet.runtimes.box import Box, Command, Program
 from envfleet.runtimes.forked_box import ForkedBox
 from envfleet.runtimes.rpc import JsonLine, RpcProcess, bad_reply
 from envfleet.runtimes.stdio import Tail
@@ -18,7 +20,10 @@ from envfleet.system.tasks import background
 from envfleet.wire.access import as_fleet_error
 from envfleet.wire.messages import Executed
 
+RESTART_TIMEOUT = 120
 _TASKS_TIMEOUT = 10
+_SHOWN = 1000  # Characters of a failed restart's output.
+_BOX_SHELL = "box_shell"  # The name of a part.
 _T = TypeVar("_T")
 
 
@@ -32,6 +37,13 @@ class Outcome(msgspec.Struct):
 
 
 OnOutcome = Callable[[Outcome], None]
+
+
+class EpisodeState(NamedTuple):
+    """What an environment holds of a rollout. It `restarts` if it starts its own services again when it resumes."""
+
+    parts: dict[str, bytes]
+    restarts: bool = False
 
 
 class Work(ABC):
@@ -75,6 +87,22 @@ class Tools(Protocol):
 
     async def answer(self, request: contract.BoxToolRequest) -> contract.BoxToolReply:
         """Run one of the tools for the rollout's class."""
+
+    @property
+    def shell_pids(self) -> list[int]:
+        """The node's pid of the lasting shell, if that runs."""
+
+    def keep_state(self) -> None:
+        """Before any tool is used: make it ready for `save`."""
+
+    async def save(self, declared: Snapshot) -> bytes:
+        """The lasting shell's state. Raises `Unsaveable` if that, or anything else in the box's memory, cannot be."""
+
+    async def restart(self, declared: Snapshot) -> None:
+        """In a restored box: start its services again, in the way that the spec declares."""
+
+    async def resume(self, part: bytes) -> None:
+        """Take up what `save` gave."""
 
     def close(self) -> None:
         """Let go of what it holds in the box."""
@@ -122,11 +150,44 @@ class Server(ABC):
 
     async def save(self, rollout: str, declared: Snapshot) -> dict[str, bytes]:
         """An idle rollout's state besides its files, as parts by name. Raises `Unsaveable` if there is more to it."""
-        raise Unsaveable("its server's memory cannot be saved")
+        # Processes come first: one that has ended by now has also printed and written all that it will.
+        shell = self.box_tools.shell_pids if self.box_tools else []
+        running = [] if declared.files_only else await self.box.jobs(shell)
+        jobs.check_only_services(running)
+        state = await self._save_episode(rollout, declared)
+        if not declared.restart and not state.restarts:
+            jobs.check_none(running)
+        if self.box_tools is None:
+            return dict(state.parts)
+        return state.parts | {_BOX_SHELL: await self.box_tools.save(declared)}
 
     async def resume(self, setup: contract.Setup, parts: dict[str, bytes], declared: Snapshot) -> None:
         """In place of `setup`, in a box that holds a snapshot's files: take up what `save` gave."""
-        raise RolloutLost("This kind of environment cannot go on from a snapshot.", reason="unsaved")
+        try:
+            if self.box_tools is not None:
+                self.box_tools.keep_state()
+                await self.box_tools.restart(declared)
+            elif declared.restart:
+                await run_restart(self.box, declared.restart)
+            await self._resume_episode(setup, {name: parts[name] for name in parts if name != _BOX_SHELL}, declared)
+            if self.box_tools is not None:  # Last, so that `__setstate__` finds a shell as `setup` did.
+                await self.box_tools.resume(parts[_BOX_SHELL])
+        except Unsaveable as error:
+            raise RolloutLost(f"The rollout could not go on from its snapshot: {error}.", reason="unsaved") from None
+        self.box.mark_setup_done()
+
+    @abstractmethod
+    async def _save_episode(self, rollout: str, declared: Snapshot) -> EpisodeState:
+        """The environment's own share of `save`."""
+
+    @abstractmethod
+    async def _resume_episode(self, setup: contract.Setup, parts: dict[str, bytes], declared: Snapshot) -> None:
+        """The environment's own share of `resume`. Raises `Unsaveable` if it fails."""
+
+    def _prepare_for(self, request: contract.EpisodeRequest) -> None:
+        """Have the shell tools keep their state, if this is the setup of a rollout that will be saved."""
+        if request["method"] == "setup" and request.get("snapshots") and self.box_tools is not None:
+            self.box_tools.keep_state()
 
     def timeout_of(self, method: str) -> float | None:
         """The seconds that its task allows for a request, or None if that is up to the spec."""
@@ -208,6 +269,7 @@ class GuestServer(Server):
         super().__init__(box)
         self._program = program
         self._box_work: dict[int, Work] = {}  # By the id of its `BoxToolRequest`, until it is answered or stopped.
+        self._saved: dict[str, bytes] = {}  # What the process last sent, and so need not send again.
 
     async def start(self) -> None:
         if not self.processes:
@@ -220,6 +282,7 @@ class GuestServer(Server):
         return checked(await ask_guest(self.processes[0], {"method": "describe"}), dict[str, Any])
 
     def request(self, request: contract.EpisodeRequest, on_outcome: OnOutcome) -> Work:
+        self._prepare_for(request)
         return GuestWork(self.processes[0], request, on_outcome)
 
     def forget(self, rollout: str) -> None:
@@ -242,6 +305,35 @@ class GuestServer(Server):
 
         twin._own(await twin.box.copy_from(self.box, twin.tail, copy))
 
+    async def _save_episode(self, rollout: str, declared: Snapshot) -> EpisodeState:
+        known, self._saved = self._saved, {}  # If this is cancelled, the process has sent what is not known here.
+        request = contract.Save(
+            method="save", rollout=rollout, files_only=declared.files_only, changes_only=bool(known)
+        )
+        try:
+            answer = await ask_guest(self.processes[0], request)
+            if isinstance(answer, str):
+                raise Unsaveable(f"{answer:.1000}")
+            saved = checked(answer, contract.Saved)
+            sent = saved["parts"].items()
+            self._saved = {name: known[name] if text is None else checked(text, bytes) for name, text in sent}
+        except (FleetError, KeyError) as error:
+            if self.processes[0].death is not None:
+                raise
+            raise Unsaveable(f"saving it failed ({error!s:.1000})") from None
+        return EpisodeState(self._saved, saved["restarts"])
+
+    async def _resume_episode(self, setup: contract.Setup, parts: dict[str, bytes], declared: Snapshot) -> None:
+        request = contract.Resume(
+            method="resume",
+            rollout=setup["rollout"],
+            workspace=setup["workspace"],
+            image=setup.get("image", False),
+            parts={name: base64.b64encode(data).decode() for name, data in parts.items()},
+        )
+        if (why_not := await ask_guest(self.processes[0], request)) is not None:
+            raise Unsaveable(f"{why_not!s:.1000}")
+
     def _use_box_tool(self, message: JsonLine) -> None:
         """Start or stop a shell tool that the environment's class uses in its rollout's image box."""
         number, tools = message.get("id"), self.box_tools
@@ -261,6 +353,14 @@ class GuestServer(Server):
             self._box_work[number] = self.start_work(answer(), reply)
         elif (work := self._box_work.pop(number, None)) is not None:
             work.cancel()
+
+
+async def run_restart(box: Box, line: str, user: str = "") -> None:
+    """Run a spec's `snapshot.restart` in a box. Raises `Unsaveable` if it fails."""
+    ran = await box.execute(Command(line, user=user, timeout=RESTART_TIMEOUT))
+    if ran.timed_out or ran.exit_code:
+        ending = f"did not end in {RESTART_TIMEOUT}s" if ran.timed_out else f"exited with {ran.exit_code}"
+        raise Unsaveable(f"`snapshot.restart` {ending}, and printed {(ran.stdout + ran.stderr).strip()[-_SHOWN:]!r}")
 
 
 def no_solution() -> SpecError:

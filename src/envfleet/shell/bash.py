@@ -23,6 +23,8 @@ STOP_SECONDS = 2
 # `jobs` has the shell report kills now, and not in a later result. The `!` leaves a failure in `$?`.
 REPORT_KILLS = b"! builtin jobs"
 LONGEST_REPORT = len(f"{2**64} 255\n")
+LISTING_SECONDS = 10
+MAX_LISTING = 4 * 2**20
 _CHUNK = 2**16
 
 # Bash has no way to drop a command and live on. So this trap runs in place of each of the command's remaining steps,
@@ -43,6 +45,25 @@ _ON_ERROR = f"""
 {{ __envfleet_last=$?; if [[ $- == *e* && $BASH_SUBSHELL == 0 ]]; then __envfleet_failure=$__envfleet_last; {_DROP}; fi;
 }} 2>/dev/null
 """
+# The sections of a listing, which `shell.state` reads. They are part of the loop, since `eval` would have bash report
+# ended jobs where no result shows that. Each step is redirected by itself, to leave out what a DEBUG trap prints.
+_SECTIONS = (
+    'builtin printf %s "$__envfleet_code"',
+    '[[ . -ef ${DIRSTACK[0]} ]] && builtin printf "%q\\n" "${DIRSTACK[@]}"',
+    'builtin compgen -G "/dev/fd/*"',
+    'builtin printf "%q " set -- "$@"',
+    "builtin declare -p",
+    "builtin declare -f",
+    "builtin declare -F",
+    "builtin alias -p",
+    "builtin trap -p",
+    "builtin set +o >&56; builtin shopt -p",
+    "builtin umask -p",
+    "builtin ulimit -Sa",
+    "builtin ulimit -Ha",
+)
+_LIST = "".join(f'builtin printf "\\0" >&56; {section} >&56; ' for section in _SECTIONS)
+# A request with no mark is for a listing, and has the word that ends it.
 # The `for` is there for a stray `break`. Bash undoes the redirections of `eval`, so `exec >file` cannot cut us off.
 # `__envfleet_recall` sets `$?` to the last command's code, and its `&&` keeps that from counting as a failure.
 _LOOP = f"""
@@ -58,6 +79,10 @@ while
     [[ -z $__envfleet_mark ]] || builtin echo "$__envfleet_mark $__envfleet_code" >&56;
     IFS= builtin read -r __envfleet_mark && IFS= builtin read -r -d '' __envfleet_command;
 do
+    if [[ -z $__envfleet_mark ]]; then
+        {{ {_LIST} builtin printf "\\0%s" "$__envfleet_command" >&56; }} || builtin :;
+        __envfleet_failure=$__envfleet_code; builtin continue;
+    fi;
     builtin ulimit -Sx "$__envfleet_mark";
     __envfleet_running=1;
     for _ in 1; do
@@ -82,6 +107,33 @@ def code_in(reports: bytes, mark: int) -> int | None:
     _, has_mark, rest = reports.rpartition(b"%d " % mark)
     found = re.match(rb"\d{1,3}\n", rest)
     return int(found[0]) if has_mark and found else None
+
+
+class Listing:
+    """A request for all that a shell holds, and its answer as that arrives. It leaves the shell as it was."""
+
+    def __init__(self) -> None:
+        word = os.urandom(8).hex().encode()
+        self.request, self._end = b"\n%b\0" % word, b"\0" + word
+        self.is_complete = False
+        self._data = bytearray()
+        self.is_too_long = False
+
+    @property
+    def text(self) -> bytes | None:
+        """The answer, unless it is incomplete or over `MAX_LISTING`."""
+        return bytes(self._data) if self.is_complete and not self.is_too_long else None
+
+    def add(self, data: bytes) -> None:
+        """Take more of the shell's output."""
+        searched = max(len(self._data) - len(self._end), 0)
+        self._data += data
+        if (end := self._data.find(self._end, searched)) >= 0:
+            self.is_complete = True
+            del self._data[end:]
+        if len(self._data) > MAX_LISTING:
+            self.is_too_long = True
+            del self._data[: -len(self._end)]
 
 
 class Bash:
@@ -119,6 +171,17 @@ class Bash:
         """Give the command's exit code, or the shell's own if that ends, or None at the timeout."""
         self._mark, self.busy = mark, True
         return self._exchange(request(command, mark), time_is_up, printed)
+
+    def listing(self) -> bytes | None:
+        """What it holds, between commands. None if it ends, takes too long or holds too much."""
+        listing, countdown = Listing(), Countdown(LISTING_SECONDS, lambda: [self.pid])
+        self._send(memoryview(listing.request))
+        poll = select.poll()
+        poll.register(self._codes, select.POLLIN)
+        while not listing.is_complete and not self.ended and not countdown.expired():
+            if poll.poll(TICK * 1000):
+                listing.add(self._codes.read(_CHUNK))
+        return listing.text
 
     def stop_command(self, printed: OutputPipe) -> bool:
         """Kill the last command's processes, and the shell if it goes on. Says whether all of them were killed."""

@@ -4,21 +4,23 @@
 class Output:
     """The start and the end of a stream, in bounded memory. The end is where a failing build says why."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._kept = bytearray()
-        self._dropped = 0
+    def __init__(self, limit: int, kept: bytes = b"", dropped: int = 0) -> None:
+        self.limit, self.kept, self.dropped = limit, bytearray(kept), dropped
+
+    def copy(self) -> "Output":
+        """One that holds the same."""
+        return Output(self.limit, bytes(self.kept), self.dropped)
 
     def add(self, data: bytes) -> None:
         """Take more of the stream, and drop from its middle what is over the limit."""
-        self._kept += data
-        excess = max(len(self._kept) - self._limit, 0)
-        del self._kept[self._limit // 2 : self._limit // 2 + excess]
-        self._dropped += excess
+        self.kept += data
+        excess = max(len(self.kept) - self.limit, 0)
+        del self.kept[self.limit // 2 : self.limit // 2 + excess]
+        self.dropped += excess
 
     def __bytes__(self) -> bytes:
-        gap = f"\n[output limit reached: {self._dropped} bytes left out]\n".encode() if self._dropped else b""
-        return bytes(self._kept[: self._limit // 2] + gap + self._kept[self._limit // 2 :])
+        gap = f"\n[output limit reached: {self.dropped} bytes left out]\n".encode() if self.dropped else b""
+        return bytes(self.kept[: self.limit // 2] + gap + self.kept[self.limit // 2 :])
 
     def __str__(self) -> str:
         return bytes(self).decode(errors="replace")

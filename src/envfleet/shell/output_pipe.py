@@ -39,6 +39,18 @@ class OutputPipe:
             output, self._output = self._output, Output(limit)
         return str(output)
 
+    def unshown(self) -> Output:
+        """What `take` would give now."""
+        self.read()
+        with self._lock:
+            return self._output.copy()
+
+    def start_with(self, unshown: Output) -> None:
+        """Have this in place of all that has been printed."""
+        self.read()
+        with self._lock:
+            self._output = unshown
+
     def close(self) -> None:
         """End the thread, which closes the pipe."""
         self._closed.set()

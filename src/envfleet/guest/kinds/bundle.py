@@ -25,4 +25,4 @@ def load(folder: Path) -> Kind:
         return benchmax.BenchmaxKind(cls, args)
     from envfleet.guest.kinds.classes import ClassKind
 
-    return ClassKind(cls, make=lambda: cls(**args))
+    return ClassKind(cls, args)

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from envfleet import calls, schemas
 from envfleet.environment import Environment
 from envfleet.errors import SpecError
 from envfleet.guest import contract, values
-from envfleet.guest.interface import Episode, Kind, make_workspace
+from envfleet.guest.interface import Episode, Kind, Saver, SaverHost, make_workspace
+
+_OWN_ATTRIBUTES = ("_envfleet_", "_make_workspace")  # How their names begin.
 
 
 def load(folder: Path) -> Kind:
@@ -28,12 +30,13 @@ def load(folder: Path) -> Kind:
 
 
 class ClassKind(Kind):
-    """A subclass of `Environment`, with an instance for each rollout. `make` builds one that needs arguments."""
+    """A subclass of `Environment`, with an instance for each rollout. `arguments` are its constructor's."""
 
     copies = makes_workspace = True
 
-    def __init__(self, cls: type[Environment], make: Callable[[], Environment] | None = None) -> None:
-        self.cls, self.make = cls, make or cls
+    def __init__(self, cls: type[Environment], arguments: dict[str, Any] | None = None) -> None:
+        self.cls, self.arguments = cls, arguments or {}
+        self.sets_up_in_loop = inspect.iscoroutinefunction(cls.setup)
         self.lasting_shell = hasattr(cls, "shell_lasting") and _shell().is_lasting(cls)
         self.closes = cls.close is not Environment.close or self.lasting_shell
         members = {name: item for base in reversed(cls.__mro__[:-1]) for name, item in vars(base).items()}
@@ -70,6 +73,14 @@ class ClassKind(Kind):
     def episode(self, rollout: str, workspace: Path) -> Episode:
         return (_LastingShellEpisode if self.lasting_shell else _ClassEpisode)(self, rollout, workspace)
 
+    def saver(self, episode: Episode, host: SaverHost) -> Saver:
+        from envfleet.guest.state.saver import ClassSaver  # Here, so that other servers need not load it.
+
+        assert isinstance(episode, _ClassEpisode)
+        saver = ClassSaver(episode, self.cls, self.arguments, host)
+        episode.changed_variables = saver.changed_variables
+        return saver
+
     def blocks(self, method: str, tool: str = "") -> bool:
         return (tool if method == "call" else method) in self._blocking
 
@@ -84,27 +95,49 @@ class _ClassEpisode(Episode):
     """One rollout's instance."""
 
     def __init__(self, kind: ClassKind, rollout: str, workspace: Path) -> None:
-        self._kind, self._place = kind, (rollout, workspace)
-        self._instance: Any = None
+        self._kind, self.place = kind, (rollout, workspace)
+        self.instance: Any = None
         self._box_tools: Any = None
+        self.changed_variables: Callable[[], Iterable[str]] | None = None  # Its saver's, if it has one.
+
+    @property
+    def lasting_shell(self) -> Any:
+        """The instance's `LastingShell`, or None."""
+        return None
 
     def use_box_tools(self, client: Any) -> None:
         self._box_tools = client
 
     def setup(self, task: Any) -> Any:
-        self._instance = self._kind.make()
+        self.take_instance(self._kind.cls(**self._kind.arguments))
+        return self.instance.setup(task)
+
+    def take_instance(self, instance: Any) -> None:
+        """Give an instance its rollout's id, workspace and shell."""
+        self.instance = instance
         if self._box_tools is not None:
-            _shell().act_in_box(self._instance, self._box_tools)
-        if self._kind.cls.workspace is Environment.workspace and "workspace" not in vars(self._instance):
-            self._instance.rollout_id, workspace = self._place
-            self._instance._make_workspace = partial(make_workspace, workspace)
+            _shell().act_in_box(self.instance, self._box_tools)
+        if self._kind.cls.workspace is Environment.workspace and "workspace" not in vars(self.instance):
+            self.instance.rollout_id, workspace = self.place
+            self.instance._make_workspace = partial(make_workspace, workspace)
         else:  # The author's own attribute of that name hides ours.
-            self.move(self._place[0], make_workspace(self._place[1]))
-        return self._instance.setup(task)
+            self.move(self.place[0], make_workspace(self.place[1]))
+
+    def own_objects(self) -> dict[str, Any]:
+        """What envfleet has put in the instance's attributes, by their names."""
+        ours = {name: item for name, item in vars(self.instance).items() if name.startswith(_OWN_ATTRIBUTES)}
+        return ours | {"workspace": self.place[1]}
+
+    def set_shell_aside(self) -> None:
+        """Until the next call, have commands run in new shells."""
+        if self._box_tools is not None:
+            self._box_tools.new_shells = True
+        if self.lasting_shell is not None:
+            self.lasting_shell.set_aside = True
 
     def move(self, rollout: str, workspace: Path) -> None:
-        vars(self._instance).pop("_make_workspace", None)
-        self._place = self._instance.rollout_id, self._instance.workspace = rollout, workspace
+        vars(self.instance).pop("_make_workspace", None)
+        self.place = self.instance.rollout_id, self.instance.workspace = rollout, workspace
 
     def call(self, tool: str, args: dict[str, Any]) -> Any:
         self._use_new_shells(False)
@@ -115,22 +148,22 @@ class _ClassEpisode(Episode):
         except schemas.BadArguments as error:
             return contract.tool_error(f"Bad arguments for {tool}: {error}.")
         # Through the class, since an attribute that shares a tool's name would hide it.
-        method = inspect.getattr_static(self._kind.cls, tool) if tool in vars(self._instance) else None
-        bound = getattr(self._instance, tool) if method is None else method.__get__(self._instance, self._kind.cls)
+        method = inspect.getattr_static(self._kind.cls, tool) if tool in vars(self.instance) else None
+        bound = getattr(self.instance, tool) if method is None else method.__get__(self.instance, self._kind.cls)
         return values.then(bound(**args), values.tool_result)
 
     def reward(self, completion: Any, ground_truth: Any, extra: dict[str, Any]) -> Any:
         self._use_new_shells(True)
-        return _call_with_extra(self._instance.reward, [completion, ground_truth], extra)
+        return _call_with_extra(self.instance.reward, [completion, ground_truth], extra)
 
     def group_reward(
         self, rollouts: list[str], completions: list[Any], ground_truths: list[Any], extra: dict[str, Any]
     ) -> Any:
         self._use_new_shells(True)
-        return _call_with_extra(self._instance.group_reward, [rollouts, completions, ground_truths], extra)
+        return _call_with_extra(self.instance.group_reward, [rollouts, completions, ground_truths], extra)
 
     def close(self) -> Any:
-        return None if self._instance is None else self._instance.close()
+        return None if self.instance is None else self.instance.close()
 
     def _use_new_shells(self, for_reward: bool) -> None:
         """Rewards run their commands in new shells: in a lasting one, the model may have redefined any command."""
@@ -142,33 +175,33 @@ class _LastingShellEpisode(_ClassEpisode):
     """An instance whose shell must end with it."""
 
     @property
-    def _lasting_shell(self) -> Any:
-        return _shell().lasting_shell_of(self._instance)
+    def lasting_shell(self) -> Any:
+        return _shell().lasting_shell_of(self.instance)
 
-    def setup(self, task: Any) -> Any:
-        try:
-            return super().setup(task)
-        finally:
-            if self._instance is not None:  # An episode that is stuck in a call is dropped, and never closed.
-                weakref.finalize(self, self._lasting_shell.close).atexit = False
+    def take_instance(self, instance: Any) -> None:
+        super().take_instance(instance)
+        # An episode that is stuck in a call is dropped, and never closed.
+        weakref.finalize(self, self.lasting_shell.close).atexit = False
+        if self.changed_variables is not None:
+            self.lasting_shell.keep_state(self.changed_variables)
 
     def _use_new_shells(self, for_reward: bool) -> None:
         super()._use_new_shells(for_reward)
         if for_reward:
-            self._lasting_shell.set_aside_for_reward()
+            self.lasting_shell.set_aside_for_reward()
         else:
-            self._lasting_shell.set_aside = False
-            self._lasting_shell.latest_call = calls.current.get()
+            self.lasting_shell.set_aside = False
+            self.lasting_shell.latest_call = calls.current.get()
 
     def stop_waiting(self) -> None:
-        if self._instance is not None:
-            self._lasting_shell.kill_if_busy()
+        if self.instance is not None:
+            self.lasting_shell.kill_if_busy()
 
     def close(self) -> Any:
-        if self._instance is None:
+        if self.instance is None:
             return None
-        shell = self._lasting_shell
-        if inspect.iscoroutinefunction(self._instance.close):
+        shell = self.lasting_shell
+        if inspect.iscoroutinefunction(self.instance.close):
             return self._close_async(shell.close)
         try:
             return super().close()
@@ -177,7 +210,7 @@ class _LastingShellEpisode(_ClassEpisode):
 
     async def _close_async(self, close_shell: Callable[[], None]) -> None:
         try:
-            await self._instance.close()
+            await self.instance.close()
         finally:
             close_shell()
 

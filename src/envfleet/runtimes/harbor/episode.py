@@ -2,10 +2,11 @@
 
 import asyncio
 import enum
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from envfleet.errors import RewardError, RolloutLost, SpecError
+from envfleet.errors import RewardError, RolloutLost, SpecError, Unsaveable
 from envfleet.guest import contract
 from envfleet.harbor_tasks import files
 from envfleet.harbor_tasks.task import SOLUTION_SCRIPT, HarborTask
@@ -26,6 +27,7 @@ MAX_SOLUTION = 3600.0
 MARGIN = 600.0  # For copying files, and starting a separate verifier's box.
 _SOLUTION = "/solution"
 _SOLUTION_LOG = "/logs/agent/oracle.txt"
+_TIME_LEFT = "time_left"  # The name of a part.
 
 
 class _Stage(enum.Enum):
@@ -54,21 +56,33 @@ class HarborEpisode(BoxEpisode):
         self._deadline: float | None = None  # By the loop's clock.
 
     async def setup(self, task: Any) -> Any:
-        choice, box = Choice.of(task), self.server.box_in_use
-        self._task = (await self._find(choice.name)).task
-        settings = self._task.settings
-        await readying.put_files(box, self._task.agent)
-        if settings.environment.healthcheck is not None:
-            await readying.wait_until_healthy(box, settings.environment.healthcheck)
-        else:
-            await readying.wait_until_settled(box)
-        grading = settings.verifier.timeout_sec + sum(each.timeout_sec for each in settings.verifier.collect)
-        fetching = box.plan.verifier.image.build_timeout if box.plan.verifier else 0
-        self.timeouts["reward"] = fetching + grading + MARGIN
-        self.timeouts["solve"] = (settings.agent.timeout_sec or MAX_SOLUTION) + MARGIN
-        if settings.agent.timeout_sec is not None:
-            self._deadline = asyncio.get_running_loop().time() + settings.agent.timeout_sec
+        choice = Choice.of(task)
+        await self._take_task(choice)
+        await readying.put_files(self.server.box_in_use, self._task.agent)
+        await self._wait_for_services()
+        if (allowed := self._task.settings.agent.timeout_sec) is not None:
+            self._deadline = asyncio.get_running_loop().time() + allowed
         return self._task.instruction if choice.instruction else None
+
+    def save(self) -> dict[str, bytes]:
+        """The model's time left, in whole seconds. Time that passes until it is resumed is not the model's."""
+        if self._stage is not _Stage.MODEL_BOX:
+            raise Unsaveable("its task has gone on to the verifier's own box")
+        if self._deadline is None:
+            return {}
+        return {_TIME_LEFT: b"%d" % max(math.ceil(self._deadline - asyncio.get_running_loop().time()), 0)}
+
+    async def resume(self, task: Any, parts: dict[str, bytes], restarted: bool) -> None:
+        await self._take_task(Choice.of(task))
+        if restarted:
+            try:
+                await self._wait_for_services()
+            except RolloutLost as error:
+                if error.reason != "setup":
+                    raise
+                raise Unsaveable(f"its services did not come back. {error.message.rstrip('. ')}") from None
+        if _TIME_LEFT in parts:
+            self._deadline = asyncio.get_running_loop().time() + int(parts[_TIME_LEFT])
 
     async def call(self, tool: str, args: dict[str, Any]) -> contract.ToolResult:
         """Run a tool. Running out of time is the model's doing, so it ends the episode and is no fault."""
@@ -129,6 +143,20 @@ class HarborEpisode(BoxEpisode):
         ran = await box.execute(Command(line, env=variables, timeout=task.settings.agent.timeout_sec or MAX_SOLUTION))
         log = await finish_in_thread(rewards.end_of_log, box.files, _SOLUTION_LOG)
         return Executed(log, ran.stderr, ran.exit_code, ran.timed_out)
+
+    async def _take_task(self, choice: Choice) -> None:
+        self._task = (await self._find(choice.name)).task
+        settings, plan = self._task.settings, self.server.box_in_use.plan
+        grading = settings.verifier.timeout_sec + sum(each.timeout_sec for each in settings.verifier.collect)
+        fetching = plan.verifier.image.build_timeout if plan.verifier else 0
+        self.timeouts["reward"] = fetching + grading + MARGIN
+        self.timeouts["solve"] = (settings.agent.timeout_sec or MAX_SOLUTION) + MARGIN
+
+    async def _wait_for_services(self) -> None:
+        if (check := self._task.settings.environment.healthcheck) is not None:
+            await readying.wait_until_healthy(self.server.box_in_use, check)
+        else:
+            await readying.wait_until_settled(self.server.box_in_use)
 
 
 def _last_result(text: str) -> contract.ToolResult:

@@ -1,6 +1,7 @@
 """The box that is a container from an image, with a writable `/` and root inside."""
 
 import asyncio
+import collections.abc
 import contextlib
 import itertools
 import math
@@ -11,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from envfleet.errors import RolloutLost, SpecError, WorkspaceError
+from envfleet.errors import RolloutLost, SpecError, Unsaveable, WorkspaceError
 from envfleet.images.image import Image
 from envfleet.isolation.cgroups import Caps, Cgroup, Cgroups, Strike
 from envfleet.isolation.network.networks import Network, Networks
@@ -23,10 +24,12 @@ from envfleet.runtimes.image.commands import TIMED_OUT_CODE, BoxProcess
 from envfleet.runtimes.image.container import Container, ContainerEngine
 from envfleet.runtimes.image.crun import Running, file_of
 from envfleet.runtimes.image.files import BoxFiles
+from envfleet.runtimes.image.jobs import ENDLESS_SLEEP, Services
 from envfleet.runtimes.image.meter import Meter
 from envfleet.runtimes.image.places import Places
 from envfleet.runtimes.image.plan import BoxPlan
 from envfleet.runtimes.image.printed import Printed
+from envfleet.runtimes.jobs import Job
 from envfleet.shell import processes
 from envfleet.system import tree
 from envfleet.system.tasks import background
@@ -37,6 +40,7 @@ from envfleet.wire.status import ResourceUse
 ENTRYPOINT_WAIT = 2.0
 MAX_USERS_FILE = 2**20
 _ENTRYPOINT_PAUSE = 0.01
+_SHARED_MEMORY = "/dev/shm"
 _BASHES = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash")
 _turns = itertools.count()  # New boxes take the cores in turn, and `cores.py` moves them later.
 
@@ -78,6 +82,7 @@ class ImageBox(Box):
         self._killing: asyncio.Task[None] | None = None
         self._shown: list[Places] = []
         self._is_restored = False
+        self._services = Services()
         self._last_strike: Strike | None = None  # Kept, since its rollout may go on in another box.
 
     @property
@@ -102,6 +107,11 @@ class ImageBox(Box):
         return f"{self._image.id} {self.owner}"
 
     @property
+    def has_entrypoint(self) -> bool:
+        """Whether its image has an ENTRYPOINT."""
+        return bool(self._image.entrypoint)
+
+    @property
     def is_grading(self) -> bool:
         """Whether commands now see a reward's files."""
         return bool(self._shown)
@@ -121,10 +131,10 @@ class ImageBox(Box):
         """Start the image's ENTRYPOINT with an endless sleep for its CMD, and give it a moment to get that far."""
         if not self._image.entrypoint:
             return
-        sleep = [*kit.command("sleep"), "2000000000"]
         with open(os.devnull, "r+b") as nothing:
             streams = [nothing.fileno()] * 3
-            process = await self.spawn([*self._image.entrypoint, *sleep], *streams, user=self.image_user)
+            process = await self.spawn([*self._image.entrypoint, *ENDLESS_SLEEP], *streams, user=self.image_user)
+        self._services.marks.add(process.mark)
         for _ in range(round(ENTRYPOINT_WAIT / _ENTRYPOINT_PAUSE)):
             if process.exited.done():
                 if complaint := (await process.ending()).complaint:
@@ -189,6 +199,23 @@ class ImageBox(Box):
     def pids(self) -> list[int]:
         """The node's pids of its processes, besides its init."""
         return [] if self._container is None else self._container.pids()
+
+    def mark_setup_done(self) -> None:
+        self._services.note(self.pids())
+
+    async def jobs(self, shell: collections.abc.Container[int]) -> list[Job]:
+        pids = [pid for pid in self.pids() if pid not in shell]
+        return await asyncio.to_thread(self._services.jobs_among, pids) if pids else []
+
+    def check_shared_memory(self) -> None:
+        """Raise `Unsaveable` if it has files in /dev/shm, which is not in its writable layer."""
+        with (
+            contextlib.suppress(WorkspaceError),
+            self.files.open_folder(_SHARED_MEMORY, self.files.check(_SHARED_MEMORY)) as folder,
+            os.scandir(folder) as entries,
+        ):
+            for entry in entries:
+                raise Unsaveable(f"it has the file {f'{_SHARED_MEMORY}/{entry.name}'!r}, which is only in memory")
 
     def set_cores(self, cores: list[int]) -> None:
         """Move its processes to these cores of the node."""

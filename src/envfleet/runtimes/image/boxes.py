@@ -1,7 +1,7 @@
 """All the boxes of a rollout that has an image, as one."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from envfleet.runtimes.image import container
 from envfleet.runtimes.image.box import ImageBox
 from envfleet.runtimes.image.box_maker import ImageBoxMaker
 from envfleet.runtimes.image.plan import BoxPlan
+from envfleet.runtimes.jobs import Job
 from envfleet.runtimes.rpc import RpcProcess
 from envfleet.runtimes.stdio import Tail
 from envfleet.wire.messages import Executed
@@ -82,6 +83,13 @@ class ImageBoxes(Box):
 
     async def execute(self, command: Command) -> Executed:
         return await self.in_use.execute(command)
+
+    def mark_setup_done(self) -> None:
+        for box in self._live:
+            box.mark_setup_done()
+
+    async def jobs(self, shell: Container[int]) -> list[Job]:
+        return [job for box in self._live for job in await box.jobs(shell)]
 
     def private_folder(self) -> Path:
         return self.in_use.private_folder()

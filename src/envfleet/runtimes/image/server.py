@@ -10,7 +10,8 @@ from envfleet.runtimes.image.box_maker import ImageBoxMaker
 from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.runtimes.image.plan import BoxPlan
 from envfleet.runtimes.image.tools import DESCRIPTIONS, BoxTools
-from envfleet.runtimes.server import OnOutcome, Outcome, Server, Work, no_solution
+from envfleet.runtimes.server import EpisodeState, OnOutcome, Outcome, Server, Work, no_solution
+from envfleet.spec import Snapshot
 from envfleet.wire.messages import Executed
 
 
@@ -27,6 +28,13 @@ class BoxEpisode:
 
     async def setup(self, task: Any) -> Any:
         """Begin the episode in the box, which has started, and give its first observation."""
+
+    def save(self) -> dict[str, bytes]:
+        """What it holds outside the box, as parts by name. Raises `Unsaveable` if it cannot go on in another."""
+        return {}
+
+    async def resume(self, task: Any, parts: dict[str, bytes], restarted: bool) -> None:
+        """In place of `setup`: take up what `save` gave. `restarted` says that services were started again."""
 
     async def call(self, tool: str, args: dict[str, Any]) -> contract.ToolResult:
         """Run a tool."""
@@ -92,6 +100,7 @@ class ImageServer(Server):
                 outcome.logs, self._episode.logs = {request["rollout"]: self._episode.logs}, []
             on_outcome(outcome)
 
+        self._prepare_for(request)
         return self.start_work(self._play(request), with_logs)
 
     async def solve(self) -> Executed:
@@ -99,6 +108,13 @@ class ImageServer(Server):
 
     def forget(self, rollout: str) -> None:
         """It has one rollout, and is stopped with that."""
+
+    async def _save_episode(self, rollout: str, declared: Snapshot) -> EpisodeState:
+        return EpisodeState(self._episode.save())
+
+    async def _resume_episode(self, setup: contract.Setup, parts: dict[str, bytes], declared: Snapshot) -> None:
+        restarted = bool(declared.restart) or (declared.files_only and self.box_in_use.has_entrypoint)
+        await self._episode.resume(setup["task"], parts, restarted)
 
     async def _play(self, request: contract.EpisodeRequest) -> Any:
         if request["method"] == "call":

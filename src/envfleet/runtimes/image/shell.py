@@ -2,10 +2,13 @@
 
 import asyncio
 
+from envfleet.errors import Unsaveable
 from envfleet.runtimes.image import container, kit, shell_profile, tools_run
 from envfleet.runtimes.image.box import ImageBox
 from envfleet.runtimes.image.shell_bash import BoxBash
 from envfleet.runtimes.image.shell_pipes import PrintedPipe
+from envfleet.shell import state
+from envfleet.shell.bash import LISTING_SECONDS
 from envfleet.shell.lasting import ENDED, RESTARTED
 from envfleet.shell.output import Output, encode, ending, joined, timed_out
 from envfleet.system.tasks import background
@@ -22,6 +25,12 @@ class BoxShell:
         self._printed: PrintedPipe | None = None  # It outlasts a shell, as that shell's jobs do.
         self._restarted = False  # Whether a shell has ended, and no result has told of it.
         self._closed = False
+        self.keeps_state = False  # Set before its first command, this makes it ready for `save`.
+
+    @property
+    def pids(self) -> list[int]:
+        """The node's pid of its bash, if one runs."""
+        return [] if self._bash is None else self._bash.own_pid()
 
     async def run(self, command: str, timeout: float, limit: int) -> str:
         """What a command prints, up to `limit` bytes, and how it ended. Raises `TimeoutError` with the same.
@@ -46,6 +55,38 @@ class BoxShell:
             raise TimeoutError(result)
         return result
 
+    async def save(self) -> bytes:
+        """Its state, between commands."""
+        if self._turn.locked():
+            raise Unsaveable("a command still runs in its shell")
+        async with self._turn:
+            changes, restarted = None, self._restarted
+            if (bash := self._bash) is not None and bash.ended:
+                await bash.check_ending()
+                restarted = True
+            elif bash is not None:
+                if not bash.is_prepared:
+                    raise Unsaveable("its shell was interrupted as it read its profile")
+                changes = state.changes(bash.first_listing, await bash.listing())
+            unshown = Output(0) if self._printed is None else self._printed.unshown()
+        return bytes(state.SavedShell(changes, restarted, unshown, []))
+
+    async def resume(self, part: bytes) -> None:
+        """Take up what `save` gave, in a new bash that does not read the profile. The jobs of an earlier one go on."""
+        saved = state.read_saved(part, [])
+        async with self._turn:
+            if (old := self._bash) is not None:
+                await old.kill()
+                await self._let_go(old)
+            if saved.changes is not None:
+                bash, _ = await self._ready(0, prepare=False)
+                await bash.run(state.script(saved.changes), LISTING_SECONDS)
+                state.check_restored(saved.changes, bash.first_listing, await bash.listing())
+                bash.is_prepared = True
+            if saved.unshown.limit:
+                self._printed_pipe(0).start_with(saved.unshown)
+            self._restarted = saved.restarted
+
     def close(self) -> None:
         """Let go of the shell, whose box is being killed. Safe to repeat."""
         self._closed = True
@@ -54,26 +95,32 @@ class BoxShell:
         if self._printed is not None:
             self._printed.close()
 
-    async def _ready(self, limit: int) -> tuple[BoxBash, PrintedPipe]:
+    async def _ready(self, limit: int, prepare: bool = True) -> tuple[BoxBash, PrintedPipe]:
         """A bash that waits for a command, and what it prints to."""
         if self._bash is not None and self._bash.ended:
             await self._let_go(self._bash)
             self._restarted = True
-        if self._closed:
-            raise container.ended()
-        with tools_run.as_fault():
-            printed = self._printed = self._printed or PrintedPipe(limit)
+        printed = self._printed_pipe(limit)
         # The model may have broken the image's bash, or its profile.
         kit_bash = kit.command("bash")
         for program, with_profile in ((self._box.bash, True), (kit_bash, True), (kit_bash, False)):
             bash = self._bash or await self._start(program, printed)
-            if not bash.is_prepared:
+            if self.keeps_state and not bash.is_prepared and bash.first_listing is None:
+                bash.first_listing = await bash.listing()
+            if prepare and not bash.is_prepared:
                 await self._prepare(bash, with_profile, printed, limit)
             if not bash.ended:
                 break
             await self._let_go(bash)
             printed.take(limit)  # Why it did not start is nothing that the model's command printed.
         return bash, printed
+
+    def _printed_pipe(self, limit: int) -> PrintedPipe:
+        if self._closed:
+            raise container.ended()
+        with tools_run.as_fault():
+            self._printed = self._printed or PrintedPipe(limit)
+        return self._printed
 
     async def _start(self, program: list[str], printed: PrintedPipe) -> BoxBash:
         if self._closed:

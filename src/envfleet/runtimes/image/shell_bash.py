@@ -30,6 +30,8 @@ class BoxBash:
         self._mark = self._marks[0]
         self._report: asyncio.Future[int] | None = None  # Of the last command.
         self._last_reported = b""
+        self.first_listing: bytes | None = None  # From before it was prepared, in a rollout that is saved.
+        self._listing: tuple[bash.Listing, asyncio.Future[None]] | None = None  # While one is awaited.
         self._found_pid: int | None = None
         with contextlib.ExitStack() as pipes:
             self._commands = pipes.enter_context(contextlib.closing(OutboundPipe()))
@@ -61,18 +63,29 @@ class BoxBash:
         self._reports.read()
         return report.result() if report.done() else (await self._process.ending()).code
 
+    async def listing(self) -> bytes | None:
+        """What it holds, between commands. None if it ends, takes too long or holds too much."""
+        listing, complete = self._listing = bash.Listing(), asyncio.get_running_loop().create_future()
+        try:
+            self._commands.send(listing.request)
+            self._reports.resume()
+            await shell_watch.ends_in_time([complete, self._process.exited], bash.LISTING_SECONDS, self._box.pids)
+        finally:
+            self._listing = None
+        return listing.text
+
     async def stop_command(self) -> bool:
         """Kill the last command's processes, and the shell if it goes on. Says whether all of them were killed."""
         dropping = background(self._drop_command())
         in_time = False
         # A shell that is starved for long is replaced, as one that is stuck is.
         with contextlib.suppress(RolloutLost):
-            in_time = await shell_watch.ends_in_time([dropping], bash.STOP_SECONDS, self._own_pid)
+            in_time = await shell_watch.ends_in_time([dropping], bash.STOP_SECONDS, self.own_pid)
         if not in_time:
             dropping.cancel()
             self._signal(signal.SIGSTOP)
             await shell_watch.kill(self._started_by_command)
-            await self._kill()
+            await self.kill()
         return await shell_watch.kill(self._started_by_command)
 
     def close(self) -> None:
@@ -90,7 +103,14 @@ class BoxBash:
         return self._report
 
     def _take_reports(self, data: bytes) -> None:
-        if self._report is not None and not self._report.done():
+        if self._listing is not None and not self._listing[1].done():
+            listing, complete = self._listing
+            listing.add(data)
+            if listing.is_complete:
+                complete.set_result(None)
+            elif not listing.is_too_long:
+                self._reports.resume()
+        elif self._report is not None and not self._report.done():
             reports = self._last_reported + data
             self._last_reported = reports[-bash.LONGEST_REPORT :]
             if (code := bash.code_in(reports, self._mark)) is not None:
@@ -102,7 +122,7 @@ class BoxBash:
             has_begun = bool(await asyncio.to_thread(self._started_by_command))
             self._signal(signal.SIGURG)
             # The shell must take the signal before anything is killed, or it would go on to the command's next step.
-            while any(processes.is_pending(pid, signal.SIGURG) for pid in self._own_pid()):
+            while any(processes.is_pending(pid, signal.SIGURG) for pid in self.own_pid()):
                 await asyncio.sleep(shell_watch.KILL_PAUSE)
             if has_begun:
                 await shell_watch.kill(self._started_by_command)
@@ -118,27 +138,27 @@ class BoxBash:
         ends: list[asyncio.Future[Any]] = [self._report, self._process.exited]
         await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _kill(self) -> None:
+    async def kill(self) -> None:
         """Kill the shell. Its jobs go on, unless it cannot be told from them."""
-        if self._own_pid():
+        if self.own_pid():
             self._signal(signal.SIGKILL)
             await asyncio.wait([self._process.exited])
         elif not self.ended:
             await self._process.kill()
 
-    def _own_pid(self) -> list[int]:
+    def own_pid(self) -> list[int]:
         """The node's pid of the shell, or none if it does not run."""
         self._found_pid = self._found_pid or self._process.pid()
         return [] if self._found_pid is None or self.ended else [self._found_pid]
 
     def _signal(self, number: int) -> None:
-        for pid in self._own_pid():
+        for pid in self.own_pid():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
     def _started_by_command(self) -> list[int]:
         """The last command's processes. Jobs of earlier commands, and what those start, have earlier marks."""
-        own = self._own_pid()
+        own = self.own_pid()
         children = [child for pid in own for child in processes.children(pid)]
         unmarked = [pid for pid in children if box_processes.mark_of(pid) not in self._marks]
         marked = [pid for pid in self._box.pids() if pid not in own and box_processes.mark_of(pid) == self._mark]

@@ -76,6 +76,16 @@ class PrintedPipe(InboundPipe):
         output, self._output = self._output, Output(limit)
         return bytes(output)
 
+    def unshown(self) -> Output:
+        """What `take` would give now."""
+        self.read()
+        return self._output.copy()
+
+    def start_with(self, unshown: Output) -> None:
+        """Have this in place of all that has been printed."""
+        self.read()
+        self._output = unshown
+
 
 class OutboundPipe:
     """A pipe to a process, which is given `reader`."""

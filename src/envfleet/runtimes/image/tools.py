@@ -9,9 +9,11 @@ from envfleet.guest import contract
 from envfleet.runtimes.image.box import ImageBox
 from envfleet.runtimes.image.shell import BoxShell, run_in_new_shell
 from envfleet.runtimes.image.tools_files import BoxFileTools
+from envfleet.runtimes.server import run_restart
 from envfleet.shell import LASTING_DESCRIPTION, NO_OUTPUT, ShellTools, shortages
 from envfleet.shell.countdown import allowed
 from envfleet.shell.output import joined
+from envfleet.spec import Snapshot
 
 _NAMES = [name for name, member in vars(ShellTools).items() if hasattr(member, "envfleet_order")]
 _SHAPES = {name: schemas.of_call(getattr(ShellTools(), name)) for name in _NAMES}
@@ -63,6 +65,32 @@ class BoxTools:
             raised = type(error).__name__ if isinstance(error, OSError) else "ValueError"
             return {"answers_box_tool": request["id"], "text": str(error), "raised": raised}
         return {"answers_box_tool": request["id"], "text": text}
+
+    @property
+    def shell_pids(self) -> list[int]:
+        """The node's pid of the lasting shell, if that runs."""
+        return self._shell.pids
+
+    def keep_state(self) -> None:
+        """Before any tool is used: make it ready for `save`."""
+        self._shell.keeps_state = True
+
+    async def save(self, declared: Snapshot) -> bytes:
+        """The lasting shell's state. Raises `Unsaveable` if that, or anything else in the box's memory, cannot be."""
+        if not declared.files_only:
+            self._box.check_shared_memory()
+        return await self._shell.save()
+
+    async def restart(self, declared: Snapshot) -> None:
+        """In a restored box: start its services again, in the way that the spec declares."""
+        if declared.restart:
+            await run_restart(self._box, declared.restart, self._box.image_user)
+        elif declared.files_only:
+            await self._box.start_entrypoint()
+
+    async def resume(self, part: bytes) -> None:
+        """Take up what `save` gave."""
+        await self._shell.resume(part)
 
     def close(self) -> None:
         """Let go of what it holds in the box, which is about to be killed. Safe to repeat."""

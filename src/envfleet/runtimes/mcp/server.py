@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from envfleet import faults
-from envfleet.errors import FleetError, RewardError, SpecError
+from envfleet.errors import FleetError, RewardError, SpecError, Unsaveable
 from envfleet.guest import contract
 from envfleet.runtimes.box import Box, Program
 from envfleet.runtimes.mcp.client import McpSession, McpWork, call_outcome, refuse_unsendable
 from envfleet.runtimes.rpc import JsonLine, RpcProcess, error_in
-from envfleet.runtimes.server import GuestWork, OnOutcome, Outcome, Server, Work, ask_guest, checked
+from envfleet.runtimes.server import EpisodeState, GuestWork, OnOutcome, Outcome, Server, Work, ask_guest, checked
+from envfleet.spec import Snapshot
 from envfleet.system.tasks import background
 from envfleet.wire.access import as_fleet_error
 
@@ -88,6 +89,17 @@ class McpFolderServer(Server):
     def forget(self, rollout: str) -> None:
         if self._setups.pop(rollout, None) is None and self._scorer is not None:
             self._scorer.result().send(contract.Forget(forget=rollout))
+
+    async def save(self, rollout: str, declared: Snapshot) -> dict[str, bytes]:
+        if not declared.files_only:
+            raise Unsaveable("an MCP server's memory cannot be saved, and the spec has no `snapshot.files_only`")
+        return await super().save(rollout, declared)
+
+    async def _save_episode(self, rollout: str, declared: Snapshot) -> EpisodeState:
+        return EpisodeState({})
+
+    async def _resume_episode(self, setup: contract.Setup, parts: dict[str, bytes], declared: Snapshot) -> None:
+        self._setups[setup["rollout"]] = setup
 
     def _route(self, name: str) -> tuple[McpSession, str]:
         """With several servers a tool is named `SERVER_TOOL`. The first server answers for unknown names."""

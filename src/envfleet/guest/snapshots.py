@@ -1,0 +1,58 @@
+"""Answers the agent's requests to save a rollout and to resume one."""
+
+import binascii
+import sys
+import traceback
+
+from envfleet.environment import noted_faults
+from envfleet.errors import FleetError, Unsaveable
+from envfleet.guest import contract
+from envfleet.guest.interface import Saver
+
+_HOSTED = "the memory of an OpenEnv, openreward or benchmax environment cannot be saved; `recovery: replay` suits it"
+
+
+class Snapshots:
+    """Those of a server's one rollout. It has no `saver` if its kind of environment cannot be saved."""
+
+    def __init__(self, saver: Saver | None) -> None:
+        self._saver = saver
+        self._sent: dict[contract.PartName, bytes] = {}
+
+    def mark_setup_done(self, observation: object) -> object:
+        """Tell the saver that the setup has ended, and pass on what that gave."""
+        if self._saver is not None:
+            self._saver.mark_setup_done()
+        return observation
+
+    def save(self, request: contract.Save) -> contract.Saved | str:
+        """The rollout's parts, or why it cannot be saved."""
+        if self._saver is None:
+            return _HOSTED
+        if (fault := noted_faults.get(request["rollout"])) is not None:
+            return f"it has met a fault ({fault!s:.200})"
+        try:
+            state = self._saver.save(request["files_only"])
+        except Unsaveable as error:
+            return str(error)
+        known, self._sent = self._sent if request["changes_only"] else {}, state.parts
+        parts = {
+            name: None if known.get(name) == data else binascii.b2a_base64(data, newline=False).decode()
+            for name, data in state.parts.items()
+        }
+        return contract.Saved(parts=parts, restarts=state.restarts)
+
+    def resume(self, request: contract.Resume) -> str | None:
+        """Take up the parts. Returns None, or why that failed."""
+        if self._saver is None:
+            return _HOSTED
+        try:
+            self._saver.resume({name: binascii.a2b_base64(text) for name, text in request["parts"].items()})
+        except Unsaveable as error:
+            return str(error)
+        except FleetError:
+            raise
+        except Exception as error:
+            traceback.print_exc(file=sys.stderr)
+            return f"restoring its state raised {error!r:.500}"
+        return None

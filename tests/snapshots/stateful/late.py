@@ -1,0 +1,3 @@
+"""A module that is imported only in the middle of a rollout."""
+
+NOTES = []
