@@ -118,7 +118,6 @@ class RolloutSnapshots:
             await start_restored_box(server)
         if own.is_set_up:
             await server.resume(setup, restorer.parts, self._pool.spec.snapshot)
-            server.box.mark_setup_done()
         elif isinstance(server.box, ImageBoxes):
             await server.box.in_use.start_entrypoint()
         self._own_saver().scanner.restored, self._restorer = restorer.files, None
