@@ -6,6 +6,7 @@ import io
 import itertools
 import stat
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -15,9 +16,12 @@ from envfleet.balancer import kept_image_files, kept_images
 from envfleet.balancer.images import FleetImages
 from envfleet.balancer.nodes import NodeLinks
 from envfleet.spec import SHELL_SERVICE
+from envfleet.system import tree
 from envfleet.wire import image_routes, messages
+from harbor_folders import write_task
 from images.separate_nodes import SeparateNodes
 from images.stores import get
+from rig import port_of
 from support import eventually, write_files
 
 GIB = 2**30
@@ -195,7 +199,7 @@ async def test_an_unused_image_lingers_and_one_with_no_room_is_refused(keeper, k
         await images.keep(unused, node)
         monkeypatch.setattr(kept_images, "LINGER_SECONDS", 0.01)
         images.keep_only(set())
-        images.keep_only({used})
+        await images.keep(used, node)
         assert set(kept.iterdir()) > of_used
         await eventually(lambda: set(kept.iterdir()) == of_used)
 
@@ -230,3 +234,45 @@ async def test_a_broken_copy_is_tried_again_and_a_lost_node_fails_only_its_own_c
         assert lost.has_cut and faults.of(failure).recoverable
         assert flaky.has_cut and success is None and balancer.images.is_on(balancer.nodes[1], keys[1])
         assert len(list(kept.iterdir())) == 4  # Two layers, the config and the record.
+
+
+@with_images
+async def test_a_rollout_goes_on_over_the_same_build_when_every_node_and_disk_is_gone(tmp_path, new_folder):
+    folder = new_folder()
+    with SeparateNodes(tmp_path / "rig", SHELL_SERVICE, recovery="snapshot") as rig:
+        async with rig.connect() as fleet, fleet.rollout(image=folder) as rollout:
+            built = (await rollout.exec("cat /built | tee /copied")).stdout
+            for process in (*rig.nodes, rig.balancer):
+                process.kill()
+                process.wait()
+            assert str(rig.folder) not in Path("/proc/self/mountinfo").read_text()
+            for gone in (folder, rig.folder / "n0", rig.folder / "cache0"):
+                tree.remove(str(gone))
+            await asyncio.to_thread(rig.start_node, "--port", port_of(rig.node_urls[0]))
+            await asyncio.to_thread(rig.restart_balancer)
+            assert (await rollout.exec("cat /built /copied")).stdout == built * 2 != ""
+            assert (rollout.node, rollout.recoveries) == ("n1", 1)
+
+
+@with_images
+@pytest.mark.manual
+@pytest.mark.parametrize("origin", ["spec", "harbor"])
+async def test_so_do_rollouts_of_an_image_that_nodes_could_build_again(tmp_path, new_folder, origin):
+    folder = new_folder()
+    env, task, spec = SHELL_SERVICE, None, {"image": str(folder)}
+    if origin == "harbor":
+        files = {"environment/Dockerfile": (folder / "Dockerfile").read_text()}
+        write_task(tmp_path / "tasks" / "copy", image="", passes_if="cmp /built /copied", **files)
+        env, task, spec = tmp_path / "tasks", "copy", {}
+    with SeparateNodes(tmp_path / "rig", env, nodes=2, servers_per_node=1, recovery="snapshot", **spec) as rig:
+        async with rig.connect() as fleet, fleet.rollout(task) as first, fleet.rollout(task) as second:
+            [built] = {(await each.exec("cat /built | tee /copied")).stdout for each in (first, second)}
+            for node in rig.nodes:
+                node.kill()
+                node.wait()
+            for url in rig.node_urls:  # Each has new folders.
+                await asyncio.to_thread(rig.start_node, "--port", port_of(url))
+            for rollout in (first, second):
+                assert (await rollout.exec("cat /built /copied")).stdout == built * 2 != ""
+                assert origin == "spec" or await rollout.reward() == {"reward": 1}
+            assert {first.node, second.node} == {"n2", "n3"}
