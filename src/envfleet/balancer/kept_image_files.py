@@ -52,6 +52,8 @@ class Record(msgspec.Struct, frozen=True):
 
 
 class _Piece(NamedTuple):
+    """A piece that is whole on the disk. Its `checksum` is the BLAKE3 digest of its file."""
+
     path: Path
     checksum: str
     size: int
