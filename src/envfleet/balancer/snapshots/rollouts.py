@@ -226,7 +226,13 @@ class FollowedRollouts:
             unsaved = str(error)
         if forked.twin is None and unsaved:
             return messages.Forked(why_not=f"{forked.why_not}, and it has no snapshot, since {unsaved}")
-        twin = forked.twin or await forks.restore_twin(self._attempts, origin, name)
+        try:
+            twin = forked.twin or await forks.restore_twin(self._attempts, origin, name)
+        except FleetError as error:
+            if faults.of(error).ends_fleet or not faults.of(error).ends_rollout:
+                raise
+            self._attempts.store.remove(name)  # As a fault, this would be taken for the loss of the origin.
+            return messages.Forked(why_not=f"{forked.why_not}, and restoring its snapshot failed: {error.message}")
         opening, progress = Opening(name, origin.request, twin), Progress(twin.id, twin.node, unsaved=unsaved)
         try:
             await self._attempts.store.note(opening, progress)
