@@ -9,12 +9,12 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 
 from envfleet import faults
-from envfleet.cli import check_harbor
+from envfleet.cli import check_harbor, check_recovery
 from envfleet.cli.fetches import fetches_shown
 from envfleet.cli.launching import progress
 from envfleet.cli.status import in_force
 from envfleet.cli.text import counted, harmless
-from envfleet.client import Fleet
+from envfleet.client import Fleet, Rollout
 from envfleet.controller.providers import images
 from envfleet.controller.providers.skypilot import preflight, resources
 from envfleet.cost.fit import overcommitted
@@ -87,7 +87,10 @@ async def _ask_the_clouds(spec: Spec) -> None:
 
 async def _try(spec: Spec, to_try: check_harbor.ToTry, oracle: bool) -> None:
     servers = min(spec.servers_per_node, os.cpu_count() or 1) if oracle else 1
-    async with launching(on_this_machine(spec, servers), report=progress()) as fleet:
+    trial = on_this_machine(spec, servers)
+    if not oracle:
+        trial = trial.model_copy(update={"recovery": "snapshot"})
+    async with launching(trial, report=progress()) as fleet:
         names = [tool.name for tool in await fleet.tools()]
         print(harmless(f"ok  environment: {counted(len(names), 'tool')} ({', '.join(names)})"))
         node = (await fleet.status())["nodes"][0]
@@ -101,7 +104,9 @@ async def _try(spec: Spec, to_try: check_harbor.ToTry, oracle: bool) -> None:
             if oracle:
                 await check_harbor.play_solutions(fleet, to_try, servers)
             else:
-                await (_play(fleet, to_try.tasks[0]) if to_try.tasks else _open(fleet, spec))
+                task = to_try.tasks[0] if to_try.tasks else None
+                await (_open(fleet, spec) if task is None else _play(fleet, task))
+                await check_recovery.report(fleet, spec, task)
 
 
 def _capacity(spec: Spec, here: Capacity) -> Capacity:
@@ -143,6 +148,11 @@ async def _open(fleet: Fleet, spec: Spec) -> None:
     print("ok  rollout: opened with an empty task")
     if spec.image:
         print(harmless(f"ok  image: {spec.image}"))
+    async with rollout:
+        await _score_nothing(rollout)
+
+
+async def _score_nothing(rollout: Rollout) -> None:
     try:
         print(f"ok  reward: an empty answer scored {json.dumps(await rollout.reward('', None))}")
     except RewardError as error:  # It may rightly need a ground truth, so this does not fail the check.

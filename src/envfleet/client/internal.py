@@ -24,6 +24,11 @@ async def snapshot_obstacle(rollout: Rollout) -> str:
     return await rollout._attempts.connection.request(messages.WhyUnsaved(rollout._attempts.opened.id))
 
 
+def rule_out_replay(rollout: Rollout) -> None:
+    """Have a rollout's forks fail where they would fall back on replay."""
+    rollout._attempts.journal.mark_incomplete("only its snapshot is being tried")
+
+
 async def prepare(fleet: Fleet, task: Any = None, *, image: boxes.Image | None = None) -> None:
     """Have the fleet begin to fetch the images of a rollout that will soon be opened.
 
