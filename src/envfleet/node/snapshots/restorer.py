@@ -141,4 +141,4 @@ class Restorer:
         top = self._tops[top_of(entry.path)]
         if top.layer:
             return entry.owner
-        return None if top.owner is None else (top.owner, top.owner)
+        return None if top.owner is None else entry.owner or (top.owner, top.owner)

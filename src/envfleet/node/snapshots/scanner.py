@@ -120,7 +120,10 @@ class Scanner:
 
     def _read(self, folder: int, name: bytes, path: bytes, in_layer: bool, details: os.stat_result) -> None:
         mode = details.st_mode
-        entry = Entry(path, mode, details.st_mtime_ns, (details.st_uid, details.st_gid) if in_layer else None)
+        # In another user's folder, root's folders are those that the sandbox has made to mount things at.
+        of_sandbox = stat.S_ISDIR(mode) and details.st_uid == 0 and self._tops[top_of(path)].owner is not None
+        owner = (details.st_uid, details.st_gid) if in_layer or of_sandbox else None
+        entry = Entry(path, mode, details.st_mtime_ns, owner)
         if path in self._inside and not (stat.S_ISDIR(mode) and self._inside[path][0] == details.st_ino):
             self._forget_inside(path)
         if stat.S_ISREG(mode):
@@ -172,8 +175,9 @@ class Scanner:
             names = set(map(os.fsencode, os.listdir(folder)))
             for gone in known - names:
                 self._forget(b"%b/%b" % (path, gone))
+            in_layer = self._tops[top_of(path)].layer
             for new in names - known:
-                self._look(folder, new, b"%b/%b" % (path, new), entry.owner is not None)
+                self._look(folder, new, b"%b/%b" % (path, new), in_layer)
         finally:
             os.close(folder)
 
