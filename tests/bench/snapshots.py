@@ -56,7 +56,7 @@ class Side:
         return time.perf_counter() - started
 
     async def first_episode_seconds(self):
-        await eventually(lambda: not self.stores.rows())
+        await eventually(lambda: not self.stores.size())
         return await self.episode_seconds()
 
 

@@ -183,7 +183,7 @@ async def _sparing_the_other_balancer(strike):
 
 
 async def _kill_and_wait(pid):
-    process = descendant(pid)
+    process = await asyncio.to_thread(descendant, pid)  # Meanwhile the trainer keeps the process busy.
     process.kill()
     await eventually(lambda: not alive([process]))
 

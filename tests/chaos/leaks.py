@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import os
+import sys
 
 from chaos.deployment import LEASE_SECONDS, SLOTS
 from chaos.ledger.environment import ENDLESS_CHILD
 from chaos.processes import command_of, descendants
 from envfleet import FleetError
+from envfleet.isolation.network import maker
 from support import eventually
 
 
@@ -36,6 +38,9 @@ class LeakCheck:
             return not await self._surplus_processes() and not self._workspaces()
 
         await settle(clean)
+        if await self._surplus_processes():
+            for process in self._processes():
+                print("Left running:", process.pid, str(command_of(process))[:200], file=sys.stderr)
         return {
             "leaked_slots": slots,
             "leaked_processes": await self._surplus_processes(),
@@ -70,7 +75,8 @@ class LeakCheck:
         everyone, on_nodes = self._processes(), self._node_processes()
         known.update(process.pid for process in on_nodes)
         strays = [process for process in everyone if process.pid not in known or command_of(process) == ENDLESS_CHILD]
-        return len(strays) + max(len(on_nodes) - self._processes_when_full, 0)
+        needed = self._processes_when_full + sum(map(_has_run_an_image, deployment.cloud.agents.values()))
+        return len(strays) + max(len(on_nodes) - needed, 0)
 
     def _processes(self):
         holders = {host.holder.pid for host in self._deployment.network.hosts}
@@ -83,6 +89,11 @@ class LeakCheck:
     def _workspaces(self):
         cloud = self._deployment.cloud
         return sum("ledger" in files for host in cloud.hosts for _, _, files in os.walk(cloud.folder_of(host)))
+
+
+def _has_run_an_image(agent):
+    """A node then keeps a second process that makes networks, for image boxes."""
+    return sum(maker.__file__ in command_of(process) for process in agent.family()) > 1
 
 
 async def settle(condition):

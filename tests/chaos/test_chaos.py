@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from chaos.coding.trainer import BOXES, CLIENTS
 from chaos.faults import FAULTS, LONG_SECONDS, MAY_BE_LONG
 from chaos.journal import Journal
 from chaos.run import MUST_BE_ZERO
@@ -24,9 +25,9 @@ def can_make_hosts():
     return subprocess.run(probe, capture_output=True).returncode == 0
 
 
-def run_chaos(*options):
+def run_chaos(module, *options):
     """The run's report. Its list of faults goes to stderr, which pytest shows if the test fails."""
-    command = [sys.executable, "-m", "chaos.run", *options]
+    command = [sys.executable, "-m", module, *options]
     with subprocess.Popen(command, cwd=ROOT / "tests", stdout=subprocess.PIPE, text=True) as run:
         try:
             output, _ = run.communicate()
@@ -43,9 +44,8 @@ def test_no_fault_reaches_a_result_or_leaks_anything(tmp_path):
     if not can_make_hosts():
         pytest.skip("needs root, iproute2, nftables and network namespaces")
     tasks = ROUNDS * len(FAULTS) * TASKS_PER_FAULT
-    report = run_chaos(
-        f"--rollouts={tasks}", f"--every={TASKS_PER_FAULT}", f"--longest={LONG_SECONDS}", f"--logs={tmp_path}"
-    )
+    options = [f"--rollouts={tasks}", f"--every={TASKS_PER_FAULT}", f"--longest={LONG_SECONDS}", f"--logs={tmp_path}"]
+    report = run_chaos("chaos.run", *options)
 
     assert {name: report[name] for name in MUST_BE_ZERO if report[name]} == {}
     assert report["finished"] == tasks
@@ -57,6 +57,20 @@ def test_no_fault_reaches_a_result_or_leaks_anything(tmp_path):
     steps = {step.__name__ for step in SPECIAL_STEPS.values()}
     assert set(report["played"]) >= {*steps, "calls_timed_out", "bystanders"}
     assert report["recovered"]
+
+
+@pytest.mark.slow
+@pytest.mark.images
+@pytest.mark.timeout(900)
+def test_coding_episodes_outlive_all_of_their_nodes(tmp_path):
+    if not can_make_hosts() or not all(map(shutil.which, ("docker-registry", "mmdebstrap"))):
+        pytest.skip("needs root, iproute2, nftables, network namespaces, docker-registry and mmdebstrap")
+    report = run_chaos("chaos.coding", "--episodes=8", "--every=8", "--seed=1", f"--logs={tmp_path}")
+
+    assert report["shortfalls"] == []
+    assert report["faults"] == {"kill_all_nodes": 1}
+    assert report["finished_by_kind"] == {f"{box}, {client}": 1 for box in BOXES for client in CLIENTS}
+    assert report["logged_tracebacks"] == {}
 
 
 async def test_journal_tells_a_replay_from_a_call_applied_twice(tmp_path):

@@ -100,6 +100,8 @@ class SnapshotRig(Rig):
             samples = [
                 each for family in text_string_to_metric_families(await response.text()) for each in family.samples
             ]
-        counts = {each.labels["outcome"]: each.value for each in samples if each.name == "envfleet_rollouts_ended_total"}
+        counts = {
+            each.labels["outcome"]: each.value for each in samples if each.name == "envfleet_rollouts_ended_total"
+        }
         counts["recovered"] = next(each.value for each in samples if each.name == "envfleet_rollouts_recovered_total")
         return {name: count for name, count in counts.items() if count}

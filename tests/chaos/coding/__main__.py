@@ -16,8 +16,9 @@ from pathlib import Path
 import aiohttp
 
 import conftest  # noqa: F401  It names the cache that has crun.
-from chaos.coding import programs, stores
+from chaos.coding import programs
 from chaos.coding.journal import Journal
+from chaos.coding.stores import Stores
 from chaos.coding.storm import Storm
 from chaos.coding.trainer import Trainer
 from chaos.coding.verdict import FAILURES, shortfalls
@@ -58,16 +59,16 @@ async def chaos(deployment, image, options):
     journal, tally = Journal(deployment.network.home.address), Tally(FAILURES)
     async with deployment.cloud.serving(), journal.serving():
         await deployment.start()
-        leaks = LeakCheck(deployment)
+        leaks, stores = LeakCheck(deployment), Stores(deployment.folder)
         await leaks.measure_healthy_fleet()
         started = time.monotonic()
-        async with http_session(deployment) as session, stores.watching(deployment.folder) as store:
+        async with http_session(deployment) as session, stores.watching():
             trainer = Trainer(deployment, session, image, journal, tally, options.seed)
             await play_undisturbed(trainer, options.episodes)
             storm = Storm(deployment, trainer, journal, tally, options.seed)
             await play(trainer, storm, options.episodes, options.every, IN_FLIGHT)
         seconds = round(time.monotonic() - started)
-        leaked = await leaks.after_faults() | await store.after_episodes()
+        leaked = await leaks.after_faults() | await stores.after_episodes()
         await deployment.stop()
         leaked |= await leaks.after_down()
     return {

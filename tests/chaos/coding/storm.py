@@ -30,7 +30,7 @@ async def kill_all_nodes(strike):
 
 async def kill_server(strike):
     """One rollout's server, on any node, or a spare. Not what its commands run, since a model may kill that too."""
-    servers = await eventually(lambda: _servers(strike.deployment.cloud))
+    servers = await eventually(lambda: asyncio.to_thread(_servers, list(strike.deployment.cloud.agents.values())))
     send([strike.chance.choice(servers)], signal.SIGKILL)
 
 
@@ -89,7 +89,7 @@ class Storm:
 
     async def _wait_for_moment(self, chance):
         """It is counted in commands, so that the episodes are as far along on a slow machine as on a fast one."""
-        due = self._journal.commands_finished + chance.randrange(30, 70)
+        due = self._journal.commands_finished + chance.randrange(16, 40)
         await eventually(lambda: self._journal.commands_finished >= due or not self._trainer.playing, HANG_SECONDS)
         await asyncio.sleep(chance.uniform(0, 0.2))
 
@@ -97,7 +97,8 @@ class Storm:
 async def _destroy(cloud, hosts):
     """Kill the hosts' agents at one moment, and delete their folders, so that no replacement can find anything."""
     agents = [cloud.agents[host] for host in hosts]
-    families = [agent.family() for agent in agents]
+    # In a thread, since the episodes would otherwise come to rest meanwhile, and no command would be in flight.
+    families = await asyncio.to_thread(lambda: [agent.family() for agent in agents])
     for agent in agents:
         agent.told_to_end = True
     send([family[0] for family in families], signal.SIGKILL)
@@ -108,10 +109,10 @@ async def _destroy(cloud, hosts):
     await asyncio.to_thread(subprocess.run, ["rm", "-rf", "--one-file-system", *folders], check=True)
 
 
-def _servers(cloud):
+def _servers(agents):
     """A server is a child of a fork server, whose command line it keeps, and marks itself as a box's process."""
     found = []
-    for agent in cloud.agents.values():
+    for agent in agents:
         for process in agent.family():
             with contextlib.suppress(psutil.NoSuchProcess, OSError):
                 parent = process.parent()

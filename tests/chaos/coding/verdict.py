@@ -6,14 +6,14 @@ _MUST_BE_ZERO = (
     *FAILURES,
     "finished_commands_run_again",
     "finished_commands_never_run",
-    "rows_left_in_stores",
+    "bytes_left_in_stores",
     "leaked_slots",
     "leaked_processes",
     "leaked_workspaces",
     "processes_after_down",
 )
 # Without these, the zeros would say nothing.
-_MUST_NOT_BE_ZERO = ("recovered", "entries_compared", "most_rows_in_stores")
+_MUST_NOT_BE_ZERO = ("recovered", "entries_compared", "most_bytes_in_stores")
 
 
 def shortfalls(report):
