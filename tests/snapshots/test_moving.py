@@ -45,6 +45,25 @@ async def test_a_node_that_drains_leaves_as_soon_as_its_rollouts_can_move(tmp_pa
             assert await rig.counts() == {"ok": 3, "recovered": 3}
 
 
+async def test_a_move_that_found_no_slot_does_not_use_up_the_wait_for_recovery(tmp_path):
+    with SnapshotRig(tmp_path, servers_per_node=1) as rig:
+        async with rig.connect() as fleet:
+            rollout, other = await fleet.rollout(rig.witness.task, wait=5), await fleet.rollout()
+            call = await rig.witness.start_held("long", rollout.call("note", {"name": "long"}))
+            rig.node(rollout.node).terminate()
+
+            async def waiting(count):
+                return (await fleet.status())["waiting"] == count
+
+            await eventually(lambda: waiting(1))
+            await eventually(lambda: waiting(0))
+            await other.close()
+            rig.kill(rollout.node)
+            rig.witness.let_go("long")
+            assert len((await call).structured) == 2
+            assert "busy" not in await rig.counts()
+
+
 async def test_saved_state_never_meets_other_code(tmp_path):
     shutil.copytree(NOTES, env := tmp_path / "env")
     with SnapshotRig(tmp_path / "rig", env) as rig:

@@ -178,6 +178,23 @@ async def test_state_that_cannot_be_saved_loses_the_rollout_only_while_it_lasts(
     assert (caught.value.reason, (await shown(freed))["id"]) == ("unsaved", freed.id)
 
 
+async def test_a_rollout_is_saved_again_without_a_request_once_its_job_has_ended(rig, fleet):
+    rollout = await fleet.rollout()
+    rig.witness.held["job"].clear()
+    url = rig.witness.task["witness"]
+    fetch = f"import urllib.request as web; web.build_opener(web.ProxyHandler({{}})).open('{url}/job')"
+    await rollout.exec(f'(python -c "{fetch}"; echo late >late) >/dev/null 2>&1 &')
+    assert "process that still runs" in await internal.snapshot_obstacle(rollout)
+    rig.witness.let_go("job")
+
+    async def is_saved():
+        return not await internal.snapshot_obstacle(rollout)
+
+    await eventually(is_saved)
+    rig.kill(rollout.node)
+    assert await rollout.read("late") == b"late\n"
+
+
 async def test_a_group_shares_a_prefix_across_nodes(rig, fleet):
     origin = await fleet.rollout(rig.witness.task)
     prefix = (await origin.call("note", {"name": "prefix"})).structured
@@ -212,7 +229,7 @@ async def test_metrics_and_records_show_a_recovered_rollout_as_recovered(tmp_pat
             await rollout.call("show")
             await rollout.close()
             assert await rig.counts() == {"ok": 1, "recovered": 1}
-            records = (await (await http.get("/v1/rollouts")).json())["rollouts"]
+            records = (await (await http.get("/v1/rollouts")).json())["records"]
             assert [(record["outcome"], record["recovered"]) for record in records] == [("ok", True)]
 
             silent = await (await http.post("/v1/rollouts", json={"task": rig.witness.task})).json()

@@ -212,7 +212,7 @@ class Admission:
 
     def _turn_down(self, ticket: _Ticket, error: FleetError) -> None:
         """Fail a rollout that no node has heard of, and so none has counted."""
-        self._outcomes[error.reason] += 1
+        self._outcomes[error.reason] += not ticket.restoring
         refuse(partial(self._settle, ticket), error)
 
     def _queue(self, ticket: _Ticket, first: bool) -> None:
@@ -221,7 +221,7 @@ class Admission:
         self._placement.enqueue(ticket.name, ticket.client, ticket.needs, first=first)
 
     def _expire(self, ticket: _Ticket) -> None:
-        self._outcomes[faults.BUSY.reason] += 1
+        self._outcomes[faults.BUSY.reason] += not ticket.restoring  # That one's rollout has not ended yet.
         message = f"No slot came free in {ticket.wait:g}s: {self._summary()}."
         self._refuse_waiting(
             ticket, FleetBusy(message, hint="Add nodes, raise `wait`, or open fewer rollouts at once.")

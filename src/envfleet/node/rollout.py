@@ -303,6 +303,7 @@ class Rollout:
                 self.history.end(action.fault)
                 if self.snapshots is not None:
                     self.history.handed_over = self.snapshots.goes_on_elsewhere(action.fault)
+                    self.snapshots.close()
                 self._node.release(self)
             case state.Forget():
                 self.pooled.server.forget(self.id)
@@ -314,8 +315,6 @@ class Rollout:
                 self._clean(action.stuck)
             case state.FreeSlot():
                 self.replies.clear()
-                if self.snapshots is not None:
-                    self.snapshots.close()
                 self.history.keep_totals()
                 self._node.free_slot(self)
                 for respond in self._closers:

@@ -29,6 +29,8 @@ from envfleet.wire.protocol import Respond, read_error, refuse
 MAX_STEPS = 4096
 MAX_LOSSES = 8  # In a row, with no request finished between them.
 MOVE_AGAIN_AFTER = 2.0
+MAX_SAVE_PAUSE = 30.0  # Between tries at saving a rollout that is unsaved. The first come much sooner.
+_PAUSE_WHEN_BUSY = 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -71,7 +73,7 @@ class Followed:
         self._loss: FleetError | None = None  # Of the present attempt, until another has taken its place.
         self._losses = self._self_inflicted = 0
         self._slot: Slot | None = None  # For the next attempt.
-        self._next_move = 0.0
+        self._next_move = self._next_save = self._unsaved_since = 0.0
         self._wake = asyncio.Event()
         if is_stored:
             self.settled.set()
@@ -99,10 +101,9 @@ class Followed:
             self._fail(node)
         elif node is not None and self._should_leave(node):
             self._next_move = time.monotonic() + MOVE_AGAIN_AFTER
-            if self.progress.unsaved:  # What stood in the way may have ended.
-                self._must_save = True
-            else:
-                self._ask_for_slot()
+            self._ask_for_slot()
+        if self.progress.unsaved and time.monotonic() >= self._next_save:  # What stood in the way may have ended.
+            self._must_save, self._next_save = True, math.inf
         if self._must_save or len(self._turns):
             self._wake.set()
 
@@ -225,6 +226,9 @@ class Followed:
 
     async def _mark_unsaved(self, why: str) -> None:
         was_marked, self.progress = bool(self.progress.unsaved), replace(self.progress, unsaved=why)
+        now = time.monotonic()
+        self._unsaved_since = self._unsaved_since if was_marked else now
+        self._next_save = now + min((now - self._unsaved_since) / 2, MAX_SAVE_PAUSE)
         if not was_marked:
             try:
                 await self._attempts.store.note(self.opening, self.progress)
@@ -242,7 +246,7 @@ class Followed:
         last = loss
         self._count_loss(last)
         while True:
-            was_awaited = bool(len(self._turns))
+            was_awaited = len(self._turns) > 0 and self._slot is None  # One for a move has used up part of its wait.
             try:
                 return await self._take_over(self._slot or self._ask_for_slot())
             except FleetError as error:
@@ -255,8 +259,8 @@ class Followed:
             elif faults.of(last) is not faults.BUSY or was_awaited:
                 reason = last.reason if isinstance(last, RolloutLost) else loss.reason
                 raise RolloutLost(f"{loss.message} Restoring failed: {last.message}", hint=last.hint, reason=reason)
-            else:  # Nobody has waited for it yet.
-                await asyncio.sleep(MOVE_AGAIN_AFTER)
+            else:  # No request has waited that long yet.
+                await asyncio.sleep(_PAUSE_WHEN_BUSY)
 
     def _start_steps_over(self) -> None:
         for step in self._turns.take_all():
@@ -283,8 +287,9 @@ class Followed:
             raise RolloutLost(message, reason="attempts")
 
     def _should_leave(self, node: NodeLink) -> bool:
-        is_due = self.is_stored and self._slot is None and time.monotonic() >= self._next_move
-        return is_due and node.health.state == "draining" and self._attempts.refusal() is None
+        if node.health.state != "draining" or not self.is_stored or self.progress.unsaved or self._slot is not None:
+            return False
+        return time.monotonic() >= self._next_move and self._attempts.refusal() is None
 
     async def _move(self, slot: Slot) -> None:
         """Leave a node that drains. The attempt there is given up only once the next is ready."""

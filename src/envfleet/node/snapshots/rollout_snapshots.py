@@ -50,7 +50,7 @@ class RolloutSnapshots:
         # With no sandbox, each box has its own path, which the next box cannot take over.
         forked = pooled.server.box.saved_folders.get("workspace") if not pool.runtime.sandbox.namespaces else None
         self._unmovable = os.fsencode(os.path.dirname(forked.path)) if forked else b""
-        self._has_shown_path = False
+        self._has_shown_path = self._is_closed = False
         self._pooled = pooled
         self._saver: Saver | None = None
         self._thread: asyncio.Future[Any] | None = None
@@ -124,12 +124,11 @@ class RolloutSnapshots:
         return own
 
     def close(self) -> None:
-        """Let go of what it holds, once no thread uses that."""
-        if (saver := self._saver) is None:
-            return
-        loop = asyncio.get_running_loop()
+        """The rollout has ended. Its watches go first, or each would tell of its file's removal."""
+        self._is_closed = True
         if self._thread is not None:
-            self._thread.add_done_callback(lambda _: loop.run_in_executor(None, saver.scanner.close))
+            loop, scanner = asyncio.get_running_loop(), self._own_saver().scanner
+            self._thread.add_done_callback(lambda _: loop.run_in_executor(None, scanner.close))
 
     def _own_saver(self) -> Saver:
         """It is made late, since a rollout's limits are known only once its box has been prepared."""
@@ -167,6 +166,8 @@ class RolloutSnapshots:
 
     async def _in_thread(self, work: Callable[[], _T]) -> _T:
         """A caller that is cancelled stops a scan, and waits for the thread, which is using the box's folders."""
+        if self._is_closed:
+            raise asyncio.CancelledError
         scanner = self._own_saver().scanner
         scanner.must_stop = False
         running = asyncio.get_running_loop().run_in_executor(None, work)
