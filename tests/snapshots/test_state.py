@@ -29,6 +29,7 @@ self.callback, self.handler, self.current, self.large = self.wait, HANDLERS["dou
 self.room, self.root = ROOMS[0], self.workspace
 globals()["COUNT"] += 1; globals()["ADDED"] = self.items; del globals()["DOOMED"]
 Stateful.visits.append(self); STORE.rows.append(1); step(); remember("a"); DICE.random(); choice("ab")
+add_to_log(1); PER_THREAD.word = "kept"
 import late, sys; late.NOTES.append("noted"); sys.path.append("/more")
 os.mkdir("sub"); os.chdir("sub"); os.umask(0o077); os.environ["ADDED"] = "1"; del os.environ["VIRTUAL_ENV"]
 None
@@ -43,6 +44,7 @@ SAME_OBJECTS = """
 all([self.marker is MISSING, self.colour is Colour.RED, self.callback.__self__ is self, self.handler(2) == 4, \
 self.current is TASKS[1], self.large is LARGE, self.room is FIRST_ROOM is ROOMS[0], self.root == self.workspace, \
 ADDED is self.items, Stateful.visits == [self], remember.__defaults__[1] is MISSING, \
+add_to_log.__self__ is LOG, LOG == [1], PER_THREAD.word == "kept", \
 choice.__self__ is random.seed.__self__, Item("b").tags == []])
 """
 # Each is code for the tool `run`, and a part of the message with which its rollout is lost.
@@ -264,7 +266,9 @@ async def test_without_a_sandbox_a_node_is_lost_and_restart_runs_on_another(tmp_
 
 
 async def test_a_bundles_classes_and_globals_are_saved_though_no_module_holds_them(tmp_path):
-    subprocess.run([sys.executable, write_files(tmp_path, {"make.py": BUNDLED}) / "make.py", tmp_path / "env"])
+    subprocess.run(
+        [sys.executable, write_files(tmp_path, {"make.py": BUNDLED}) / "make.py", tmp_path / "env"], check=True
+    )
     with snapshot_rig(tmp_path, tmp_path / "env", servers_per_node=1) as rig:
         async with rig.connect() as fleet, fleet.rollout() as rollout:
             assert (await rollout.call("add")).text == "([0], 5, False)"

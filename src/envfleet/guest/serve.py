@@ -273,7 +273,7 @@ class _Dispatcher:
         from envfleet.guest.snapshots import Snapshots  # Here, so that other servers need not load it.
 
         host = SaverHost(self._folder, self._guard.ordinary_variables, self.pipe.loop_if_made)
-        self._snapshots = Snapshots(self._kind.saver(episode, host))
+        self._snapshots = Snapshots(partial(self._kind.saver, episode, host))
         return self._snapshots
 
     def _answer(self, message: contract.Numbered, value: Any) -> None:

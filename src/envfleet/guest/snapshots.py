@@ -3,6 +3,7 @@
 import binascii
 import sys
 import traceback
+from collections.abc import Callable
 
 from envfleet.environment import noted_faults
 from envfleet.errors import FleetError, Unsaveable
@@ -13,11 +14,17 @@ _HOSTED = "the memory of an OpenEnv, openreward or benchmax environment cannot b
 
 
 class Snapshots:
-    """Those of a server's one rollout. It has no `saver` if its kind of environment cannot be saved."""
+    """Those of a server's one rollout. `make_saver` gives None if its kind of environment cannot be saved."""
 
-    def __init__(self, saver: Saver | None) -> None:
-        self._saver = saver
+    def __init__(self, make_saver: Callable[[], Saver | None]) -> None:
+        self._saver: Saver | None = None
+        self._why_no_saver = _HOSTED
         self._sent: dict[contract.PartName, bytes] = {}
+        try:
+            self._saver = make_saver()
+        except Exception as error:  # A global may be a proxy that raises when it is looked at. The rollout goes on.
+            traceback.print_exc(file=sys.stderr)
+            self._why_no_saver = f"looking at its globals raised {error!r:.500}"
 
     def mark_setup_done(self, observation: object) -> object:
         """Tell the saver that the setup has ended, and pass on what that gave."""
@@ -28,7 +35,7 @@ class Snapshots:
     def save(self, request: contract.Save) -> contract.Saved | str:
         """The rollout's parts, or why it cannot be saved."""
         if self._saver is None:
-            return _HOSTED
+            return self._why_no_saver
         if (fault := noted_faults.get(request["rollout"])) is not None:
             return f"it has met a fault ({fault!s:.200})"
         try:
@@ -45,7 +52,7 @@ class Snapshots:
     def resume(self, request: contract.Resume) -> str | None:
         """Take up the parts. Returns None, or why that failed."""
         if self._saver is None:
-            return _HOSTED
+            return self._why_no_saver
         try:
             self._saver.resume({name: binascii.a2b_base64(text) for name, text in request["parts"].items()})
         except Unsaveable as error:

@@ -2,7 +2,7 @@
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -127,7 +127,7 @@ class Box(ABC):
         """Processes that begin from now on are the model's."""
 
     @abstractmethod
-    async def jobs(self, shell: Container[int]) -> list[Job]:
+    async def jobs(self, shell: Collection[int]) -> list[Job]:
         """Its processes besides envfleet's own. `shell` has the node's pid of a lasting shell that the agent runs."""
 
     @abstractmethod

@@ -5,7 +5,7 @@ import contextlib
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -88,7 +88,7 @@ class ForkedBox(Box):
             for process in self._processes:
                 process.fork_server.send({"do": "keep_jobs", "tree": process.tree, "until": now})
 
-    async def jobs(self, shell: Container[int]) -> list[Job]:
+    async def jobs(self, shell: Collection[int]) -> list[Job]:
         if sys.platform != "linux":
             raise Unsaveable("only Linux shows whether it has processes, and the spec has no `snapshot.files_only`")
         if self._cgroup is not None and not self.has_jobs():

@@ -4,6 +4,7 @@ Text here is Latin-1, which stands for any bytes.
 """
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -28,6 +29,7 @@ _BASHS_OWN = re.compile(
     r"__envfleet_\w*|_|BASH(OPTS|PID)|BASH_(ALIASES|ARG[CV]0?|CMDS|COMMAND|LINENO|MONOSECONDS|SOURCE|SUBSHELL)|DIRSTACK"
     r"|EPOCH(REALTIME|SECONDS)|FUNCNAME|GROUPS|HISTCMD|LINENO|PIPESTATUS|PPID|S?RANDOM|SECONDS|SHELLOPTS"
 )
+_PLAIN = re.compile(r"[\w./+@-]*", re.ASCII)
 _READ_ONLY = ("UID", "EUID")
 # A new shell's own would differ even where the old one's have not changed.
 _ALWAYS_SAVED = ("folders", "umask", "variable PWD", "variable OLDPWD")
@@ -74,10 +76,9 @@ class SavedShell(NamedTuple):
 def read_saved(part: bytes, paths: list[str]) -> SavedShell:
     """A saved shell, with `paths` in the places of the folders that it was saved with."""
     changes, restarted, (limit, kept, dropped), old_paths = json.loads(part)
-    moves = {_as_listed(old): _as_listed(new) for old, new in zip(old_paths, paths, strict=True) if old != new}
-    if changes and moves:
-        moved = re.compile("|".join(map(re.escape, sorted(moves, key=len, reverse=True))))
-        changes = {key: line and moved.sub(lambda found: moves[found[0]], line) for key, line in changes.items()}
+    for old, new in zip(old_paths, paths, strict=True):
+        if changes and old != new:
+            changes = _moved(changes, os.fsencode(old).decode("latin-1"), os.fsencode(new).decode("latin-1"))
     return SavedShell(changes, restarted, Output(limit, kept.encode("latin-1"), dropped), paths)
 
 
@@ -155,7 +156,7 @@ def _commands(kind: str, text: str) -> dict[str, str]:
 def _step(key: str, line: str | None) -> str:
     kind, _, name = key.partition(" ")
     if line is None:
-        return f"builtin {_UNSET[kind]} '{name}'"
+        return f"builtin {_UNSET.get(kind, ':')} '{name}'"
     if kind == "bodies":  # They may be written with extended patterns.
         return f"builtin shopt -s extglob\n{line}\nbuiltin shopt -u extglob"
     if kind == "variable":
@@ -168,8 +169,23 @@ def _comparable(line: str | None) -> object:
     return sorted(line) if line is not None and line.startswith("declare -A") else line
 
 
-def _as_listed(path: str) -> str:
-    return path.encode(errors="surrogateescape").decode("latin-1")
+def _moved(changes: Changes, old: str, new: str) -> Changes:
+    """The changes with one path in place of another. What the two begin with stays as bash has quoted it."""
+    shared = len(os.path.commonpath([old, new]))
+    pattern = re.compile(f"({_however_quoted(old[:shared])}){_however_quoted(old[shared:])}")
+
+    def replace(found: re.Match[str]) -> str:
+        if not _PLAIN.fullmatch(old[shared:] + new[shared:]):
+            raise Unsaveable("its shell holds a path of its old node, which needs quoting and cannot be replaced")
+        return found[1] + new[shared:]
+
+    return {key: line and pattern.sub(replace, line) for key, line in changes.items()}
+
+
+def _however_quoted(text: str) -> str:
+    """A pattern for text in which bash may have escaped any character, or written it in octal."""
+    spellings = ((each, f"\\{each}", f"'\\{each}'", f"\\{ord(each):03o}") for each in text)
+    return "".join(f"(?:{'|'.join(map(re.escape, each))})" for each in spellings)
 
 
 def _unreadable() -> Unsaveable:

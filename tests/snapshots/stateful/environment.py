@@ -24,6 +24,8 @@ LARGE = list(range(400_000))
 DATABASE = sqlite3.connect(":memory:")
 COUNT = 0
 DOOMED = "here"
+LOG, PER_THREAD = [], threading.local()
+add_to_log = LOG.append
 
 
 class Colour(enum.Enum):

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 # What holds variables: a module's globals or another dict, a class, or a function with its defaults and closure.
@@ -43,6 +43,14 @@ class OwnCode:
 
     def _is_in_folder(self, scope: Mapping[str, Any]) -> bool:
         return str(scope.get("__file__")).startswith(self._folder)
+
+
+def is_code(item: object) -> bool:
+    """Whether this is a module, a class, a function or a descriptor. A bound method is data, as its object is."""
+    if isinstance(item, BuiltinFunctionType):
+        return isinstance(item.__self__, ModuleType | type | None)
+    is_descriptor = hasattr(type(item), "__get__") and not isinstance(item, MethodType | partial)
+    return is_descriptor or isinstance(item, ModuleType | type)
 
 
 def functions_in(item: object) -> Iterator[object]:

@@ -89,7 +89,10 @@ class ClassSaver(interface.Saver):
 
     def resume(self, parts: Mapping[str, bytes]) -> None:
         rollout, workspace = self._episode.place
-        moved = [old for old, new in zip(pickle.loads(parts["paths"]), self._paths, strict=True) if old != new]
+        old_paths = pickle.loads(parts["paths"])
+        if (contract.WORKSPACE in old_paths) != (contract.WORKSPACE in self._paths):
+            raise Unsaveable("only one of its old node and its new one has a sandbox, so its paths would differ")
+        moved = [old for old, new in zip(old_paths, self._paths, strict=True) if old != new]
         for path in moved:
             if os.fsencode(path) in parts["attributes"] + parts["process"]:
                 raise Unsaveable(f"its state holds the path {path}, which the new node does not have")
@@ -132,6 +135,7 @@ class ClassSaver(interface.Saver):
         self, whole: Any, pieces: Iterator[tuple[str, Any]], limit: int, names: Mapping[int, Hashable]
     ) -> bytes:
         """Pickle `whole`. If that fails, raise `Unsaveable` for the one of its named `pieces` that is to blame."""
+        unmovable = {self._box_folder, os.path.realpath(self._box_folder)} if self._box_folder else set()
 
         def dump(words: str, value: Any) -> bytes:
             try:
@@ -140,7 +144,7 @@ class ClassSaver(interface.Saver):
                 raise Unsaveable(f"{words} is over the limit of {limit >> 20} MiB") from None
             except Exception as error:
                 raise Unsaveable(f"{words} cannot be pickled ({error!s:.200})") from None
-            if self._box_folder is not None and os.fsencode(self._box_folder) in data:
+            if any(os.fsencode(folder) in data for folder in unmovable):
                 raise Unsaveable(f"{words} {_KEEPS_PATH}")
             return data
 

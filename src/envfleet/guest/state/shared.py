@@ -12,9 +12,10 @@ import os
 import pickle
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from envfleet.errors import Unsaveable
@@ -24,8 +25,7 @@ from envfleet.guest.state.own_code import OwnCode, Scope
 MAX_VARIABLE = 2**20  # Bytes of one variable's pickle. A larger one is only measured.
 MAX_VARIABLES = 8 * 2**20
 _MAX_KEYS = 100  # Of a dict that cannot be pickled, for its items to be followed one by one.
-_CODE = (type, ModuleType, FunctionType, BuiltinFunctionType)
-_WITHOUT_IDENTITY = (str, bytes, tuple, frozenset, *_CODE)
+_WITHOUT_IDENTITY = (str, bytes, tuple, frozenset, type, ModuleType, FunctionType, BuiltinFunctionType)
 
 Variable = tuple[str, str]  # The name of a scope, and a name in it.
 
@@ -52,7 +52,7 @@ class SharedVariables:
         self._code = code
         self._scopes: dict[str, tuple[Scope, dict[str, Any]]] = {}  # Each with what it held when it was noted.
         self._noted: set[int] = set()
-        self._unread: deque[tuple[str, Scope]] = deque()
+        self._unread: deque[str] = deque()
         self._objects: dict[Hashable, Any] = {}  # What a new process has too, by name.
         self._names: dict[int, Hashable] = {}
         self._groups: list[_Group] = []
@@ -158,15 +158,14 @@ class SharedVariables:
         modules = {name: scope for name, scope in self._code.modules().items() if name not in self._modules}
         self._modules += modules
         alone: list[_Group] = []
-        for label, scope in modules.items():
-            self._add_scope(label, scope)
-        for label, root in roots.items():
-            if isinstance(root, type):
-                self._add_definition(root)
+        # One at a time, so that names are the same whether a module was imported early or late.
+        for label, scope in [*roots.items(), *modules.items()]:
+            if isinstance(scope, type):
+                self._add_definition(scope)
             else:
-                self._add_scope(label, root)
-        while self._unread:
-            alone += self._read_scope(*self._unread.popleft())
+                self._add_scope(label, scope)
+            while self._unread:
+                alone += self._read_scope(self._unread.popleft())
         self._groups += [self._group_of(values, 2 * MAX_VARIABLES) for values in _sharing_objects(alone)]
         if modules:
             self._first = None
@@ -176,7 +175,7 @@ class SharedVariables:
             self._noted.add(id(scope))
             label = _unused(label, self._scopes)
             self._scopes[label] = scope, own_code.variables(scope)
-            self._unread.append((label, scope))
+            self._unread.append(label)
 
     def _add_definition(self, item: Any) -> None:
         """Name a function or a class, since pickle cannot find a lambda or a bundle's class, and follow its scopes."""
@@ -201,14 +200,13 @@ class SharedVariables:
             self._add_definition(item)
         return self.name_of(item)
 
-    def _read_scope(self, label: str, scope: Scope) -> list[_Group]:
+    def _read_scope(self, label: str) -> list[_Group]:
         """Follow a scope's code, and give a group for each of its variables that can be pickled."""
         groups = []
         for name, value in self._scopes[label][1].items():
             for function in own_code.functions_in(value):
                 self._name_adding(function)
-            is_code = isinstance(value, _CODE) or (hasattr(type(value), "__get__") and not isinstance(value, enum.Enum))
-            if is_code or _is_pythons(name) or id(value) in self._names:
+            if own_code.is_code(value) or _is_pythons(name) or id(value) in self._names:
                 continue
             try:
                 groups.append(self._group_of({(label, name): value}, min(MAX_VARIABLE, self._room)))
@@ -221,6 +219,8 @@ class SharedVariables:
         self.name(label := _unused(label, self._objects), value)
         if self._code.defines(type(value)) and hasattr(value, "__dict__"):
             self._add_definition(type(value))
+            self._add_scope(label, vars(value))
+        elif isinstance(value, SimpleNamespace | threading.local):
             self._add_scope(label, vars(value))
         if type(value) is dict and len(value) <= _MAX_KEYS and all(type(key) is str for key in value):
             self._add_scope(label, value)

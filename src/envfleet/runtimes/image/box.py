@@ -1,14 +1,13 @@
 """The box that is a container from an image, with a writable `/` and root inside."""
 
 import asyncio
-import collections.abc
 import contextlib
 import itertools
 import math
 import os
 import posixpath
 import stat
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -203,7 +202,7 @@ class ImageBox(Box):
     def mark_setup_done(self) -> None:
         self._services.note(self.pids())
 
-    async def jobs(self, shell: collections.abc.Container[int]) -> list[Job]:
+    async def jobs(self, shell: Collection[int]) -> list[Job]:
         pids = [pid for pid in self.pids() if pid not in shell]
         return await asyncio.to_thread(self._services.jobs_among, pids) if pids else []
 

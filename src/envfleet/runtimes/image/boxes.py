@@ -1,7 +1,7 @@
 """All the boxes of a rollout that has an image, as one."""
 
 import asyncio
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
@@ -88,7 +88,7 @@ class ImageBoxes(Box):
         for box in self._live:
             box.mark_setup_done()
 
-    async def jobs(self, shell: Container[int]) -> list[Job]:
+    async def jobs(self, shell: Collection[int]) -> list[Job]:
         return [job for box in self._live for job in await box.jobs(shell)]
 
     def private_folder(self) -> Path:

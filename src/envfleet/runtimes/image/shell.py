@@ -1,6 +1,7 @@
 """The shells of an image box: its lasting one, and new ones for rewards."""
 
 import asyncio
+from functools import partial
 
 from envfleet.errors import Unsaveable
 from envfleet.runtimes.image import container, kit, shell_profile, tools_run
@@ -13,6 +14,8 @@ from envfleet.shell.lasting import ENDED, RESTARTED
 from envfleet.shell.output import Output, encode, ending, joined, timed_out
 from envfleet.system.tasks import background
 from envfleet.system.threads import outlast
+
+_LONG_LISTING = 2**16  # Bytes from which reading one could hold up the agent's other rollouts.
 
 
 class BoxShell:
@@ -67,7 +70,9 @@ class BoxShell:
             elif bash is not None:
                 if not bash.is_prepared:
                     raise Unsaveable("its shell was interrupted as it read its profile")
-                changes = state.changes(bash.first_listing, await bash.listing())
+                listing = await bash.listing()
+                compare = partial(state.changes, bash.first_listing, listing)
+                changes = await asyncio.to_thread(compare) if len(listing or b"") > _LONG_LISTING else compare()
             unshown = Output(0) if self._printed is None else self._printed.unshown()
         return bytes(state.SavedShell(changes, restarted, unshown, []))
 
@@ -139,6 +144,8 @@ class BoxShell:
         steps = shell_profile.entering(self._box.workspace)
         if with_profile:
             steps += shell_profile.loading(bash.program, seconds=None)
+            if self.keeps_state:  # The bash that read the profile must not be taken for a job.
+                steps += " builtin wait $! 2>/dev/null; builtin :;"
         code = None
         try:
             code = await bash.run(encode(steps), shell_profile.PROFILE_SECONDS)
