@@ -7,20 +7,22 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from envfleet import hosted_layout
 from envfleet.cli.text import counted, harmless
 from envfleet.client import Fleet, Result, Rollout, internal
 from envfleet.client.admin import Admin
 from envfleet.errors import FleetError
 from envfleet.play.tasks import ScriptedCall, Task
+from envfleet.runtimes.detect import detect
 from envfleet.spec import Spec
 
 # Models run it often, and its output differs each time, as pytest's and `git commit`'s do. With -u it changes nothing.
 _TYPICAL_COMMAND = "mktemp -u"
 _SHOWN, _SHOWN_BEFORE = 60, 20  # Characters of two results that differ, and of those before the first difference.
 _LOOK_EVERY = 0.02
-_HOW_TO_SAVE = """\
-For an attribute that cannot be saved, give the class `__getstate__` and `__setstate__`.
-For a service that setup starts, put its command in `snapshot.restart`.
+_FOR_ATTRIBUTES = "For an attribute that cannot be saved, give the class `__getstate__` and `__setstate__`."
+_FOR_PROCESSES = """\
+For a service that setup or an ENTRYPOINT starts, put its command in `snapshot.restart`.
 If the environment's files are all of its state, set `snapshot.files_only: true`."""
 _HOW_TO_KEEP = "Unless the reward varies by itself, state was left behind. Keep it in attributes or in the workspace."
 _REPLAY_RISKS = "A model's own calls may not repeat, and replay runs a tool's outside effects again."
@@ -57,7 +59,7 @@ async def report(fleet: Fleet, spec: Spec, task: Task | None) -> None:
     """
     task = task or Task(id=1)
     try:
-        replay, snapshot = await _try_both(fleet, task)
+        replay, snapshot = await _try_both(fleet, spec, task)
     except FleetError as error:
         print("--  recovery: not tried, since the task could not be played again")
         print(harmless(textwrap.indent(error.message, "      ")))
@@ -68,6 +70,8 @@ async def report(fleet: Fleet, spec: Spec, task: Task | None) -> None:
         line = f"ok  {name}: {verdict.why}" if verdict.works else f"--  {name}: would fail, since {verdict.why}"
         print(harmless("\n".join(filter(None, [line, textwrap.indent(verdict.advice, "      ")]))))
     print(_conclusion(spec.recovery, replay.works, snapshot.works))
+    if task.has_own_image:
+        print(harmless(f"      Only task {task.id} was tried, and one with another image may differ."))
     if not task.calls:
         print("      No call of a task was tried. For that, pass --tasks, with `calls` in the first task.")
 
@@ -84,7 +88,7 @@ def _conclusion(chosen: str, replay_works: bool, snapshot_works: bool) -> str:
     return "--  recovery: the spec has none, and neither kind suits this environment as it is"
 
 
-async def _try_both(fleet: Fleet, task: Task) -> tuple[_Verdict, _Verdict]:
+async def _try_both(fleet: Fleet, spec: Spec, task: Task) -> tuple[_Verdict, _Verdict]:
     """The verdicts on replay and on snapshots."""
     has_shell = any(
         tool.name == "bash" and "command" in tool.input_schema.get("properties", {}) for tool in await fleet.tools()
@@ -96,10 +100,19 @@ async def _try_both(fleet: Fleet, task: Task) -> tuple[_Verdict, _Verdict]:
         calls = len(second.steps) - 1
         tried = f"setup and {counted(calls, 'call')}" if calls else "setup"
         if second.obstacle:
-            snapshot = _Verdict(False, second.obstacle, _HOW_TO_SAVE)
+            snapshot = _Verdict(False, second.obstacle, _how_to_save(spec))
         else:
             snapshot = await _try_restoring(fleet, rollout, task, second, tried)
     return _compare(first.steps, second.steps, tried), snapshot
+
+
+def _how_to_save(spec: Spec) -> str:
+    """What can be done in this kind of environment about state that is not saved."""
+    hosted = detect(spec.env)
+    if hosted is not None and hosted.kind != "bundle":
+        return ""
+    has_class = hosted is not None or (hosted_layout.has_own_class(spec.env) and not spec.is_shell_service())
+    return f"{_FOR_ATTRIBUTES}\n{_FOR_PROCESSES}" if has_class else _FOR_PROCESSES
 
 
 async def _play(rollout: Rollout, task: Task, has_shell: bool) -> _Play:
