@@ -1,12 +1,12 @@
-# A fleet on the cheapest spot machines. A node that is taken back drains, and is not replaced.
+# A fleet on the cheapest spot machines. Rollouts outlive a node that is taken back, which is not replaced.
 # Run it from the root of the checkout. docs/recipes.md says more.
 #
 #   export ENVFLEET_SECRET=$(openssl rand -hex 32)
 #   sky launch -d -c spot sky/spot.yaml --secret ENVFLEET_SECRET \
 #     --config aws.remote_identity=NO_UPLOAD --config gcp.remote_identity=NO_UPLOAD
-#   sky status --endpoint 8443 spot
+#   envfleet balancer --port 8700 $(awk '/HostName/ {print "--node=https://" $2 ":8443"}' ~/.sky/generated/ssh/spot)
 #
-# Any node serves the whole fleet: envfleet.connect("https://ADDRESS:8443", secret=...).
+# Run that balancer beside the trainer, since it keeps the snapshots: envfleet.connect("http://127.0.0.1:8700").
 # Edit the values below, or pass --num-nodes M, --env SERVERS_PER_NODE=K and --workdir ENVIRONMENT_FOLDER.
 
 name: spot
@@ -30,7 +30,7 @@ envs:
   # A fleet.yaml, for every other setting. Times are in seconds, or as in 30m.
   ENVFLEET_SPEC: |
     name: spot
-    recovery: replay
+    recovery: snapshot
     env: .
     idle_timeout: 1800.0
     max_lifetime: 86400.0

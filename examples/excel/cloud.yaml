@@ -7,6 +7,6 @@ resources: {infra: aws, cpus: 8+, memory: 32+, use_spot: true}  # or gcp, azure,
 budget: {total: 20, hourly: 3}
 idle_timeout: 30m
 max_lifetime: 24h
-recovery: replay    # safe here: with no network, the model's code changes only its workspace
+recovery: snapshot  # not replay: the model's code may print times or addresses, which do not repeat
 sandbox: required
 network: false

@@ -55,6 +55,15 @@ def test_the_users_text_reaches_the_node_as_text(tmp_path):
     assert (spec.envs, spec.limits.memory, spec.call_timeout) == (values, 2**30, 0.00001)
 
 
+def test_snapshots_on_spot_machines_are_led_to_a_balancer_beside_the_trainer(tmp_path):
+    keys = {"recovery": "snapshot", "snapshot": {"files_only": True, "restart": AWKWARD}}
+    done = cli("render", spec_file(tmp_path, resources={"use_spot": True}, **keys))
+    assert "envfleet balancer" in done.stderr and "#   envfleet balancer" in done.stdout
+    assert "Any node serves" not in done.stdout
+    (tmp_path / "node.yaml").write_text(yaml.safe_load(done.stdout)["envs"]["ENVFLEET_SPEC"])
+    assert load_spec(tmp_path / "node.yaml").model_dump(include=set(keys)) == keys
+
+
 def test_a_recipe_fits_on_a_screen():
     assert max(text.count("\n") for text in recipes.recipes().values()) <= 48
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("lab.harbor_example", "lab.helpers", "lab.reach")
+pytest.register_assert_rewrite("lab.episodes", "lab.harbor_example", "lab.helpers", "lab.reach")
 
 
 def need_root():

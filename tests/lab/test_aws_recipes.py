@@ -1,16 +1,20 @@
 """Plain `sky launch` on the simulated AWS. `sky/fleet.yaml` is in `test_aws_fleets.py`, since it waits to end."""
 
+import contextlib
 import json
+import re
+import sys
 
 import pytest
 
 from lab import harbor_example
-from lab.base import ENV
+from lab.base import ENV, finish
+from lab.episodes import Episodes
 from lab.helpers import SECRET, check_rollouts, launch_recipe, recipe_flags, wait_for_slots
 from lab.outside import LOGIN, Outside
 from lab.reach import check_reach
 from lab.world import url_of
-from support import ROOT
+from support import ROOT, until
 
 pytestmark = pytest.mark.timeout(3600)
 REGIONS = [{"infra": "aws/us-east-1", "cpus": 2}, {"infra": "aws/us-west-2", "cpus": 2}]
@@ -31,15 +35,35 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.lab
-def test_the_spot_recipe_serves_and_keeps_rollouts_on_the_hosts_network_from_skypilot(lab):
-    flags = ["--infra", "aws", "--cpus", "2", *recipe_flags("spot", recovery="replay", network="host")]
+def test_the_spot_recipe_keeps_rollouts_from_skypilot_and_loses_none_with_its_head(lab, tmp_path):
+    flags = ["--infra", "aws", "--cpus", "2", *recipe_flags("spot", recovery="snapshot", network="host")]
     head, worker = launch_recipe(lab, "spot", "sky/spot.yaml", *flags)
     assert head["spot"] and worker["spot"] and head["disk_gb"] == 64
-    wait_for_slots(lab, url_of(head), 8)
-    check_rollouts(lab.train(url_of(head), 8, env=SECRET), 8, nodes=2, network="host")
-    check_reach(lab, url_of(head), SECRET["ENVFLEET_SECRET"], [head, worker])
+    with balancer_of(lab, ROOT / "sky/spot.yaml") as url:
+        wait_for_slots(lab, url, 8)
+        check_rollouts(lab.train(url, 8, env=SECRET), 8, nodes=2, network="host")
+        check_reach(lab, url, SECRET["ENVFLEET_SECRET"], [head, worker])
+        episodes = Episodes(lab, url, 4, tmp_path, env=SECRET)
+        lab.fault(f"terminate-{head['id']}")
+        until(lambda: lab.instances("terminated"))
+        assert all(each["recoveries"] == 1 for each in episodes.all_outlive("node-0"))
     lab.run("sky", "down", "-y", "spot")
     assert lab.all_terminated()
+
+
+@contextlib.contextmanager
+def balancer_of(lab, recipe):
+    """Runs the balancer's command in a recipe's header, and gives the address that the header says to connect to."""
+    (command,) = re.findall(r"(?m)^#   (envfleet balancer .*)", recipe.read_text())
+    (url,) = re.findall(r'envfleet.connect\("(.*?)"', recipe.read_text())
+    shell = lab.start("bash", "-c", f"exec {sys.executable} -m {command}", env=SECRET, stderr=None)
+    until(lambda: not lab.run("curl", "-s", f"{url}/health", check=False).returncode)
+    try:
+        yield url
+    finally:
+        (balancer,) = lab.processes("envfleet", "balancer")
+        balancer.terminate()
+        finish(shell)
 
 
 @pytest.mark.manual

@@ -40,6 +40,8 @@ def _caveats(spec: Spec) -> Iterator[str]:
         yield f"scaling needs a controller, so this cluster stays at {max(spec.nodes.min, 1)} node(s)."
     if isinstance(spec.resources, list) and len(spec.resources) > 1:
         yield "a cluster is in one place, so every node gets the cheapest entry of `resources`."
+    if spec.recovery == "snapshot":
+        yield "a node's balancer loses its snapshots with that node, so run `envfleet balancer` beside the trainer."
     if images.are_expected(spec):
         yield f"for a private registry, add `--secret {credentials.AUTH_VARIABLE}`, with your logins exported there."
     if _must_be_packed(spec):

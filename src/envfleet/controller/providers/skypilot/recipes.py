@@ -21,11 +21,17 @@ _BIG_THREE = [{"infra": cloud} for cloud in ("aws", "gcp", "azure")]
 _FLEETS: dict[str, tuple[str, dict[str, Any]]] = {
     "fleet": ("A fleet on whichever of AWS, GCP and Azure is cheapest.", {"cpus": "4+", "any_of": _BIG_THREE}),
     "spot": (
-        "A fleet on the cheapest spot machines. A node that is taken back drains, and is not replaced.",
+        "A fleet on the cheapest spot machines. Rollouts outlive a node that is taken back, which is not replaced.",
         {"cpus": "4+", "use_spot": True, "any_of": _BIG_THREE},
     ),
     "kubernetes": ("A fleet of pods behind one Service.", {"cpus": "4+", "infra": "kubernetes"}),
 }
+# SkyPilot lists each node's address only in the cluster's SSH config.
+_OWN_BALANCER = """\
+  envfleet balancer --port {port} $(awk '/HostName/ {{print "--node=https://" $2 ":{node_port}"}}' {ssh_config})
+
+Run that balancer beside the trainer, since it keeps the snapshots: envfleet.connect("http://127.0.0.1:{port}")."""
+_OWN_BALANCER_PORT = 8700
 _TRAIN = """\
 set -e
 source ~/envfleet/venv/bin/activate
@@ -67,7 +73,7 @@ def recipes() -> dict[str, str]:
     files = {}
     for name, (summary, resources) in _FLEETS.items():
         values = {"name": name, "env": "sky/counter", "nodes": 2, "resources": resources}
-        spec = Spec.model_validate(values | {"recovery": "replay" if name == "spot" else "none"})
+        spec = Spec.model_validate(values | {"recovery": "snapshot" if name == "spot" else "none"})
         files[f"{name}.yaml"] = _fleet(f"{summary}\n{_ORIGIN}", f"sky/{name}.yaml", spec, checkout=True)
     return files | {"trainer.yaml": _trainer()}
 
@@ -79,11 +85,19 @@ def _fleet(summary: str, file: str, spec: Spec, *, checkout: bool = False, packe
   export {SECRET_VARIABLE}=$(openssl rand -hex 32)
   sky launch -d -c {shlex.quote(spec.name)} {file} {secrets} \\
     {_NO_UPLOAD}
-  sky status --endpoint {PORT} {spec.name}
-
-Any node serves the whole fleet: envfleet.connect("https://ADDRESS:{PORT}", secret=...).
+{_how_to_connect(spec)}
 Edit the values below, or pass --num-nodes M, --env SERVERS_PER_NODE=K and --workdir ENVIRONMENT_FOLDER."""
     return _file(header, task.cluster_task(spec, checkout=checkout, packed=packed))
+
+
+def _how_to_connect(spec: Spec) -> str:
+    """A node's own balancer goes with that node, and so would the snapshots that it keeps."""
+    if spec.recovery == "snapshot" and any(each.get("use_spot") for each in task.launch_choices(spec)):
+        ssh_config = f"~/.sky/generated/ssh/{spec.name}"
+        return _OWN_BALANCER.format(port=_OWN_BALANCER_PORT, node_port=PORT, ssh_config=ssh_config)
+    return f"""  sky status --endpoint {PORT} {spec.name}
+
+Any node serves the whole fleet: envfleet.connect("https://ADDRESS:{PORT}", secret=...)."""
 
 
 def _trainer() -> str:
