@@ -118,3 +118,15 @@ def test_a_killed_node_gives_no_reward_even_if_the_agent_overlooks_it(tasks, tmp
         outcomes = harbor_run(rig, tmp_path, "-c", tmp_path / "job.json", NODE_PIDS=pids, FLEET_URL=rig.url)
         assert rig.alive == 1  # Which could have run the separate verifier.
     assert outcomes == {("killer", task): (None, "RuntimeRequestError") for task in ("shared", "separate")}
+
+
+@pytest.mark.manual
+def test_a_trial_outlives_its_node_under_snapshots(tasks, tmp_path):
+    job = {"agents": [{"import_path": "harbor_agents:Survivor"}], "tasks": [{"path": str(tasks / "separate")}]}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    with Rig(tmp_path / "rig", SHELL_SERVICE, nodes=2, recovery="snapshot") as rig:
+        ready(rig)
+        pids = json.dumps({f"n{number}": node.pid for number, node in enumerate(rig.nodes)})
+        outcomes = harbor_run(rig, tmp_path, "-c", tmp_path / "job.json", NODE_PIDS=pids, FLEET_URL=rig.url)
+        assert rig.alive == 1
+    assert outcomes == {("survivor", "separate"): (1, None)}

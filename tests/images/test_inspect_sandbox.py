@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from envfleet.spec import SHELL_SERVICE
 from fronts.helpers import PATIENCE, Api, ready
 from images import bases
 from rig import Rig
-from support import peer_python, write_files
+from support import peer_python, until, write_files
 
 pytestmark = [pytest.mark.peer, pytest.mark.images, pytest.mark.timeout(PATIENCE)]
 PEERS = Path(__file__).parent / "peers"
@@ -87,3 +89,25 @@ def test_an_eval_runs_on_each_kind_of_config_and_a_killed_node_is_not_scored(rig
     assert not any(
         message["content"] or message.get("error") for message in killed["messages"] if message["role"] == "tool"
     )
+
+
+@pytest.mark.manual
+def test_a_sample_outlives_its_node_under_snapshots(configs, debian, tmp_path):
+    task = os.path.relpath(PEERS / "inspect_task.py", tmp_path)
+    arguments = ["eval", task, "-T", f"folder={configs}", "-T", f"image='{debian}'", "--sample-id", "killed"]
+    arguments += ["--display", "plain", "--log-format", "json", "--log-dir", "logs"]
+    with Rig(tmp_path / "rig", SHELL_SERVICE, recovery="snapshot") as rig:
+        ready(rig)
+        # The second node is frozen until the first has died, so the sample's box is sure to be on the first.
+        spare = rig.start_node()
+        rig.nodes[1].send_signal(signal.SIGSTOP)
+        _, rig.url = rig.start_balancer(nodes=[*rig.node_urls, spare])
+        with ThreadPoolExecutor() as threads:
+            evaluating = threads.submit(run, rig, tmp_path, "inspect_ai", *arguments, NODE_PID=str(rig.nodes[0].pid))
+            until(lambda: rig.nodes[0].poll() is not None or evaluating.done(), PATIENCE)
+            rig.nodes[1].send_signal(signal.SIGCONT)
+            evaluating.result()
+        assert rig.alive == 1
+    (log,) = tmp_path.glob("logs/*.json")
+    (sample,) = json.loads(log.read_text())["samples"]
+    assert sample["scores"]["includes"]["value"] == "C"

@@ -22,5 +22,23 @@ class NodeKiller(NopAgent):
             nodes = (await fleet.status())["nodes"]
         (busy,) = [node["id"] for node in nodes if node["busy"] and node["state"] == "ready"]
         os.kill(json.loads(os.environ["NODE_PIDS"])[busy], signal.SIGKILL)
+        await self.go_on(environment)
+
+    async def go_on(self, environment):
         with contextlib.suppress(Exception):
             await environment.exec("sleep 100")
+
+
+class Survivor(NodeKiller):
+    """Writes the answer, kills its node, and moves the answer to where the tests want it."""
+
+    @staticmethod
+    def name():
+        return "survivor"
+
+    async def run(self, instruction, environment, context):
+        self.draft = (await environment.exec("draft=$(mktemp); cp seed $draft; echo $draft")).stdout.strip()
+        await super().run(instruction, environment, context)
+
+    async def go_on(self, environment):
+        await environment.exec(f"mv {self.draft} /tmp/answer")

@@ -43,7 +43,7 @@ def boxes(folder: str, image: str):
         sample("again", "whoami", "worker", f"{folder}/Dockerfile"),
         sample("image", "cat a b", "12", image, files={"a": "1"}, setup="#!/bin/sh\necho 2 > b"),
         sample("compose", "echo $LEVEL $PWD $(id -u)", "7 /new 1", f"{folder}/compose.yaml", metadata={"level": 7}),
-        sample("killed", "echo alive", "alive", image),
+        sample("killed", "cat note", "alive", image, files={"note": "alive"}),
     ]
     solvers = [disturb(folder), use_tools(bash()), generate()]
     return Task(samples, solver=solvers, scorer=includes(), model=get_model("mockllm/model", custom_outputs=reply))
