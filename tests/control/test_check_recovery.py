@@ -56,11 +56,13 @@ def check(folder, tools, more="", **keys):
 
 
 def test_the_first_result_that_differs_is_named_and_a_spec_with_replay_is_warned(tmp_path):
-    replay, snapshot, conclusion = check(tmp_path, ["add", "draw", "draw"], recovery="replay").splitlines()
+    said = check(tmp_path, ["add", "draw", "draw"], recovery="replay", sandbox="none")
+    replay, snapshot, caveat, conclusion = said.splitlines()
     assert replay.startswith("--  replay: would fail, since call 2 (`draw`) gave '...")
     before, after = replay.split("'")[1::2]
     assert before != after and len(replay) < 200
     assert snapshot.startswith("ok  snapshot: it was saved after setup and 3 calls") and "same reward" in snapshot
+    assert "tried with no sandbox" in caveat
     assert conclusion.startswith("!!  recovery: the spec's `replay`") and "set `recovery: snapshot`" in conclusion
 
 

@@ -25,6 +25,7 @@ _FOR_PROCESSES = """\
 For a service that setup or an ENTRYPOINT starts, put its command in `snapshot.restart`.
 If the environment's files are all of its state, set `snapshot.files_only: true`."""
 _HOW_TO_KEEP = "Unless the reward varies by itself, state was left behind. Keep it in attributes or in the workspace."
+_WITHOUT_SANDBOX = "This was tried with no sandbox, where a result that shows the workspace's path cannot be saved."
 _REPLAY_RISKS = "A model's own calls may not repeat, and replay runs a tool's outside effects again."
 
 
@@ -52,7 +53,7 @@ class _Play:
     obstacle: str = ""
 
 
-async def report(fleet: Fleet, spec: Spec, task: Task | None) -> None:
+async def report(fleet: Fleet, spec: Spec, task: Task | None, has_sandbox: bool) -> None:
     """Try the task, or an empty one, and print what is found. No fault of a trial fails the check.
 
     The fleet must have `recovery: snapshot` and one slot, which is free.
@@ -66,6 +67,8 @@ async def report(fleet: Fleet, spec: Spec, task: Task | None) -> None:
         return
     if snapshot.works and spec.rollouts_per_server > 1:
         snapshot = _Verdict(False, "rollouts share a server", f"With `rollouts_per_server: 1`, {snapshot.why}.")
+    if not has_sandbox:
+        snapshot = snapshot._replace(advice=f"{snapshot.advice}\n{_WITHOUT_SANDBOX}".strip())
     for name, verdict in (("replay", replay), ("snapshot", snapshot)):
         line = f"ok  {name}: {verdict.why}" if verdict.works else f"--  {name}: would fail, since {verdict.why}"
         print(harmless("\n".join(filter(None, [line, textwrap.indent(verdict.advice, "      ")]))))
