@@ -11,10 +11,11 @@ import pytest
 from envfleet.balancer.snapshots import database
 from envfleet.balancer.snapshots.records import Opening, Progress
 from envfleet.balancer.snapshots.store import NotStored, Store
+from envfleet.errors import Unsaveable
 from envfleet.node.snapshots import scanner, watches
 from envfleet.node.snapshots.restorer import Restorer
 from envfleet.node.snapshots.saver import Saver
-from envfleet.runtimes.box import SavedFolder, Unsaveable
+from envfleet.runtimes.box import SavedFolder
 from envfleet.wire import messages
 from envfleet.wire.entries import CHUNK, MAX_KEPT_REPLIES, Entry, KeptReply
 from snapshots import trees

@@ -92,3 +92,19 @@ async def test_without_a_sandbox_a_rollout_is_restored_unless_it_knows_its_path(
             assert (await plain.call("show")).structured["written"] == seen[1:]
             with pytest.raises(RolloutLost, match="a result has shown the workspace's path"):
                 await knowing.call("show")
+
+
+async def test_code_that_resets_a_file_as_it_is_imported_is_found_out(tmp_path):
+    shutil.copytree(NOTES, env := tmp_path / "env")
+    with open(env / "environment.py", "a") as file:
+        file.write("open('notes', 'w').close()\n")
+    with SnapshotRig(tmp_path / "rig", env, nodes=1) as rig:
+        async with rig.connect() as fleet:
+            untouched, written = await fleet.rollout(), await fleet.rollout()
+            before = (await untouched.exec("stat -c %y notes")).stdout
+            await written.call("note", {"name": "one"})
+            rig.kill("n0")
+            rig.revive()
+            assert (await untouched.exec("stat -c %y notes")).stdout == before
+            with pytest.raises(RolloutLost, match="writes 'workspace/notes' as it is imported"):
+                await written.call("show")

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 
 from blake3 import blake3
 
+from envfleet.errors import Unsaveable
 from envfleet.node.snapshots.folders import PARTS, OpenFolders, shown, top_of
 from envfleet.node.snapshots.scanner import Stamp, stamp_of
-from envfleet.runtimes.box import SavedFolder, Unsaveable
+from envfleet.runtimes.box import SavedFolder
 from envfleet.system.merging import OPEN_FOLDER
 from envfleet.wire.entries import CHUNK, ZEROS, Entry
 
@@ -31,7 +32,7 @@ class Restorer:
         self._entries: deque[Entry] = deque()
         self._chunks: deque[bytes] = deque()
         self._written = 0  # Chunks of the first of `_entries`.
-        self._folders: list[Entry] = []
+        self._done: list[Entry] = []
         self._first_names: dict[int, bytes] = {}  # By inode.
 
     def add(self, tops: Mapping[bytes, SavedFolder], entries: list[Entry], chunks: list[bytes]) -> None:
@@ -41,20 +42,37 @@ class Restorer:
         self._chunks += chunks
         with contextlib.closing(OpenFolders(tops)) as folders:
             while self._entries and self._write(self._entries[0], folders):
-                self._entries.popleft()
+                self._done.append(self._entries.popleft())
 
     def finish(self) -> None:
         """Give the folders their modes and times, which writing in them would have been barred by or changed."""
         if self._entries or self._chunks:
             raise Unsaveable("its snapshot is not whole")
         with contextlib.closing(OpenFolders(self._tops)) as folders:
-            for entry in reversed(self._folders):
+            for entry in (entry for entry in reversed(self._done) if stat.S_ISDIR(entry.mode)):
                 parent, name = folders.parent_of(entry.path)
                 folder = os.open(name, OPEN_FOLDER, dir_fd=parent)
                 try:
                     self._describe(folder, entry)
                 finally:
                     os.close(folder)
+
+    def check_kept(self, found: Mapping[bytes, Entry]) -> None:
+        """Raise `Unsaveable` unless the files that are `found` now are those that were written, and mend their times.
+
+        An environment's code runs again as it is imported. It may only have added to /tmp, as many libraries do.
+        """
+        written = {entry.path: entry for entry in self._done if top_of(entry.path) != PARTS}
+        differing = [path for path in found.keys() - written.keys() if top_of(path) != b"tmp"]
+        with contextlib.closing(OpenFolders(self._tops)) as folders:
+            for path, old in written.items():
+                if (new := found.get(path)) is None or _content_of(new) != _content_of(old):
+                    differing.append(path)
+                elif new.mtime != old.mtime:
+                    folder, name = folders.parent_of(path)
+                    os.utime(name, ns=(old.mtime, old.mtime), dir_fd=folder, follow_symlinks=False)
+        if differing:
+            raise Unsaveable(f"the environment's code writes {shown(min(differing))} as it is imported, not in `setup`")
 
     def _write(self, entry: Entry, folders: OpenFolders) -> bool:
         """Says whether the entry is done, or waits for more chunks."""
@@ -72,7 +90,6 @@ class Restorer:
         elif stat.S_ISDIR(entry.mode):
             if entry.path != top:
                 os.mkdir(name, 0o700, dir_fd=folder)
-            self._folders.append(entry)
         else:
             self._write_special(folder, name, entry)
         return True
@@ -142,3 +159,7 @@ class Restorer:
         if top.layer:
             return entry.owner
         return None if top.owner is None else entry.owner or (top.owner, top.owner)
+
+
+def _content_of(entry: Entry) -> object:
+    return stat.S_IFMT(entry.mode), entry.chunks, entry.link_target

@@ -9,16 +9,17 @@ from typing import Any, TypeVar
 import msgspec
 
 from envfleet import faults
-from envfleet.errors import FleetError, RolloutLost
+from envfleet.errors import FleetError, RolloutLost, Unsaveable
 from envfleet.guest import contract
 from envfleet.node.pool import Pool, PooledServer
 from envfleet.node.snapshots.folders import top_of
 from envfleet.node.snapshots.restorer import Restorer
 from envfleet.node.snapshots.saver import Saver
 from envfleet.node.snapshots.scanner import Scanner
-from envfleet.runtimes.box import SavedFolder, Unsaveable
+from envfleet.runtimes.box import SavedFolder
 from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.runtimes.image.server import ImageServer, start_restored_box
+from envfleet.runtimes.server import GuestServer
 from envfleet.system.threads import outlast
 from envfleet.wire import messages
 from envfleet.wire.protocol import pack, unpack
@@ -113,14 +114,23 @@ class RolloutSnapshots:
             raise _unusable("the environment has been updated since, and its new code may not fit the saved state")
         if own.image != self._image():
             raise _unusable("its image is not the same on this node, and its files are changes to that image")
+        scanner = self._own_saver().scanner
+        scanner.restored = restorer.files
+
+        def check_files() -> None:
+            scanner.scan(self._tops())
+            restorer.check_kept(scanner.entries)
+
         await self._pool.start_restored(self._pooled)
+        if isinstance(server, GuestServer):
+            await self._restore(check_files)
         if own.image:
             await start_restored_box(server)
         if own.is_set_up:
             await server.resume(setup, restorer.parts, self._pool.spec.snapshot)
         elif isinstance(server.box, ImageBoxes):
             await server.box.in_use.start_entrypoint()
-        self._own_saver().scanner.restored, self._restorer = restorer.files, None
+        self._restorer = None
         return own
 
     def close(self) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 from blake3 import blake3
 
+from envfleet.errors import Unsaveable
 from envfleet.node.snapshots.folders import PARTS, OpenFolders, shown, top_of
 from envfleet.node.snapshots.scanner import READ_FILE, Scanner
-from envfleet.runtimes.box import SavedFolder, Unsaveable
+from envfleet.runtimes.box import SavedFolder
 from envfleet.wire.entries import CHUNK, ChunkPlace, Entry
 from envfleet.wire.messages import Saved
 

@@ -10,9 +10,10 @@ from collections.abc import Mapping
 
 from blake3 import blake3
 
+from envfleet.errors import Unsaveable
 from envfleet.node.snapshots import watches
 from envfleet.node.snapshots.folders import OpenFolders, shown, top_of
-from envfleet.runtimes.box import SavedFolder, Unsaveable
+from envfleet.runtimes.box import SavedFolder
 from envfleet.system.merging import OPEN_FOLDER
 from envfleet.wire.entries import CHUNK, Entry
 from envfleet.wire.packing import MAX_DEPTH

@@ -6,6 +6,7 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from envfleet import faults
 from envfleet.errors import RewardError, RolloutLost, SpecError, Unsaveable
 from envfleet.guest import contract
 from envfleet.harbor_tasks import files
@@ -78,7 +79,7 @@ class HarborEpisode(BoxEpisode):
             try:
                 await self._wait_for_services()
             except RolloutLost as error:
-                if error.reason != "setup":
+                if faults.of(error) is not faults.SETUP:
                     raise
                 raise Unsaveable(f"its services did not come back. {error.message.rstrip('. ')}") from None
         if _TIME_LEFT in parts:
