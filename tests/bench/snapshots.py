@@ -123,7 +123,8 @@ async def recovery_seconds(side):
         answer = await rollout.call("bash", {"command": "cat tests/test_many.py"})
         seconds = time.perf_counter() - started
         assert (answer.text, rollout.recoveries) == (NEW_TEST, 1), answer
-        assert (await rollout.call("bash", {"command": "git status --short; git fsck"})).text == ""
+        checked = await rollout.call("bash", {"command": "git status --short; git fsck && echo whole", "timeout": 240})
+        assert checked.text == "whole\n", checked
     await asyncio.to_thread(side.rig.start_node, "--port", port_of(listed["url"]))
     return seconds
 

@@ -65,7 +65,8 @@ def test_no_fault_reaches_a_result_or_leaks_anything(tmp_path):
 def test_coding_episodes_outlive_all_of_their_nodes(tmp_path):
     if not can_make_hosts() or not all(map(shutil.which, ("docker-registry", "mmdebstrap"))):
         pytest.skip("needs root, iproute2, nftables, network namespaces, docker-registry and mmdebstrap")
-    report = run_chaos("chaos.coding", "--episodes=8", "--every=8", "--seed=1", f"--logs={tmp_path}")
+    # With this seed the nodes die when the episodes are more than half played.
+    report = run_chaos("chaos.coding", "--episodes=8", "--every=8", "--seed=2", f"--logs={tmp_path}")
 
     assert report["shortfalls"] == []
     assert report["faults"] == {"kill_all_nodes": 1}

@@ -65,7 +65,7 @@ async def chaos(deployment, image, options):
         async with http_session(deployment) as session, stores.watching():
             trainer = Trainer(deployment, session, image, journal, tally, options.seed)
             await play_undisturbed(trainer, options.episodes)
-            storm = Storm(deployment, trainer, journal, tally, options.seed)
+            storm = Storm(deployment, trainer, journal, tally, options.seed, options.every)
             await play(trainer, storm, options.episodes, options.every, IN_FLIGHT)
         seconds = round(time.monotonic() - started)
         leaked = await leaks.after_faults() | await stores.after_episodes()

@@ -20,7 +20,7 @@ class CheckedEpisode:
         self._last, self._edited = None, None
         self.differences = []
         self.entries_compared = 0
-        self.recovered = False
+        self.recovered_before = []  # The numbers of the steps that found a new box.
 
     async def play(self, task):
         """Returns its scores."""
@@ -45,21 +45,22 @@ class CheckedEpisode:
         self._journal.finished(name)
         try:
             before, output, after = text.split(f"{_CUT}\n")
-            self._compare(name, listings.parse(before))
+            self._compare(number, listings.parse(before))
             self._last, self._edited = listings.parse(after), None
         except ValueError:
             rest = re.sub(r"(?m)^(entry\t|[0-9a-f]{32}  ).*\n", "", text)
             raise WrongResult(f"Step {number} failed: {rest}") from None
         return output
 
-    def _compare(self, name, now):
+    def _compare(self, number, now):
         if self._last is None:
             return
-        self.recovered |= now.made != self._last.made
+        if now.made != self._last.made:
+            self.recovered_before.append(number)
         self.entries_compared += len(now.entries)
         for path, (before, after) in self._last.differences(now).items():
             if not self._was_edited(path):
-                self.differences.append(f"Before {name}, {path} went from {before} to {after}")
+                self.differences.append(f"Before {self._name}/{number}, {path} went from {before} to {after}")
 
     def _was_edited(self, path):
         """Whether the `edit` tool has changed this file or folder since the last command. Pytest checks that change."""

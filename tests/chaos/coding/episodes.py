@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from chaos.coding.programs import GIT_COMMIT, PYTEST, WHEEL
 from images.python_layer import VENV
 
-TESTS = 3
+TESTS, COMMANDS = 3, 13
 # Outside the workspace and /tmp, the folders of the image that an episode changes.
 IMAGE_FOLDERS = f"{VENV} /usr/share/base-files /usr/share/common-licenses /srv"
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import random
 import signal
 import subprocess
@@ -15,7 +16,8 @@ from pathlib import Path
 import psutil
 
 from chaos import faults
-from chaos.processes import alive, send
+from chaos.coding.episodes import COMMANDS
+from chaos.processes import alive, command_of, send
 from chaos.trainer import HANG_SECONDS
 from support import eventually
 
@@ -28,16 +30,16 @@ async def kill_all_nodes(strike):
     await _destroy(strike.deployment.cloud, strike.deployment.cloud.hosts)
 
 
-async def kill_server(strike):
-    """One rollout's server, on any node, or a spare. Not what its commands run, since a model may kill that too."""
-    servers = await eventually(lambda: asyncio.to_thread(_servers, list(strike.deployment.cloud.agents.values())))
-    send([strike.chance.choice(servers)], signal.SIGKILL)
+async def kill_servers(strike):
+    """Half of a node's servers, in use or not. Not what their commands run, since a model may kill that too."""
+    servers = await eventually(lambda: asyncio.to_thread(_servers, strike.agent))
+    send(strike.chance.sample(servers, math.ceil(len(servers) / 2)), signal.SIGKILL)
 
 
 ROUND = [
     kill_all_nodes,
     *[kill_node] * 5,
-    kill_server,
+    kill_servers,
     faults.drain_node,
     faults.kill_first_balancer,
     faults.kill_second_balancer,
@@ -47,8 +49,9 @@ ROUND = [
 class Storm:
     """Runs one fault at a time, each until all nodes serve again. It has the methods of `chaos.storm.Storm`."""
 
-    def __init__(self, deployment, trainer, journal, tally, seed):
+    def __init__(self, deployment, trainer, journal, tally, seed, every):
         self._deployment, self._trainer, self._journal, self._tally = deployment, trainer, journal, tally
+        self._commands_per_fault = every * COMMANDS
         self._chance = random.Random(seed)
         rounds = (self._chance.sample(ROUND, len(ROUND)) for _ in itertools.count())
         # However short the run, it has the worst fault.
@@ -60,8 +63,8 @@ class Storm:
     async def reserve(self):
         await self._under_way.acquire()
         fault, chance = next(self._schedule), random.Random(self._chance.random())
-        host = chance.choice(self._deployment.cloud.hosts)
-        return fault, faults.Strike(self._deployment, None, host, None, chance.uniform(0.5, 2), chance)
+        seconds = chance.uniform(0.5, 2)
+        return fault, faults.Strike(self._deployment, None, self._deployment.cloud.hosts[0], None, seconds, chance)
 
     async def run(self, fault, strike):
         try:
@@ -79,6 +82,7 @@ class Storm:
 
     async def _run(self, fault, strike):
         await self._wait_for_moment(strike.chance)
+        strike.host = strike.chance.choice(await asyncio.to_thread(self._hosts_in_use) or self._deployment.cloud.hosts)
         print(time.strftime("%X"), f"{fault.__name__} ({strike.host.name})", file=sys.stderr)
         serves_mcp = fault is faults.kill_first_balancer
         async with self._trainer.mcp_calls.none() if serves_mcp else contextlib.nullcontext():
@@ -89,9 +93,13 @@ class Storm:
 
     async def _wait_for_moment(self, chance):
         """It is counted in commands, so that the episodes are as far along on a slow machine as on a fast one."""
-        due = self._journal.commands_finished + chance.randrange(16, 40)
+        due = self._journal.commands_finished + chance.uniform(0.1, 0.9) * self._commands_per_fault
         await eventually(lambda: self._journal.commands_finished >= due or not self._trainer.playing, HANG_SECONDS)
         await asyncio.sleep(chance.uniform(0, 0.2))
+
+    def _hosts_in_use(self):
+        cloud = self._deployment.cloud
+        return [host for host in cloud.hosts if _runs_a_shell(cloud.agents[host])]
 
 
 async def _destroy(cloud, hosts):
@@ -109,15 +117,18 @@ async def _destroy(cloud, hosts):
     await asyncio.to_thread(subprocess.run, ["rm", "-rf", "--one-file-system", *folders], check=True)
 
 
-def _servers(agents):
+def _runs_a_shell(agent):
+    return any(command and command[0].endswith("bash") for command in map(command_of, agent.family()))
+
+
+def _servers(agent):
     """A server is a child of a fork server, whose command line it keeps, and marks itself as a box's process."""
     found = []
-    for agent in agents:
-        for process in agent.family():
-            with contextlib.suppress(psutil.NoSuchProcess, OSError):
-                parent = process.parent()
-                if _is_in_box(process) and not _is_in_box(parent) and process.cmdline() == parent.cmdline():
-                    found.append(process)
+    for process in agent.family():
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            parent = process.parent()
+            if parent and _is_in_box(process) and not _is_in_box(parent) and process.cmdline() == parent.cmdline():
+                found.append(process)
     return found
 
 

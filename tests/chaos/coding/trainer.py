@@ -26,7 +26,7 @@ class Trainer:
         self.playing = 0
         self._undisturbed = {}  # Scores, by task and box.
         self._finished, self._recovered, self._lost = Counter(), Counter(), Counter()
-        self._losses = []
+        self._recovered_before, self._losses = Counter(), []
         self._entries_compared, self._slowest = 0, 0.0
 
     def undisturbed_numbers(self, episodes):
@@ -37,7 +37,7 @@ class Trainer:
         """Before any fault, find the scores that this episode's task has to get."""
         task, box, client = self._plan(number)
         episode, scores = await self._play(f"undisturbed{number}", task, box, client)
-        assert (scores["passed"], scores["key"], episode.recovered) == (TESTS, 1, False), scores
+        assert (scores["passed"], scores["key"], episode.recovered_before) == (TESTS, 1, []), scores
         self._undisturbed[task, box] = scores
 
     async def play(self, number):
@@ -65,7 +65,8 @@ class Trainer:
             self._tally.fail("other_errors", f"{about}: {error!r}")
         else:
             self._finished[f"{box}, {client}"] += 1
-            self._recovered[f"{box}, {client}"] += episode.recovered
+            self._recovered[f"{box}, {client}"] += bool(episode.recovered_before)
+            self._recovered_before.update(episode.recovered_before)
             if scores != self._undisturbed[task, box]:
                 self._tally.fail("wrong_rewards", f"{about}: {scores}, not {self._undisturbed[task, box]}")
 
@@ -75,6 +76,7 @@ class Trainer:
             "finished_by_kind": dict(sorted(self._finished.items())),
             "recovered": self._recovered.total(),
             "recovered_by_kind": dict(sorted(self._recovered.items())),
+            "recovered_before_step": dict(sorted(self._recovered_before.items())),
             "lost": dict(sorted(self._lost.items())),
             "first_losses": self._losses[:8],
             "entries_compared": self._entries_compared,
