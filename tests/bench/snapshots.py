@@ -74,11 +74,11 @@ def steps(place):
         bash("git grep -n 'rounding.down(count'", "prices0.py"),
         ("read", {"path": "tests/test_prices0.py"}, "test_1"),
         ("read", {"path": "shop/prices0.py"}, "count + 10"),
-        ("edit", {"path": "shop/prices0.py", "old": "count + 10", "new": "10 * count"}, ""),
+        ("edit", {"path": "shop/prices0.py", "old": "count + 10", "new": "int(count) * 10"}, ""),
         bash(f"{PYTEST} tests/test_prices0.py", f"{checkout.TESTS_PER_MODULE} passed"),
         ("write", {"path": "tests/test_many.py", "content": NEW_TEST}, ""),
         bash(PYTEST, f"{checkout.TESTS + 1} passed"),
-        bash("git diff", "+    return rounding.down(10 * count"),
+        bash("git diff", "+    return rounding.down(int(count) * 10"),
         bash("git add -A; git status --short", "A  tests/test_many.py"),
         bash(f"{GIT_COMMIT} -m Multiply; git log --oneline", "Multiply"),
     ]

@@ -43,7 +43,8 @@ def steps(task, in_image):
         Command(f'head -c {size} /dev/urandom >noise; date +%N >"naïve name"; echo "$STARTED" >started'),
         Command(_LINKS_AND_MODES),
         Command(f'cd "$ROOT"; {PYTEST} --tb=line || true', f"1 failed, {TESTS - 1} passed"),
-        Call("edit", {"path": "shop/prices.py", "old": "count + RATE", "new": "count * RATE"}),
+        # The size changes, or within the same second Python would go on using the old bytecode.
+        Call("edit", {"path": "shop/prices.py", "old": "count + RATE", "new": "int(count) * RATE"}),
         Command(_IN_IMAGE if in_image else 'cp -a "$SCRATCH/tree" scratch; chmod 700 scratch'),
         Command("git mv shop/old.py shop/new.py; git rm -qr docs; cd shop; git status --short", "R  old.py -> new.py"),
         Call("note", {"text": notes[1]}, " ".join(notes)),
