@@ -6,6 +6,7 @@ An object that has not changed stands there as a name, so whatever was one objec
 
 import contextlib
 import enum
+import gc
 import importlib
 import inspect
 import os
@@ -24,7 +25,7 @@ from envfleet.guest.state.own_code import OwnCode, Scope
 
 MAX_VARIABLE = 2**20  # Bytes of one variable's pickle. A larger one is only measured.
 MAX_VARIABLES = 8 * 2**20
-_MAX_KEYS = 100  # Of a dict that cannot be pickled, for its items to be followed one by one.
+_MAX_ITEMS = 100  # Of a container that cannot be pickled, for them to be followed one by one.
 _WITHOUT_IDENTITY = (str, bytes, tuple, frozenset, type, ModuleType, FunctionType, BuiltinFunctionType)
 
 Variable = tuple[str, str]  # The name of a scope, and a name in it.
@@ -43,6 +44,7 @@ class _Group(NamedTuple):
     values: dict[Variable, Any]
     pickled: bytes
     objects: dict[int, Any]
+    links: list[int]
 
 
 class SharedVariables:
@@ -148,6 +150,8 @@ class SharedVariables:
     def _is_unaltered(self, group: _Group) -> bool:
         if not group.objects:
             return True
+        if _links_among(group.objects) != group.links:
+            return False
         try:
             return pickling.dump(list(group.values.values()), len(group.pickled), self.name_of) == group.pickled
         except Exception:  # Saving it will say why.
@@ -209,11 +213,27 @@ class SharedVariables:
             if own_code.is_code(value) or _is_pythons(name) or id(value) in self._names:
                 continue
             try:
-                groups.append(self._group_of({(label, name): value}, min(MAX_VARIABLE, self._room)))
+                groups.append(self._group_of_one(label, name, value))
                 self._room -= len(groups[-1].pickled)
             except Exception:
                 self._add_unpickled(f"{label}.{name}", value)
         return groups
+
+    def _group_of_one(self, label: str, name: str, value: Any) -> _Group:
+        limit = min(MAX_VARIABLE, self._room // 2)  # So that a data set leaves room for the small variables after it.
+        try:
+            return self._group_of({(label, name): value}, limit)
+        except pickling.TooLarge:
+            raise
+        except Exception:
+            if not (items := _items_to_follow(value)):
+                raise
+        for key, item in items:
+            try:
+                pickling.dump(item, limit, self._name_adding)
+            except Exception:
+                self._add_unpickled(f"{label}.{name}[{key!r}]", item)
+        return self._group_of({(label, name): value}, limit)
 
     def _add_unpickled(self, label: str, value: Any) -> None:
         self.name(label := _unused(label, self._objects), value)
@@ -222,7 +242,7 @@ class SharedVariables:
             self._add_scope(label, vars(value))
         elif isinstance(value, SimpleNamespace | threading.local):
             self._add_scope(label, vars(value))
-        if type(value) is dict and len(value) <= _MAX_KEYS and all(type(key) is str for key in value):
+        if type(value) is dict and len(value) <= _MAX_ITEMS and all(type(key) is str for key in value):
             self._add_scope(label, value)
         else:
             self._measures[label] = _measure(value)
@@ -235,7 +255,7 @@ class SharedVariables:
             for number, item in pickled.objects.items()
             if item is not listed and not isinstance(item, _WITHOUT_IDENTITY) and id(item) not in self._names
         }
-        return _Group(values, pickled.data, objects)
+        return _Group(values, pickled.data, objects, _links_among(objects))
 
 
 def _sharing_objects(groups: list[_Group]) -> list[dict[Variable, Any]]:
@@ -256,6 +276,21 @@ def _sharing_objects(groups: list[_Group]) -> list[dict[Variable, Any]]:
     for place, group in enumerate(groups):
         joined.setdefault(leader_of(place), {}).update(group.values)
     return list(joined.values())
+
+
+def _links_among(objects: dict[int, Any]) -> list[int]:
+    """The ids by which these objects refer to each other. A pickle does not show that an equal one has replaced one."""
+    ids = set(map(id, objects.values()))
+    return list(filter(ids.__contains__, map(id, gc.get_referents(*objects.values()))))
+
+
+def _items_to_follow(value: Any) -> list[tuple[object, Any]]:
+    """The keys and items of a small list, tuple or dict. A dict of names is a scope instead."""
+    if type(value) not in (list, tuple, dict) or len(value) > _MAX_ITEMS:
+        return []
+    if type(value) is not dict:
+        return list(enumerate(value))
+    return list(value.items()) if all(type(key) is int for key in value) else []
 
 
 def _libraries_objects() -> dict[str, Any]:
