@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a recent 
 # Each is a command that leaves the shell in an unusual state, and one that shows that state.
 STATES = {
     "set -a; one=1": "two=2; bash -c 'echo $one $two'",
+    "set -o pipefail; export SHELLOPTS": "bash -c 'echo $SHELLOPTS'",
     "set -v; false": "echo $?",
     "set -o posix; alias a=b; trap 'echo x' USR1": "alias; trap -p USR1; echo $SHELLOPTS",
     "set -euo pipefail; word=1; false": "echo $? $word $- $SHELLOPTS",

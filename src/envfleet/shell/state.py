@@ -26,11 +26,12 @@ _NAMES = {
 }
 _LIMIT = re.compile(r"-([^px])\) (\w+)\n")  # -p cannot be set, and -x is a command's mark.
 _BASHS_OWN = re.compile(
-    r"__envfleet_\w*|_|BASH(OPTS|PID)|BASH_(ALIASES|ARG[CV]0?|CMDS|COMMAND|LINENO|MONOSECONDS|SOURCE|SUBSHELL)|DIRSTACK"
-    r"|EPOCH(REALTIME|SECONDS)|FUNCNAME|GROUPS|HISTCMD|LINENO|PIPESTATUS|PPID|S?RANDOM|SECONDS|SHELLOPTS"
+    r"__envfleet_\w*|_|BASHPID|BASH_(ALIASES|ARG[CV]0?|CMDS|COMMAND|LINENO|MONOSECONDS|SOURCE|SUBSHELL)|DIRSTACK"
+    r"|EPOCH(REALTIME|SECONDS)|FUNCNAME|GROUPS|HISTCMD|LINENO|PIPESTATUS|PPID|S?RANDOM|SECONDS"
 )
 _PLAIN = re.compile(r"[\w./+@-]*", re.ASCII)
-_READ_ONLY = ("UID", "EUID")
+_OPTION_LISTS = ("SHELLOPTS", "BASHOPTS")  # Their values follow from the options, but they can be exported.
+_READ_ONLY = ("UID", "EUID", *_OPTION_LISTS)
 # A new shell's own would differ even where the old one's have not changed.
 _ALWAYS_SAVED = ("folders", "umask", "variable PWD", "variable OLDPWD")
 # Variables come while `declare` is still the built-in, and what changes how commands are read comes last.
@@ -129,7 +130,7 @@ def _settings(listing: bytes | None) -> Settings:
     }
     for name, line in _commands("variable", listed.variables).items():
         if not _BASHS_OWN.fullmatch(name):
-            settings[f"variable {name}"] = line
+            settings[f"variable {name}"] = line.partition("=")[0] if name in _OPTION_LISTS else line
     for kind, text in (("alias", listed.aliases), ("trap", listed.traps)):
         settings |= {f"{kind} {name}": f"builtin {line}" for name, line in _commands(kind, text).items()}
     for line in filter(None, listed.functions.split("\n")):
