@@ -196,6 +196,14 @@ async def test_a_rollout_is_saved_again_once_what_stood_in_the_way_has_gone(rig)
         assert await bash(rollout, "echo $word ${ENVFLEET_STARTUP-unguarded}") == "kept unguarded\n"
 
 
+async def test_a_process_pool_that_has_ended_leaves_nothing_in_the_way(rig):
+    code = "import multiprocessing\nwith multiprocessing.get_context('spawn').Pool(1) as pool: pool.map(abs, [1])\n1"
+    async with rig.connect() as fleet, fleet.rollout() as rollout:
+        await run(rollout, code)
+        await lose(rig, rollout)
+        assert await run(rollout, code) == "1"
+
+
 async def test_a_lasting_shell_comes_back_as_one_that_was_never_lost(rig):
     async with rig.connect() as fleet, fleet.rollout() as lost, fleet.rollout() as kept:
         for rollout in (lost, kept):

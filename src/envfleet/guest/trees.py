@@ -75,12 +75,13 @@ class Tree:
         self._kept_marks = {_mark_of(pid) for pid, _ in self._kept} - {0, _mark_of(os.getpid())}
 
     def jobs(self) -> list[contract.Process]:
-        """What the program has started and still runs, but a lasting shell."""
+        """What the program has started and still runs, but a lasting shell and multiprocessing's helpers."""
         found = []
         for pid in self.others():
             head, _, rest = linux.read(f"/proc/{pid}/stat").rpartition(") ")
             fields = rest.split()
-            if fields and (fields[0] not in "ZX" or int(fields[17]) > 1) and not _is_lasting_shell(pid, self.main):
+            is_running = bool(fields) and (fields[0] not in "ZX" or int(fields[17]) > 1)
+            if is_running and not _is_lasting_shell(pid, self.main) and not _helps_multiprocessing(pid, self.main):
                 from_setup = (pid, int(fields[19])) in self._kept or _mark_of(pid) in self._kept_marks
                 name = head.partition("(")[2]
                 found.append(contract.Process(pid=pid, parent=int(fields[1]), name=name, from_setup=from_setup))
@@ -291,6 +292,12 @@ def _start_of(pid: int) -> int:
 def _is_lasting_shell(pid: int, server: int) -> bool:
     """Of the processes with its marks, the shell is the server's child that leads a group in the server's session."""
     return linux.stat(pid)[1:4] == [str(server), str(pid), str(server)] and _is_of_lasting_shell(pid)
+
+
+def _helps_multiprocessing(pid: int, server: int) -> bool:
+    """Its tracker and its fork server outlast every pool, and a new process starts them when it needs them."""
+    command = r"from multiprocessing\.(resource_tracker|forkserver) import main"
+    return linux.stat(pid)[1:2] == [str(server)] and bool(re.search(command, linux.read(f"/proc/{pid}/cmdline")))
 
 
 def _outside_lasting_shells(pids: list[int]) -> list[int]:
