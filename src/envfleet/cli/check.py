@@ -106,7 +106,7 @@ async def _try(spec: Spec, to_try: check_harbor.ToTry, oracle: bool) -> None:
             else:
                 task = to_try.tasks[0] if to_try.tasks else None
                 await (_open(fleet, spec) if task is None else _play(fleet, task))
-                await check_recovery.report(fleet, spec, task, sandbox.namespaces)
+                await check_recovery.report(fleet, spec, task, bool(sandbox.namespaces))
 
 
 def _capacity(spec: Spec, here: Capacity) -> Capacity:
