@@ -129,6 +129,8 @@ class Sandbox:
     def mount_own_folders(self, folder: str) -> None:
         """Mount a box's workspace, /tmp, /proc and terminals, and hide every other box's."""
         for path in self._in_tmp:
+            if os.path.realpath(folder + path) != folder + path:  # A restored /tmp holds what the model left there.
+                raise OSError(f"a link in the box's /tmp is on the way to {path}")
             _mount_point(folder + path, os.path.isdir(path))
             linux.bind(path, folder + path)
         linux.bind(f"{folder}/tmp", "/tmp")
