@@ -125,6 +125,8 @@ class Server(ABC):
         self.on_death: Callable[[RolloutLost], None] | None = None
         self.is_believed: Callable[[], bool] | None = None
         self.box_tools: Tools | None = None  # Once its rollout's image box has started.
+        # The names of the files that its processes could write to through memory, as of the last `save`.
+        self.mapped_files: set[bytes] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property

@@ -27,7 +27,7 @@ class Restorer:
 
     def __init__(self) -> None:
         self.parts: dict[str, bytes] = {}
-        self.files: dict[bytes, tuple[Stamp, tuple[bytes, ...]]] = {}  # As `Scanner.restored`.
+        self.files: dict[Stamp, Entry] = {}  # As `Scanner.restored`.
         self._tops: Mapping[bytes, SavedFolder] = {}
         self._entries: deque[Entry] = deque()
         self._chunks: deque[bytes] = deque()
@@ -110,7 +110,7 @@ class Restorer:
                     offset, data = offset + count, data[count:]
             self._written = 0
             self._describe(file, entry)
-            self.files[entry.path] = stamp_of(os.fstat(file)), entry.chunks
+            self.files[stamp_of(os.fstat(file))] = entry
             return True
         finally:
             os.close(file)

@@ -45,6 +45,7 @@ class RolloutSnapshots:
 
     def __init__(self, balancer: str, pool: Pool, pooled: PooledServer, restoring: bool) -> None:
         self.balancer, self.owner_is_gone = balancer, False
+        self.is_unsaved = False  # Whether its last save failed, so that it cannot be restored.
         self.reward_folder: Path | None = None
         self._pool, self._server = pool, pooled.server
         self._restorer = Restorer() if restoring else None
@@ -57,9 +58,14 @@ class RolloutSnapshots:
         self._thread: asyncio.Future[Any] | None = None
         pooled.server.box.had_transfer = True
 
+    @property
+    def waits_for_snapshot(self) -> bool:
+        """Whether it was opened to be restored, and has not gone on from a snapshot yet."""
+        return self._restorer is not None
+
     def goes_on_elsewhere(self, fault: FleetError | None) -> bool:
         """Whether a rollout that ends in this way is one that its balancer restores, or was never more than a slot."""
-        if self._restorer is not None:
+        if self.waits_for_snapshot:
             return True
         return fault is not None and faults.of(fault).recoverable and not self.owner_is_gone
 
@@ -82,9 +88,12 @@ class RolloutSnapshots:
             # The processes come first: one that ended after the files were read could have left more.
             parts = await self._server.save(rollout, self._pool.spec.snapshot) if own.is_set_up else {}
             parts[_OWN_PART] = pack(own)
-            return await self._in_thread(lambda: self._own_saver().save(base, self._tops(), parts))
+            mapped = self._server.mapped_files
+            saved = await self._in_thread(lambda: self._own_saver().save(base, self._tops(), parts, mapped))
         except Unsaveable as error:
-            return messages.Saved(why_not=str(error))
+            saved = messages.Saved(why_not=str(error))
+        self.is_unsaved = bool(saved.why_not)
+        return saved
 
     async def read(self, request: messages.ReadChunks) -> messages.Chunks:
         """Chunks of what was last saved."""

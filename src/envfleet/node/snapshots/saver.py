@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from blake3 import blake3
 
@@ -23,10 +23,12 @@ class Saver:
         self._tops: Mapping[bytes, SavedFolder] = {}
         self._parts: dict[bytes, tuple[bytes, Entry]] = {}  # By path.
 
-    def save(self, base: int, tops: Mapping[bytes, SavedFolder], parts: Mapping[str, bytes]) -> Saved:
+    def save(
+        self, base: int, tops: Mapping[bytes, SavedFolder], parts: Mapping[str, bytes], mapped: Set[bytes] = frozenset()
+    ) -> Saved:
         """What has changed since version `base`, or everything if that is not the latest. Raises `Unsaveable`."""
         self._tops = tops
-        self.scanner.scan(tops)
+        self.scanner.scan(tops, mapped)
         changed, removed = self.scanner.take_news()
         before, self._parts = self._parts, {}
         for name, content in parts.items():

@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from blake3 import blake3
 
@@ -50,20 +50,27 @@ class Scanner:
     def __init__(self, max_bytes: int, unmovable: bytes = b"") -> None:
         self.entries: dict[bytes, Entry] = {}
         self.must_stop = False
-        self.restored: dict[bytes, tuple[Stamp, tuple[bytes, ...]]] = {}  # Files whose chunks are known, by path.
+        self.restored: dict[Stamp, Entry] = {}  # Files that need not be read while they have these stamps.
         self._max_bytes, self._unmovable = max_bytes, unmovable
         self._tops: Mapping[bytes, SavedFolder] = {}
         self._stamps: dict[bytes, Stamp] = {}  # Of those entries that are as they were read, if this is unchanged.
         self._inside: dict[bytes, tuple[int, set[bytes]]] = {}  # Each folder's inode, and the names in it.
         self._unwatched: set[bytes] = set()
+        self._mapped: Set[bytes] = frozenset()
         self._news: set[bytes] = set()
         self._bytes = 0
         self._watches: watches.Watches | None = None
         self._may_watch = True
 
-    def scan(self, tops: Mapping[bytes, SavedFolder]) -> None:
-        """Bring `entries` up to date with these folders. Raises `Unsaveable` for what a snapshot cannot hold."""
-        self._tops = tops
+    def scan(self, tops: Mapping[bytes, SavedFolder], mapped: Set[bytes] = frozenset()) -> None:
+        """Bring `entries` up to date with these folders. Raises `Unsaveable` for what a snapshot cannot hold.
+
+        Files with the `mapped` names are read now and next time: a write through memory shows in no time and no watch.
+        """
+        self._tops, self._mapped = tops, mapped
+        for path in (path for path in self.entries if path.rpartition(b"/")[2] in mapped) if mapped else ():
+            self._stamps.pop(path, None)
+            self._unwatched.add(path)
         self._may_watch = not any(top.layer for top in tops.values()) or watches.see_through_overlays()
         self._unwatched.update(tops.keys() - self.entries.keys())
         if self._watches is not None:
@@ -109,14 +116,15 @@ class Scanner:
             if (stamp := stamp_of(details)) != self._stamps.get(path):
                 self._stamps.pop(path, None)
                 self._read(folder, name, path, in_layer, details)
-                if now - details.st_ctime_ns > (_CLOCK_STEP if details.st_ctime_ns % _SECOND else 2 * _SECOND):
+                step = _CLOCK_STEP if details.st_ctime_ns % _SECOND else 2 * _SECOND
+                if now - details.st_ctime_ns > step and name not in self._mapped:
                     self._stamps[path] = stamp
         except OSError as error:
             if error.errno not in _GONE or name == b".":
                 raise Unsaveable(f"{shown(path)} could not be read ({error.strerror})") from None
             self._forget(path)
         else:
-            if is_watched:
+            if is_watched and name not in self._mapped:
                 self._unwatched.discard(path)
 
     def _read(self, folder: int, name: bytes, path: bytes, in_layer: bool, details: os.stat_result) -> None:
@@ -146,12 +154,12 @@ class Scanner:
         # Other files may be about to go from the total, so the exact check comes at the end of the scan.
         if details.st_size > self._max_bytes or self._bytes - (old.size if old else 0) > 2 * self._max_bytes:
             raise self._too_large()
+        if (restored := self.restored.get(stamp_of(details))) is not None and name not in self._mapped:
+            entry.size, entry.chunks, entry.attributes = restored.size, restored.chunks, restored.attributes
+            return
         file = os.open(name, READ_FILE, dir_fd=folder)
         try:
             entry.attributes = _attributes(file, entry.path)
-            if (restored := self.restored.get(entry.path)) and restored[0] == stamp_of(details):
-                entry.size, entry.chunks = details.st_size, restored[1]
-                return
             chunks, last = [], b""
             while entry.size < details.st_size and (data := os.read(file, min(CHUNK, details.st_size - entry.size))):
                 if self.must_stop:
