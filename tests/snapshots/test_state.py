@@ -104,6 +104,38 @@ class Env(envfleet.ShellTools, envfleet.Environment):
     def take_name(self, name: str):
         ctypes.CDLL(None).prctl(15, name.encode())
 """
+MAPPING = """
+import ctypes, mmap, os
+import envfleet
+
+def mapped(path):
+    path.write_bytes(b"-")
+    with path.open("r+b") as file:
+        return mmap.mmap(file.fileno(), 1)
+
+class Env(envfleet.ShellTools, envfleet.Environment):
+    def setup(self, task):
+        (orders, self.orders), (self.answers, answers) = os.pipe(), os.pipe()
+        if not os.fork():
+            memory = mapped(self.workspace / "of job")
+            while True:
+                memory[:] = os.read(orders, 1)
+                os.write(answers, memory[:])
+        self.memory = mapped(self.workspace / "of class")
+
+    def __getstate__(self):
+        return {}
+
+    @envfleet.tool
+    def put(self, letter: str):
+        self.memory[:] = letter.encode()
+        os.write(self.orders, letter.encode())
+        return os.read(self.answers, 1).decode()
+
+    @envfleet.tool
+    def take_name(self, name: str):
+        ctypes.CDLL(None).prctl(15, name.encode())
+"""
 BUNDLED = """
 import ctypes, dataclasses, sys
 import envfleet
@@ -252,6 +284,30 @@ async def test_setstate_starts_services_again_in_a_shell_of_its_own(tmp_path):
             await bash(rollout, "sleep 600 &")
             await lose(rig, rollout)
             assert "a process that still runs" in await why_unsaved(rollout)
+
+
+async def test_a_setstate_that_starts_no_service_again_loses_the_rollout(tmp_path):
+    services = {
+        "os.posix_spawnp('sleep', ['sleep', '600'], {})": "its setup left `sleep` running, and neither",
+        "threading.Thread(target=self.wait, daemon=True).start()": "`Stateful.wait`, and `__setstate__` started none",
+    }
+    source = (STATEFUL / "environment.py").read_text() + "\n    def __setstate__(self, state): pass\n"
+    with snapshot_rig(tmp_path, write_files(tmp_path / "env", {"environment.py": source})) as rig:
+        for code, words in services.items():
+            async with rig.connect() as fleet, fleet.rollout({"setup": code}) as rollout:
+                await lose(rig, rollout)
+                assert words in await why_unsaved(rollout)
+
+
+async def test_writes_through_a_lasting_map_are_saved(tmp_path):
+    env = write_files(tmp_path / "env", {"environment.py": MAPPING})
+    with snapshot_rig(tmp_path, env, servers_per_node=1, snapshot={"files_only": True}) as rig:
+        async with rig.connect() as fleet, fleet.rollout() as rollout:
+            for letter in "abc":
+                assert (await rollout.call("put", {"letter": letter})).text == letter
+                await rollout.exec("sleep 0.1")  # A file that has only just changed is read again anyway.
+            await lose(rig, rollout)
+            assert [await rollout.read(name) for name in ("of class", "of job")] == [b"c", b"c"]
 
 
 async def test_without_a_sandbox_a_node_is_lost_and_restart_runs_on_another(tmp_path):

@@ -114,6 +114,19 @@ async def test_setstate_starts_a_boxs_services_and_leaves_the_models_shell_alone
             assert rollout.recoveries == 2
 
 
+async def test_a_service_keeps_its_shared_memory_and_must_be_started_again(tmp_path, busybox):
+    start = "touch /dev/shm/of-service; test -e /broken || { sleep 600 >/dev/null 2>&1 & }"
+    env = write_files(tmp_path / "env", {"environment.py": CLASS})
+    with Rig(tmp_path, env, image=busybox, recovery="snapshot", snapshot={"restart": start}, servers_per_node=1) as rig:
+        for command, words in {"touch /dev/shm/note": "'/dev/shm/note'", "touch /broken": "started a process"}.items():
+            async with rig.connect() as fleet, fleet.rollout({"setup": start}) as rollout:
+                await lose_boxes(rig)
+                await bash(rollout, command)
+                assert rollout.recoveries == 1
+                await lose_boxes(rig)
+                assert words in await why_unsaved(rollout)
+
+
 async def test_a_harbor_task_goes_on_with_its_files_and_its_time(tmp_path, tasks):
     with Rig(tmp_path, tasks, nodes=2, recovery="snapshot", servers_per_node=4) as rig:
         async with rig.connect() as fleet:

@@ -107,4 +107,4 @@ async def test_a_hosted_environment_is_pointed_to_replay(tmp_path):
     with Rig(tmp_path, ROOT / "examples/hosted/openenv/env", recovery="snapshot", servers_per_node=1) as rig:
         async with rig.connect() as fleet, fleet.rollout() as rollout:
             await kill_servers(rig)
-            assert "`recovery: replay` suits it" in await why_unsaved(rollout)
+            assert "benchmax environment cannot be saved" in await why_unsaved(rollout)

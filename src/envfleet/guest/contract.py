@@ -158,14 +158,18 @@ class Save(TypedDict):
     changes_only: bool
 
 
-PartName = Literal["attributes", "globals", "process", "random", "paths", "shell"]
+PartName = Literal["attributes", "globals", "process", "random", "paths", "shell", "services"]
 
 
 class Saved(TypedDict):
-    """Parts in base64, with None for one that is as it was. `restarts` says that the class starts its own services."""
+    """Parts in base64, with None for one that is as it was. `restarts` says that the class starts its own services.
+
+    `mapped` is what `memory_maps.written_names` gives for the server's own process.
+    """
 
     parts: dict[PartName, str | None]
     restarts: bool
+    mapped: list[str]
 
 
 class Resume(TypedDict):
@@ -479,6 +483,14 @@ class ListJobs(TypedDict):
     tree: int
 
 
+class ListMapped(TypedDict):
+    """Answers with `memory_maps.written_names` for what a tree's program has started, and perhaps for itself."""
+
+    do: Literal["list_mapped"]
+    tree: int
+    with_program: bool
+
+
 class Process(TypedDict):
     """A process and its command's name. It is `from_setup` if it, or another of its command, ran when setup ended."""
 
@@ -515,7 +527,17 @@ class Measured(TypedDict):
 
 
 Instruction = (
-    ConfigureForkServer | Preload | Spawn | PrepareTwin | Kill | Interrupt | KeepJobs | KillJobs | ListJobs | Measure
+    ConfigureForkServer
+    | Preload
+    | Spawn
+    | PrepareTwin
+    | Kill
+    | Interrupt
+    | KeepJobs
+    | KillJobs
+    | ListJobs
+    | ListMapped
+    | Measure
 )
 
 

@@ -118,6 +118,9 @@ class _Main:
         if instruction["do"] == "list_jobs":
             tree = self._trees.all.get(instruction["tree"])
             return [] if tree is None else tree.jobs()
+        if instruction["do"] == "list_mapped":
+            tree = self._trees.all.get(instruction["tree"])
+            return [] if tree is None else tree.mapped_files(instruction["with_program"])
         if instruction["do"] == "twin":
             try:
                 self._prepare_twin(instruction, attached)

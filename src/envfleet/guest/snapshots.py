@@ -5,12 +5,13 @@ import sys
 import traceback
 from collections.abc import Callable
 
+from envfleet import memory_maps
 from envfleet.environment import noted_faults
 from envfleet.errors import FleetError, Unsaveable
 from envfleet.guest import contract
 from envfleet.guest.interface import Saver
 
-_HOSTED = "the memory of an OpenEnv, openreward or benchmax environment cannot be saved; `recovery: replay` suits it"
+_HOSTED = "the memory of an OpenEnv, openreward or benchmax environment cannot be saved"
 
 
 class Snapshots:
@@ -47,7 +48,7 @@ class Snapshots:
             name: None if known.get(name) == data else binascii.b2a_base64(data, newline=False).decode()
             for name, data in state.parts.items()
         }
-        return contract.Saved(parts=parts, restarts=state.restarts)
+        return contract.Saved(parts=parts, restarts=state.restarts, mapped=memory_maps.written_names(["self"]))
 
     def resume(self, request: contract.Resume) -> str | None:
         """Take up the parts. Returns None, or why that failed."""

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from envfleet import marks
+from envfleet import marks, memory_maps
 from envfleet.guest import contract, linux
 from envfleet.guest.meter import Meter
 
@@ -86,6 +86,11 @@ class Tree:
                 name = head.partition("(")[2]
                 found.append(contract.Process(pid=pid, parent=int(fields[1]), name=name, from_setup=from_setup))
         return found
+
+    def mapped_files(self, with_program: bool) -> list[str]:
+        """The answer to `ListMapped`."""
+        pids = [job["pid"] for job in self.jobs()]
+        return memory_maps.written_names([*pids, self.main] if with_program and self.running else pids)
 
     def kill_jobs(self) -> bool:
         """Kill all that the program has started, but what is kept. Says whether none of that runs any more."""

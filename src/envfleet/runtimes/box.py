@@ -130,6 +130,10 @@ class Box(ABC):
         """Its processes besides envfleet's own. `shell` has the node's pid of a lasting shell that the agent runs."""
 
     @abstractmethod
+    async def mapped_files(self, with_programs: bool) -> list[str]:
+        """`memory_maps.written_names` for its jobs, and perhaps for its programs."""
+
+    @abstractmethod
     def grading(self, files: Path) -> AbstractAsyncContextManager[None]:
         """A block in which a reward sees the `private_folder` `files` in the box, and the model's processes do not."""
 

@@ -27,6 +27,7 @@ _SHARED_WITH_GUESTS = (
     "errors",
     "hosted_layout",
     "marks",
+    "memory_maps",
     "pending",
     "schemas",
     "shell",

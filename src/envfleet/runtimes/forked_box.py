@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapp
 from dataclasses import dataclass
 from pathlib import Path
 
+from envfleet import memory_maps
 from envfleet.errors import RewardError, RolloutLost, Unsaveable, WorkspaceError
 from envfleet.guest import contract
 from envfleet.isolation.cgroups import Caps, Cgroup, Strike
@@ -97,6 +98,18 @@ class ForkedBox(Box):
         for process in [each for each in self._processes if each.death is None]:
             found += await process.fork_server.ask({"do": "list_jobs", "tree": process.tree})
         return of_processes(found)
+
+    async def mapped_files(self, with_programs: bool) -> list[str]:
+        if sys.platform != "linux":
+            return [memory_maps.ANY]
+        if self._cgroup is not None and not with_programs and not self.has_jobs():
+            return []
+        names: list[str] = []
+        for process in [each for each in self._processes if each.death is None]:
+            with_program = with_programs and process is not self._executor
+            asked = contract.ListMapped(do="list_mapped", tree=process.tree, with_program=with_program)
+            names += await process.fork_server.ask(asked)
+        return names
 
     @contextlib.asynccontextmanager
     async def grading(self, files: Path) -> AsyncIterator[None]:

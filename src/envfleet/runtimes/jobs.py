@@ -32,15 +32,24 @@ def of_processes(processes: Iterable[contract.Process]) -> list[Job]:
 def check_only_services(jobs: list[Job]) -> None:
     """Raise `Unsaveable` if any job is not a service."""
     if others := [job for job in jobs if not job.is_service]:
-        raise Unsaveable(f"it has started a process that still runs: {_names(others)}")
+        raise Unsaveable(f"it has started a process that still runs: {names_of(others)}")
 
 
 def check_none(services: list[Job]) -> None:
     """Raise `Unsaveable` if there are services, for a rollout that has no way to start them again."""
     if services:
-        raise Unsaveable(f"its setup left {_names(services)} running, and the spec has no `snapshot.restart`")
+        raise Unsaveable(f"its setup left {names_of(services)} running, and the spec has no `snapshot.restart`")
 
 
-def _names(jobs: list[Job]) -> str:
+def check_restarted(services: str, running: list[Job]) -> None:
+    """Raise `Unsaveable` if nothing runs in the restored box of a rollout that had these `services`."""
+    if not running:
+        raise Unsaveable(
+            f"its setup left {services} running, and neither `snapshot.restart` nor `__setstate__` started a process"
+        )
+
+
+def names_of(jobs: list[Job]) -> str:
+    """The first few of their names, for a message."""
     names = sorted({job.name for job in jobs})
     return ", ".join(f"`{name}`" for name in names[:_MAX_NAMED]) + (" and more" if names[_MAX_NAMED:] else "")

@@ -3,13 +3,14 @@
 import asyncio
 import base64
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from envfleet.errors import FleetError, RolloutLost, SpecError, Unsaveable, from_wire, to_wire
 from envfleet.guest import contract
+from envfleet.memory_maps import MappedFiles
 from envfleet.runtimes import jobs
 from envfleet.runtimes.box import Box, Command, Program
 from envfleet.runtimes.forked_box import ForkedBox
@@ -23,7 +24,7 @@ from envfleet.wire.messages import Executed
 RESTART_TIMEOUT = 120
 _TASKS_TIMEOUT = 10
 _SHOWN = 1000  # Characters of a failed restart's output.
-_BOX_SHELL = "box_shell"  # The name of a part.
+_BOX_SHELL, _BOX_SERVICES = "box_shell", "box_services"  # The names of parts.
 _T = TypeVar("_T")
 
 
@@ -40,10 +41,14 @@ OnOutcome = Callable[[Outcome], None]
 
 
 class EpisodeState(NamedTuple):
-    """What an environment holds of a rollout. It `restarts` if it starts its own services again when it resumes."""
+    """What an environment holds of a rollout. It `restarts` if it starts its own services again when it resumes.
+
+    `mapped` is what `memory_maps.written_names` gives for its process, or None if the box must be asked for that.
+    """
 
     parts: dict[str, bytes]
     restarts: bool = False
+    mapped: Sequence[str] | None = ()
 
 
 class Work(ABC):
@@ -126,7 +131,7 @@ class Server(ABC):
         self.is_believed: Callable[[], bool] | None = None
         self.box_tools: Tools | None = None  # Once its rollout's image box has started.
         # The names of the files that its processes could write to through memory, as of the last `save`.
-        self.mapped_files: set[bytes] = set()
+        self.mapped_files = MappedFiles()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
@@ -153,15 +158,20 @@ class Server(ABC):
     async def save(self, rollout: str, declared: Snapshot) -> dict[str, bytes]:
         """An idle rollout's state besides its files, as parts by name. Raises `Unsaveable` if there is more to it."""
         # Processes come first: one that has ended by now has also printed and written all that it will.
-        shell = self.box_tools.shell_pids if self.box_tools else []
-        running = [] if declared.files_only else await self.box.jobs(shell)
+        running = [] if declared.files_only else await self._jobs()
         jobs.check_only_services(running)
         state = await self._save_episode(rollout, declared)
         if not declared.restart and not state.restarts:
             jobs.check_none(running)
-        if self.box_tools is None:
-            return dict(state.parts)
-        return state.parts | {_BOX_SHELL: await self.box_tools.save(declared)}
+        parts, mapped = dict(state.parts), list(state.mapped or ())
+        if running:
+            parts[_BOX_SERVICES] = jobs.names_of(running).encode(errors="replace")
+        if self.box_tools is not None:
+            parts[_BOX_SHELL] = await self.box_tools.save(declared)
+        if running or declared.files_only:
+            mapped += await self.box.mapped_files(with_programs=state.mapped is None)
+        self.mapped_files = MappedFiles(mapped)
+        return parts
 
     async def resume(self, setup: contract.Setup, parts: dict[str, bytes], declared: Snapshot) -> None:
         """In place of `setup`, in a box that holds a snapshot's files: take up what `save` gave."""
@@ -171,12 +181,18 @@ class Server(ABC):
                 await self.box_tools.restart(declared)
             elif declared.restart:
                 await run_restart(self.box, declared.restart)
-            await self._resume_episode(setup, {name: parts[name] for name in parts if name != _BOX_SHELL}, declared)
+            own = {name: parts[name] for name in parts if name not in (_BOX_SHELL, _BOX_SERVICES)}
+            await self._resume_episode(setup, own, declared)
             if self.box_tools is not None:  # Last, so that `__setstate__` finds a shell as `setup` did.
                 await self.box_tools.resume(parts[_BOX_SHELL])
+            self.box.mark_setup_done()
+            if _BOX_SERVICES in parts:
+                jobs.check_restarted(parts[_BOX_SERVICES].decode(), await self._jobs())
         except Unsaveable as error:
             raise RolloutLost(f"The rollout could not go on from its snapshot: {error}.", reason="unsaved") from None
-        self.box.mark_setup_done()
+
+    async def _jobs(self) -> list[jobs.Job]:
+        return await self.box.jobs(self.box_tools.shell_pids if self.box_tools else [])
 
     @abstractmethod
     async def _save_episode(self, rollout: str, declared: Snapshot) -> EpisodeState:
@@ -323,7 +339,7 @@ class GuestServer(Server):
             if self.processes[0].death is not None:
                 raise
             raise Unsaveable(f"saving it failed ({error!s:.1000})") from None
-        return EpisodeState(self._saved, saved["restarts"])
+        return EpisodeState(self._saved, saved["restarts"], saved["mapped"])
 
     async def _resume_episode(self, setup: contract.Setup, parts: dict[str, bytes], declared: Snapshot) -> None:
         request = contract.Resume(

@@ -83,6 +83,8 @@ class ClassSaver(interface.Saver):
             "random": pickle.dumps(process.random_states()),
             "paths": pickle.dumps(self._paths),
         }
+        if services := [words for each, words in running.items() if each not in self._from_import]:
+            parts["services"] = min(services).encode()
         if (shell := self._episode.lasting_shell) is not None:
             parts["shell"] = shell.save(self._episode.place[1], self._paths)
         return interface.State(parts, restarts)
@@ -112,6 +114,8 @@ class ClassSaver(interface.Saver):
         if (shell := self._episode.lasting_shell) is not None:
             shell.resume(parts["shell"], workspace, self._paths)
         self.mark_setup_done()
+        if "services" in parts and self._services.keys() <= self._from_import.keys():
+            raise Unsaveable(f"its setup left {parts['services'].decode()}, and `__setstate__` started none")
 
     @property
     def _box_folder(self) -> str | None:

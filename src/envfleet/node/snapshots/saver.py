@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Mapping, Set
+from collections.abc import Container, Mapping
 
 from blake3 import blake3
 
@@ -24,7 +24,11 @@ class Saver:
         self._parts: dict[bytes, tuple[bytes, Entry]] = {}  # By path.
 
     def save(
-        self, base: int, tops: Mapping[bytes, SavedFolder], parts: Mapping[str, bytes], mapped: Set[bytes] = frozenset()
+        self,
+        base: int,
+        tops: Mapping[bytes, SavedFolder],
+        parts: Mapping[str, bytes],
+        mapped: Container[bytes] = frozenset(),
     ) -> Saved:
         """What has changed since version `base`, or everything if that is not the latest. Raises `Unsaveable`."""
         self._tops = tops

@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Container, Mapping
 
 from blake3 import blake3
 
@@ -56,13 +56,13 @@ class Scanner:
         self._stamps: dict[bytes, Stamp] = {}  # Of those entries that are as they were read, if this is unchanged.
         self._inside: dict[bytes, tuple[int, set[bytes]]] = {}  # Each folder's inode, and the names in it.
         self._unwatched: set[bytes] = set()
-        self._mapped: Set[bytes] = frozenset()
+        self._mapped: Container[bytes] = frozenset()
         self._news: set[bytes] = set()
         self._bytes = 0
         self._watches: watches.Watches | None = None
         self._may_watch = True
 
-    def scan(self, tops: Mapping[bytes, SavedFolder], mapped: Set[bytes] = frozenset()) -> None:
+    def scan(self, tops: Mapping[bytes, SavedFolder], mapped: Container[bytes] = frozenset()) -> None:
         """Bring `entries` up to date with these folders. Raises `Unsaveable` for what a snapshot cannot hold.
 
         Files with the `mapped` names are read now and next time: a write through memory shows in no time and no watch.

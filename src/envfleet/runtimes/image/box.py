@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mappi
 from dataclasses import dataclass
 from pathlib import Path
 
+from envfleet import memory_maps
 from envfleet.errors import RolloutLost, SpecError, Unsaveable, WorkspaceError
 from envfleet.images.image import Image
 from envfleet.isolation.cgroups import Caps, Cgroup, Cgroups, Strike
@@ -40,6 +41,7 @@ ENTRYPOINT_WAIT = 2.0
 MAX_USERS_FILE = 2**20
 _ENTRYPOINT_PAUSE = 0.01
 _SHARED_MEMORY = "/dev/shm"
+_MAX_SERVICE_FILES = 1000
 _BASHES = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash")
 _turns = itertools.count()  # New boxes take the cores in turn, and `cores.py` moves them later.
 
@@ -82,6 +84,7 @@ class ImageBox(Box):
         self._shown: list[Places] = []
         self._is_restored = False
         self._services = Services()
+        self._service_files: set[str] = set()  # The names in /dev/shm when setup ended.
         self._last_strike: Strike | None = None  # Kept, since its rollout may go on in another box.
 
     @property
@@ -201,20 +204,23 @@ class ImageBox(Box):
 
     def mark_setup_done(self) -> None:
         self._services.note(self.pids())
+        if self._files is not None:
+            with contextlib.suppress(OSError):  # The files then count as the model's.
+                self._service_files = set(self._shared_memory_files(_MAX_SERVICE_FILES))
 
     async def jobs(self, shell: Collection[int]) -> list[Job]:
         pids = [pid for pid in self.pids() if pid not in shell]
         return await asyncio.to_thread(self._services.jobs_among, pids) if pids else []
 
-    def check_shared_memory(self) -> None:
-        """Raise `Unsaveable` if it has files in /dev/shm, which is not in its writable layer."""
-        with (
-            contextlib.suppress(WorkspaceError),
-            self.files.open_folder(_SHARED_MEMORY, self.files.check(_SHARED_MEMORY)) as folder,
-            os.scandir(folder) as entries,
-        ):
-            for entry in entries:
-                raise Unsaveable(f"it has the file {f'{_SHARED_MEMORY}/{entry.name}'!r}, which is only in memory")
+    async def mapped_files(self, with_programs: bool) -> list[str]:
+        pids = self.pids()
+        return await asyncio.to_thread(memory_maps.written_names, pids) if pids else []
+
+    def check_shared_memory(self, restarts: bool) -> None:
+        """Raise `Unsaveable` if it has files in /dev/shm, but for those of services that it `restarts`."""
+        for name in self._shared_memory_files(_MAX_SERVICE_FILES + 1):
+            if not restarts or name not in self._service_files:
+                raise Unsaveable(f"it has the file {f'{_SHARED_MEMORY}/{name}'!r}, which is only in memory")
 
     def set_cores(self, cores: list[int]) -> None:
         """Move its processes to these cores of the node."""
@@ -331,6 +337,15 @@ class ImageBox(Box):
         init = self._container.init if self._container else 0
         own = box_processes.mounts_of(init)
         return [pid for pid in self.pids() if own and box_processes.mounts_of(pid) not in (own, "")]
+
+    def _shared_memory_files(self, limit: int) -> list[str]:
+        with (
+            contextlib.suppress(WorkspaceError),
+            self.files.open_folder(_SHARED_MEMORY, self.files.check(_SHARED_MEMORY)) as folder,
+            os.scandir(folder) as entries,
+        ):
+            return [entry.name for entry in itertools.islice(entries, limit)]
+        return []
 
     def _read(self, path: str) -> str:
         with contextlib.suppress(WorkspaceError), self.files.open(path) as file:

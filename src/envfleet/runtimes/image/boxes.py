@@ -91,6 +91,9 @@ class ImageBoxes(Box):
     async def jobs(self, shell: Collection[int]) -> list[Job]:
         return [job for box in self._live for job in await box.jobs(shell)]
 
+    async def mapped_files(self, with_programs: bool) -> list[str]:
+        return [name for box in self._live for name in await box.mapped_files(with_programs)]
+
     def private_folder(self) -> Path:
         return self.in_use.private_folder()
 

@@ -78,7 +78,7 @@ class BoxTools:
     async def save(self, declared: Snapshot) -> bytes:
         """The lasting shell's state. Raises `Unsaveable` if that, or anything else in the box's memory, cannot be."""
         if not declared.files_only:
-            self._box.check_shared_memory()
+            self._box.check_shared_memory(restarts=bool(declared.restart))
         return await self._shell.save()
 
     async def restart(self, declared: Snapshot) -> None:

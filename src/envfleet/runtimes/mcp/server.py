@@ -96,7 +96,7 @@ class McpFolderServer(Server):
         return await super().save(rollout, declared)
 
     async def _save_episode(self, rollout: str, declared: Snapshot) -> EpisodeState:
-        return EpisodeState({})
+        return EpisodeState({}, mapped=None)
 
     async def _resume_episode(self, setup: contract.Setup, parts: dict[str, bytes], declared: Snapshot) -> None:
         self._setups[setup["rollout"]] = setup
