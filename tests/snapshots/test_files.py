@@ -1,6 +1,7 @@
 """Files from a box's folders, through the store, into another's: the real scanner, database and restorer."""
 
 import contextlib
+import mmap
 import os
 import random
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from envfleet.balancer.snapshots import database
-from envfleet.balancer.snapshots.records import Opening, Progress
+from envfleet.balancer.snapshots.records import Opening, Progress, Stored
 from envfleet.balancer.snapshots.store import NotStored, Store
 from envfleet.errors import Unsaveable
 from envfleet.node.snapshots import scanner, watches
@@ -31,13 +32,13 @@ class Box:
         self.saver = Saver(scanner.Scanner(limit, unmovable))
         self.opening = Opening(self.name, messages.Open(), messages.Opened(self.name, "n", 1, False))
 
-    async def save(self, parts=None, replies=()):
+    async def save(self, parts=None, replies=(), mapped=frozenset()):
         async def read(request):
             chunks = self.saver.read(request.places)
             self.sent += sum(map(len, chunks))
             return messages.Chunks(chunks)
 
-        saved = self.saver.save(self.version, self.tops, parts or {})
+        saved = self.saver.save(self.version, self.tops, parts or {}, mapped)
         saved.replies = list(replies)
         await self.store.commit(self.opening, Progress(self.name, "n", saved.version), saved, read)
         self.version = saved.version
@@ -136,6 +137,20 @@ async def test_only_changes_travel_and_what_rollouts_share_is_held_once(store, b
     assert list((tmp_path / "store").iterdir()) == []
 
 
+async def test_a_file_that_is_written_through_memory_is_read_again(box, monkeypatch):
+    monkeypatch.setattr(scanner, "WATCHED_ABOVE", 0)
+    monkeypatch.setattr(scanner, "_CLOCK_STEP", -1)
+    (box.folder / "mapped").write_bytes(b"0")
+    with open(box.folder / "mapped", "r+b") as file, mmap.mmap(file.fileno(), 1) as memory:
+        for content in (b"1", b"2", b"3"):
+            memory[:] = content
+            await box.save(mapped={b"mapped"})
+            assert (await box.restore() / "mapped").read_bytes() == content
+        memory[:] = b"4"
+    await box.save()
+    assert (await box.restore() / "mapped").read_bytes() == b"4"
+
+
 async def test_holes_neither_travel_nor_take_room(box):
     with open(box.folder / "sparse", "wb") as file:
         file.truncate(64 * CHUNK)
@@ -217,13 +232,15 @@ async def test_parts_and_replies_come_back_and_stay_out_of_the_box(box, store):
 async def test_a_store_is_taken_up_again_unless_its_machine_has_restarted(box, store, tmp_path, monkeypatch, rebooted):
     (box.folder / "file").write_text("kept")
     await box.save()
-    await store.copy(box.name, "twin that was never opened")
+    await store.copy(box.name, "twin")
     await store._do(store._database.close)
     booted = database.psutil.boot_time()
     monkeypatch.setattr(database.psutil, "boot_time", lambda: booted + 3600 * rebooted)
     with contextlib.closing(Store()) as box.store:
-        assert box.store.load(tmp_path / "store") == ([] if rebooted else [(box.opening, Progress("one", "n", 1))])
+        left = Stored([(box.opening, Progress("one", "n", 1))], ["twin"])
+        assert box.store.load(tmp_path / "store") == (Stored() if rebooted else left)
         if not rebooted:
+            await box.store.remove("twin")
             assert trees.read(await box.restore()) == trees.read(box.folder)
             await box.store.remove(box.name)
     assert list((tmp_path / "store").iterdir()) == []

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from functools import partial
 
 import pytest
 
@@ -207,6 +208,55 @@ async def test_a_group_shares_a_prefix_across_nodes(rig, fleet):
     assert [state["notes"] for state in states] == [prefix, prefix, *own] and own[0][:2] == own[1][:2] == prefix
     assert [state["id"] for state in states] == [each.id for each in group]
     assert (len({each.id for each in group}), rig.witness.ran) == (4, ["setup", "prefix", "own", "own"])
+
+
+async def test_a_fork_that_is_sent_again_has_the_state_of_its_own_time(rig, fleet):
+    origin, *others = [await fleet.rollout() for _ in range(4)]
+    prefix = (await origin.call("note", {"name": "prefix"})).structured
+    forking = asyncio.ensure_future(origin.fork())
+
+    async def waits():
+        return (await fleet.status())["waiting"]
+
+    await eventually(waits)
+    await origin.call("note", {"name": "later"})
+    rig.restart_balancer()
+    await others[0].close()
+    twin = await forking
+    assert (await shown(twin))["notes"] == prefix
+    await twin.close()
+    async with rig.http() as http:
+        fork = partial(http.post, f"/v1/rollouts/{others[1].id}/fork", json={}, headers={"Idempotency-Key": "fork"})
+        twin_id = (await (await fork()).json())["id"]
+        await http.delete(f"/v1/rollouts/{twin_id}")
+        await others[1].call("note", {"name": "later"})
+        rig.kill("n0", "n1")
+        rig.revive()
+        await fork()
+        assert (await http.post(f"/v1/rollouts/{twin_id}/call", json={"tool": "show"})).status == 410
+
+
+async def test_a_read_never_shows_what_a_restore_takes_back(rig, fleet):
+    rollout = await fleet.rollout(rig.witness.task)
+    call = await rig.witness.start_held("slow", rollout.call("note", {"name": "slow"}))
+    reading = asyncio.ensure_future(rollout.read("notes"))
+    await ask(fleet, messages.Touch(), rollout.id)
+    await ask(fleet, messages.Touch(), rollout.id)
+    rig.kill(rollout.node)
+    rig.witness.let_go("slow")
+    assert (await reading).decode().split() == (await call).structured[1:]
+
+
+async def test_close_runs_though_a_save_is_under_way_and_a_long_name_is_restored(rig, fleet):
+    opened = await ask(fleet, messages.Open(rig.witness.task), "n" * 64)
+    rig.kill(opened.node)
+    await ask(fleet, messages.Call("beside", {"name": "tell-of-saves"}), opened.id)
+    await (await rig.witness.start_held("save", asyncio.to_thread(rig.restart_balancer)))
+    closing = asyncio.ensure_future(ask(fleet, messages.Close(), opened.id))
+    await eventually(lambda: not rig.stored())
+    rig.witness.let_go("save")
+    await closing
+    assert rig.witness.ran[-1] == "close"
 
 
 async def test_only_the_balancer_that_keeps_its_snapshots_may_change_a_rollout(rig, fleet, tmp_path):

@@ -119,7 +119,7 @@ class Agent:
 
     def open(self, name: str, retries: int, request: messages.Open, balancer: str, respond: Respond) -> None:
         """Give a rollout a slot and set it up. A repeat gets the first one's reply."""
-        if not ids.NAME.fullmatch(name):
+        if not (ids.ROLLOUT_ID if request.restoring else ids.NAME).fullmatch(name):  # A later attempt's holds an id.
             raise SpecError(f"{name[:64]!r} cannot be a rollout's name.")
         rollout_id, needs = ids.rollout_id(name, self.tag, retries), request.needs or rooms.NO_NEEDS
         if request.repeat or rollout_id in self.histories.by_id:
@@ -140,8 +140,13 @@ class Agent:
         if (once := rollout.replies.first(_OPEN_KEY, respond)) is not None:
             rollout.open(request.task, request.hold_setup or request.restoring, once)
 
-    async def fork(self, origin: Rollout, name: str) -> messages.Forked:
+    async def fork(self, origin: Rollout, request: messages.Fork) -> messages.Forked:
         """Copy a rollout that is between two requests into a new one, or say why that cannot be done."""
+        forked = await self._copy(origin, request.name)
+        forked.sending = request.sending
+        return forked
+
+    async def _copy(self, origin: Rollout, name: str) -> messages.Forked:
         twin_id, pool = ids.rollout_id(name, self.tag), origin.pool
         if not ids.NAME.fullmatch(name) or twin_id in self.histories.by_id:
             raise SpecError(f"{name[:64]!r} cannot be a new rollout's name.")

@@ -93,7 +93,7 @@ class Dispatcher:
                 ask = contract.Ask(method="ask", rollout=rollout.known_as, verb=request.verb, body=request.body)
                 rollout.run_alone(ask, None, respond)
             case messages.Fork():
-                rollout.run_alone(AgentWork("fork", partial(self._agent.fork, rollout, request.name)), None, respond)
+                rollout.run_alone(AgentWork("fork", partial(self._agent.fork, rollout, request)), None, respond)
             case messages.Exec():
                 rollout.execute(request, respond)
             case messages.Solve():

@@ -56,6 +56,11 @@ class Operation(state.Operation):
         self.internal_error = False
         self.reply: outcomes.Reply | None = None
 
+    @property
+    def is_for_snapshot(self) -> bool:
+        """Whether it is the balancer's own, and no request of the rollout's owner."""
+        return isinstance(self.request, AgentWork) and self.request.name == "snapshot"
+
     def __str__(self) -> str:
         if isinstance(self.request, AgentWork):
             return f"The {self.request.name}"

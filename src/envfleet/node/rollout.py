@@ -176,8 +176,7 @@ class Rollout:
                 work = partial(snapshots.put, request)
             case messages.Resume():
                 work = partial(self._resume, snapshots, request)
-        operation = Operation(AgentWork("snapshot", work), "exclusive", SNAPSHOT_TIMEOUT, respond)
-        self._handle(state.Arrived(operation))
+        self._take_snapshot_turn(work, respond)
 
     def call(self, request: messages.Call, packed: bytes, respond: Respond) -> None:
         """Call a tool when its order allows."""
@@ -224,11 +223,20 @@ class Rollout:
     def close(self, fault: FleetError | None, respond: Respond) -> None:
         """End the rollout for its owner, and reply when its slot is free."""
         self._closers.append(respond)
-        self.end(fault)
+        only_saves = self.state.operations == len(self.state.admitted) == 1 and self.state.admitted[0].is_for_snapshot
+        if only_saves and self.pooled.server.closes and self.state.phase == "open":
+            # A server that is busy is killed without the environment's `close`, and its owner has nothing running.
+            self._take_snapshot_turn(_nothing, lambda ok, body: self.end(fault))
+        else:
+            self.end(fault)
 
     def end(self, fault: FleetError | None) -> None:
         """End the rollout, by a fault or else because its owner closed it. Safe to repeat."""
         self._handle(state.Ended(fault, self.pooled.alive, self.pooled.server.closes))
+
+    def _take_snapshot_turn(self, work: Callable[[], Coroutine[Any, Any, outcomes.Reply]], respond: Respond) -> None:
+        """Unlike other work, this may run while `setup` is held."""
+        self._handle(state.Arrived(Operation(AgentWork("snapshot", work), "exclusive", SNAPSHOT_TIMEOUT, respond)))
 
     async def _save(self, snapshots: RolloutSnapshots, base: int) -> messages.Saved:
         own = RolloutPart(self._held is None, self.state.episode_over, self.history.logs)
@@ -307,8 +315,8 @@ class Rollout:
                 self._node.release(self)
             case state.Forget():
                 self.pooled.server.forget(self.id)
-            case state.RunClose() if self.history.handed_over:  # What `close` lets go of is still needed.
-                self._handle(state.Closed(late=False))
+            case state.RunClose() if self.history.handed_over and self.snapshots and not self.snapshots.is_unsaved:
+                self._handle(state.Closed(late=False))  # The next attempt needs what `close` would let go of.
             case state.RunClose():
                 self._run_close(action.stuck)
             case state.Clean():
@@ -478,6 +486,10 @@ class Rollout:
             self._handle(state.Cleaned())
         else:
             removal.add_done_callback(lambda _: self._handle(state.Cleaned()))
+
+
+async def _nothing() -> messages.Done:
+    return messages.Done()
 
 
 def _misleads(request: contract.EpisodeRequest, fault: FleetError) -> bool:

@@ -197,18 +197,23 @@ class Renew(FleetRequest[Done]):
 
 
 class Forked(Struct):
-    """The copy, or else why the rollout's process cannot be copied."""
+    """The twin, or else why there is none. `sending` is that of the `Fork` which the node really carried out."""
 
     twin: Opened | None = None
     why_not: str = ""
+    sending: str = ""
 
 
 @_request("fork", scope="trainer", once=True)
 class Fork(RolloutRequest[Forked]):
-    """Copy a rollout's process into a new rollout of this name, on the same node."""
+    """Copy a rollout's process into a new rollout of this name, on its node, or else restore its snapshot on any.
+
+    A balancer that keeps the snapshot makes up a new `sending` each time that a client sends this.
+    """
 
     name: str
     wants_token: bool = False
+    sending: str = ""
 
 
 # Playing.

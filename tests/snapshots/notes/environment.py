@@ -51,6 +51,11 @@ class Notes(envfleet.ShellTools, envfleet.Environment):
     def group_reward(self, rollout_ids, completions, ground_truths):
         return [{"is_first": rollout == self.rollout_id} for rollout in rollout_ids]
 
+    def __getstate__(self):
+        if "tell-of-saves" in self.notes:
+            self._tell("save")
+        return vars(self)
+
     def close(self):
         self._tell("close")
 

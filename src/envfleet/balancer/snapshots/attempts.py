@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
+from msgspec.structs import replace
+
 from envfleet.balancer.admission import MIN_RETRY_WAIT, Admission
 from envfleet.balancer.images import FleetImages
 from envfleet.balancer.node_link import NodeLink
@@ -17,7 +19,7 @@ from envfleet.errors import FleetError, RolloutLost
 from envfleet.wire import ids, messages
 from envfleet.wire.dialer import Outgoing, promise
 from envfleet.wire.messages import Reply, Request
-from envfleet.wire.protocol import ignore, pack, read_reply, refuse
+from envfleet.wire.protocol import Respond, ignore, pack, read_reply, refuse
 
 
 class Slot(NamedTuple):
@@ -60,6 +62,10 @@ class Attempts:
         answer, respond = promise()
         self.forward(Outgoing(request.op, attempt, next(self._keys) if request.once else "", pack(request), respond))
         return _Answer(answer, request.reply_type)
+
+    def send(self, request: Outgoing, attempt: str, respond: Respond) -> None:
+        """Send a client's request to an attempt."""
+        self.forward(replace(request, target=attempt, respond=respond))
 
     def node_of(self, attempt: str) -> NodeLink | FleetError | None:
         """An attempt's node, or why that is lost, or None if this balancer has yet to hear from it."""

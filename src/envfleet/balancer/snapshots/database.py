@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from msgspec import msgpack
 
-from envfleet.balancer.snapshots.records import Opening, Progress
+from envfleet.balancer.snapshots.records import Opening, Progress, Stored
 from envfleet.wire.entries import BATCH_BYTES, BATCH_ENTRIES, CHUNK, MAX_KEPT_REPLIES, ZEROS, Entry, KeptReply
 from envfleet.wire.messages import PutFiles, Saved
 from envfleet.wire.protocol import encode, pack, unpack
@@ -34,6 +34,7 @@ CREATE TABLE entries (rollout, path, entry, PRIMARY KEY (rollout, path)) WITHOUT
 CREATE TABLE replies (rollout, place, key, ok, body, PRIMARY KEY (rollout, place));
 CREATE TABLE chunks (data, digest UNIQUE);
 """
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)  # The last is for a missing table.
 _decode_entry = msgpack.Decoder(Entry).decode
 
 
@@ -54,23 +55,25 @@ class Database:
         self._uses: Counter[bytes] = Counter()  # By entries, and by `hold`.
         self._stored: set[bytes] = set()
 
-    def load(self) -> list[tuple[Opening, Progress]]:
-        """The rollouts that an earlier run of this balancer has left."""
+    def load(self) -> Stored:
+        """What an earlier run of this balancer has left."""
+        stored = Stored()
         if not self._file.exists():
-            return []
+            return stored
         if not self._is_usable():
             self._delete_file()
-            return []
-        query = "SELECT number, opening, progress FROM openings JOIN progress ON number = rollout"
-        rows = [
-            (number, unpack(one, Opening), unpack(two, Progress)) for number, one, two in self._open().execute(query)
-        ]
-        self._numbers = {opening.name: number for number, opening, _ in rows}
-        for number in self._numbers.values():
+            return stored
+        query = "SELECT number, name, opening, progress FROM openings LEFT JOIN progress ON number = rollout"
+        for number, name, opening, progress in self._open().execute(query).fetchall():
+            self._numbers[name] = number
             self._uses.update(self._chunks_of(number))
+            if opening is None:
+                stored.copies.append(name)
+            else:
+                stored.rollouts.append((unpack(opening, Opening), unpack(progress, Progress)))
         self._stored = {digest for (digest,) in self._open().execute("SELECT digest FROM chunks")}
         self._drop_unused(list(self._stored))
-        return [(opening, progress) for _, opening, progress in rows]
+        return stored
 
     def hold(self, digests: list[bytes]) -> None:
         """Keep these chunks, if they are stored or when they come, until they are given to `let_go`."""
@@ -117,7 +120,7 @@ class Database:
             pass
 
     def copy(self, origin: str, name: str) -> None:
-        """Give the rollout `name` the snapshot of `origin`. After a restart it counts only once it has been noted."""
+        """Give the rollout `name` the snapshot of `origin`. It is only a copy until it has been noted."""
         with self._open() as database:
             number = database.execute("INSERT INTO openings (name) VALUES (?)", [name]).lastrowid
             copying = "INSERT INTO entries SELECT ?, path, entry FROM entries WHERE rollout = ?"
@@ -188,14 +191,10 @@ class Database:
         try:
             version, booted = self._open().execute("SELECT * FROM made").fetchone()
         except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            if error.sqlite_errorcode not in _DAMAGED:
                 raise
             return False
-        if version != VERSION or abs(booted - psutil.boot_time()) > _SAME_BOOT:
-            return False
-        for (number,) in self._open().execute("SELECT number FROM openings WHERE opening IS NULL").fetchall():
-            self._delete_rows(number)
-        return True
+        return bool(version == VERSION and abs(booted - psutil.boot_time()) <= _SAME_BOOT)
 
     def _check_room(self, more: int) -> None:
         """It takes at most half of the room that the disk has for it."""

@@ -49,7 +49,7 @@ class Step:
 
 
 class Followed:
-    """`is_stored` is set once the store has the rollout. `on_end` is called once, with what has ended it."""
+    """A rollout `is_settled` once its first save is over, stored or not. `on_end` is told once what has ended it."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Followed:
         progress: Progress,
         on_end: Callable[["Followed", FleetError], None],
         *,
-        is_stored: bool,
+        is_settled: bool,
         is_current: bool = False,
     ) -> None:
         """Unless the store `is_current`, it begins with a save: the node may have run more than the store knows."""
@@ -66,7 +66,7 @@ class Followed:
         self.silence = 0.0  # The seconds for which its owner has not been heard from.
         self.transfers = 0
         self.ended_by: FleetError | None = None
-        self.is_stored, self.settled = is_stored, asyncio.Event()  # Set once it is stored, or has ended.
+        self.is_settled, self.settled = is_settled, asyncio.Event()  # The event is also set when it ends.
         self._attempts, self._on_end = attempts, on_end
         self._turns: Turns[Step] = Turns()
         self._must_save = not is_current
@@ -75,7 +75,7 @@ class Followed:
         self._slot: Slot | None = None  # For the next attempt.
         self._next_move = self._next_save = self._unsaved_since = 0.0
         self._wake = asyncio.Event()
-        if is_stored:
+        if is_settled:
             self.settled.set()
         self._task = background(self._run())
 
@@ -143,19 +143,19 @@ class Followed:
     async def _do_next(self) -> bool:
         """Do what is due, and say whether more may be."""
         turns = self._turns
-        held_for = turns.held_for(time.monotonic())
+        held_up_for = turns.held_up_for(now := time.monotonic())
         if self._loss is not None:
             await self._recover(self._loss)
         elif turns.can_save or (self._must_save and turns.is_idle):
             await self._save()
-        elif held_for is not None and (self.progress.unsaved or held_for > MAX_HOLD):
-            await self._mark_unsaved("a request was still running beside one that had been answered")
+        elif held_up_for is not None and (self.progress.unsaved or held_up_for > MAX_HOLD):
+            await self._mark_unsaved(self.progress.unsaved or "a request still runs beside one that has been answered")
             self._release()
         elif self._slot is not None and self._slot.answer.done() and turns.is_idle:
             await self._move(self._slot)
         else:
-            for step in turns.start():
-                if self.has_attempt and self.ended_by is None:  # The one before it may have been refused at once.
+            for step in turns.start(now, unsaved=bool(self.progress.unsaved)):
+                if self.ended_by is None:  # The one before it may have been refused at once.
                     step.send(self.progress.attempt, partial(self._answered, step, self.progress.attempt))
             return False
         return True
@@ -207,14 +207,14 @@ class Followed:
                 self._fail(error)
                 return
             await self._mark_unsaved(f"saving it failed ({error.message.rstrip('.')})")
-        self.is_stored = True
+        self.is_settled = True
         self.settled.set()
         self._release()
 
     async def _keep_image(self) -> None:
         """A build of the same Dockerfile gives another image, so the first snapshot includes the image itself."""
         facts = self.opening.opened.snapshots
-        if self.is_stored or facts is None or not facts.image:
+        if self.is_settled or facts is None or not facts.image:
             return
         _, node = await self._attempts.nodes.locate(self.progress.attempt)
         try:
@@ -233,15 +233,16 @@ class Followed:
             try:
                 await self._attempts.store.note(self.opening, self.progress)
             except NotStored as error:
-                if self.is_stored:  # After a restart, the older snapshot would pass for the latest.
+                if self.is_settled:  # After a restart, the older snapshot would pass for the latest.
                     raise self._unsaved(f"Rollout {self.id} cannot go on, since {error}.") from None
 
     # Restoring.
 
     async def _recover(self, loss: FleetError) -> None:
         """Put another attempt in the place of one that is lost, or raise why that cannot be done."""
-        self._attempts.give_up(self.progress.attempt)
-        self._start_steps_over()
+        self._attempts.give_up(self.progress.attempt)  # At once, since its slot may be the only one.
+        for step in self._turns.start_over(cannot_repeat=lambda step: step.if_lost is not None):
+            refuse(step.respond, step.if_lost or loss)
         self._check_restorable(loss)
         last = loss
         self._count_loss(last)
@@ -262,17 +263,10 @@ class Followed:
             else:  # No request has waited that long yet.
                 await asyncio.sleep(_PAUSE_WHEN_BUSY)
 
-    def _start_steps_over(self) -> None:
-        for step in self._turns.take_all():
-            if step.if_lost is None:
-                self._turns.add(step)
-            else:
-                refuse(step.respond, step.if_lost)
-
     def _check_restorable(self, loss: FleetError) -> None:
         if (refusal := self._attempts.refusal()) is not None:
             raise refusal if faults.of(refusal).ends_rollout else loss
-        if not self.is_stored:
+        if not self.is_settled:
             raise loss
         if self.progress.unsaved:
             raise self._unsaved(f"{loss.message} It cannot be restored, since {self.progress.unsaved}.")
@@ -287,7 +281,7 @@ class Followed:
             raise RolloutLost(message, reason="attempts")
 
     def _should_leave(self, node: NodeLink) -> bool:
-        if node.health.state != "draining" or not self.is_stored or self.progress.unsaved or self._slot is not None:
+        if node.health.state != "draining" or not self.is_settled or self.progress.unsaved or self._slot is not None:
             return False
         return time.monotonic() >= self._next_move and self._attempts.refusal() is None
 
@@ -314,9 +308,9 @@ class Followed:
             await self._attempts.store.note(self.opening, progress)
         except NotStored as error:
             raise self._unsaved(f"The rollout's new place could not be noted, since {error}.") from None
-        if self._loss is None:
-            self._attempts.give_up(old.attempt)
-        self.progress, self._slot, self._loss, self._must_save = progress, None, None, False
+        self._attempts.give_up(old.attempt)
+        self.progress, self._slot, self._loss = progress, None, None
+        self._must_save, self._next_move = False, 0.0
 
     def _ask_for_slot(self) -> Slot:
         self._slot = self._attempts.ask_for_slot(self.opening)

@@ -24,3 +24,10 @@ class Progress(Struct, frozen=True):
     version: int = 0
     recoveries: int = 0
     unsaved: str = ""
+
+
+class Stored(Struct):
+    """What an earlier run of a balancer has left: its rollouts, and the names of `copies` whose twins never opened."""
+
+    rollouts: list[tuple[Opening, Progress]] = []
+    copies: list[str] = []

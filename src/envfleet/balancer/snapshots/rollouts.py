@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from envfleet import faults
-from envfleet.balancer.snapshots import forks
 from envfleet.balancer.snapshots.attempts import Attempts
 from envfleet.balancer.snapshots.followed import Followed, Step
+from envfleet.balancer.snapshots.forks import Forks
 from envfleet.balancer.snapshots.records import Opening, Progress
-from envfleet.balancer.snapshots.store import NotStored
 from envfleet.balancer.snapshots.turns import Order
 from envfleet.errors import FleetError, RolloutLost, copy_of
 from envfleet.system.tasks import background
@@ -25,13 +24,19 @@ from envfleet.wire import messages
 from envfleet.wire.dialer import Outgoing, promise
 from envfleet.wire.link import Link
 from envfleet.wire.protocol import DONE, Respond, ignore, pack, read_error, read_reply, refuse, unpack
-from envfleet.wire.serving import answer_later
 
 TICK = 0.2  # Seconds between two looks at leases, and at nodes that are lost or leaving.
 MAX_ENDED = 10_000
 _RENEWALS_PER_LEASE = 8
-_READING = {kind.op for kind in messages.READING_REQUESTS}
-_OVERLAPPING = {messages.Exec.op, messages.Write.op, messages.Place.op}
+_ORDERS: dict[str, Order] = {
+    messages.Exec.op: "overlapping",
+    messages.Write.op: "upload",
+    messages.Place.op: "upload",
+    messages.Read.op: "reading",
+    messages.ListFiles.op: "reading",
+    messages.ReadLogs.op: "touching",
+    messages.Touch.op: "touching",
+}
 
 
 class Opener(NamedTuple):
@@ -60,14 +65,16 @@ class FollowedRollouts:
         self._by_name: dict[str, Followed] = {}
         self._ended: OrderedDict[str, _Ended] = OrderedDict()
         self._opening: dict[str, list[Opener]] = {}  # By name: those who wait for a rollout's first snapshot.
-        self._forking: dict[str, list[Respond]] = {}
+        self._forks = Forks(attempts, partial(self._follow, is_settled=True, is_current=True))
         self._ticking: asyncio.Task[None] | None = None
 
     def start(self, folder: Path) -> None:
         """Keep snapshots in this folder, and go on with the rollouts that an earlier run has left there."""
         self._attempts.images.keep_in(folder / "images")
-        for opening, progress in self._attempts.store.load(folder):
-            self._follow(opening, progress, is_stored=True)
+        stored = self._attempts.store.load(folder)
+        self._forks.take_left_over(stored.copies)
+        for opening, progress in stored.rollouts:
+            self._follow(opening, progress, is_settled=True)
         self._keep_images()
 
     @property
@@ -87,7 +94,7 @@ class FollowedRollouts:
             opener.respond(True, body)
         elif not self.answer_repeat(name, opener):
             self._opening[name] = [opener]
-            followed = self._follow(Opening(name, request, opened), Progress(opened.id, opened.node), is_stored=False)
+            followed = self._follow(Opening(name, request, opened), Progress(opened.id, opened.node), is_settled=False)
             background(self._answer_when_stored(followed, body))
 
     def answer_repeat(self, name: str, opener: Opener) -> bool:
@@ -138,10 +145,14 @@ class FollowedRollouts:
         elif request.op == messages.Close.op:
             self._close(followed, messages.Close(), request.respond)
         elif request.op == messages.Fork.op:
-            self._fork(followed, request)
+            fork = unpack(request.body, messages.Fork)
+            if (twin := self._by_name.get(fork.name)) is None:
+                self._forks.submit(followed, fork, request)
+            else:
+                request.respond(True, pack(messages.Forked(twin.opening.opened)))
         else:
             respond = partial(_respond_with_news, followed, client, request.respond)
-            followed.submit(Step(_order_of(request, followed), partial(self._send, request), respond))
+            followed.submit(Step(_order_of(request, followed), partial(self._attempts.send, request), respond))
 
     def why_unsaved(self, rollout: str) -> str:
         """What keeps a rollout from being restored if it were lost now, or ""."""
@@ -166,7 +177,7 @@ class FollowedRollouts:
         broke = RolloutLost("The transfer broke, and the rollout has moved.", hint="Send it again.", reason="transfer")
         followed.transfers += 1
         try:
-            followed.submit(Step("overlapping" if changes else "reading", begin, respond, if_lost=broke))
+            followed.submit(Step("upload" if changes else "reading", begin, respond, if_lost=broke))
             either: list[asyncio.Future[Any]] = [turn, answer]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if answer.done():
@@ -179,72 +190,18 @@ class FollowedRollouts:
         if changes:
             read_reply(*await answer, messages.Done)
 
-    def _send(self, request: Outgoing, attempt: str, respond: Respond) -> None:
-        self._attempts.forward(replace(request, target=attempt, respond=respond))
-
     def _find(self, rollout: str) -> Followed | None:
         return self._by_id.get(rollout) or self._by_name.get(rollout) or self._by_id.get(rollout.rpartition(".")[0])
 
     def _find_ended(self, rollout: str) -> _Ended | None:
         return self._ended.get(rollout) or self._ended.get(rollout.rpartition(".")[0])
 
-    # Forks.
-
-    def _fork(self, origin: Followed, request: Outgoing) -> None:
-        name = unpack(request.body, messages.Fork).name
-        if name in self._forking:
-            self._forking[name].append(request.respond)
-        elif name in self._by_name:
-            request.respond(True, pack(messages.Forked(self._by_name[name].opening.opened)))
-        else:
-            origin.submit(Step("alone", partial(self._send, request), partial(self._forked, origin, name)))
-            self._forking[name] = [request.respond]
-
-    def _forked(self, origin: Followed, name: str, ok: bool, body: bytes) -> None:
-        """The node has copied the process, or could not. The origin's next request has not begun."""
-
-        def answer(ok: bool, body: bytes) -> None:
-            if not ok:
-                self._attempts.store.remove(name)
-            for respond in self._forking.pop(name):
-                respond(ok, body)
-
-        if not ok:
-            answer(ok, body)
-            return
-        unsaved, forked = origin.progress.unsaved, unpack(body, messages.Forked)
-        copying = None if unsaved else self._attempts.store.copy(origin.opening.name, name)
-        answer_later(messages.Fork(name), self._make_twin(origin.opening, name, forked, unsaved, copying), answer)
-
-    async def _make_twin(
-        self, origin: Opening, name: str, forked: messages.Forked, unsaved: str, copying: Awaitable[None] | None
-    ) -> messages.Forked:
-        try:
-            if copying is not None:
-                await copying
-        except NotStored as error:
-            unsaved = str(error)
-        if forked.twin is None and unsaved:
-            return messages.Forked(why_not=f"{forked.why_not}, and it has no snapshot, since {unsaved}")
-        try:
-            twin = forked.twin or await forks.restore_twin(self._attempts, origin, name)
-        except FleetError as error:
-            if faults.of(error).ends_fleet or not faults.of(error).ends_rollout:
-                raise
-            self._attempts.store.remove(name)  # As a fault, this would be taken for the loss of the origin.
-            return messages.Forked(why_not=f"{forked.why_not}, and restoring its snapshot failed: {error.message}")
-        opening, progress = Opening(name, origin.request, twin), Progress(twin.id, twin.node, unsaved=unsaved)
-        try:
-            await self._attempts.store.note(opening, progress)
-        except NotStored as error:
-            progress = replace(progress, unsaved=str(error))
-        self._follow(opening, progress, is_stored=True, is_current=True)
-        return messages.Forked(twin)
-
     # From first snapshot to end.
 
-    def _follow(self, opening: Opening, progress: Progress, *, is_stored: bool, is_current: bool = False) -> Followed:
-        followed = Followed(self._attempts, opening, progress, self._forget, is_stored=is_stored, is_current=is_current)
+    def _follow(self, opening: Opening, progress: Progress, *, is_settled: bool, is_current: bool = False) -> Followed:
+        followed = Followed(
+            self._attempts, opening, progress, self._forget, is_settled=is_settled, is_current=is_current
+        )
         self._by_id[followed.id] = self._by_name[opening.name] = followed
         self._ticking = self._ticking or background(self._tick_while_any())
         return followed
@@ -274,7 +231,7 @@ class FollowedRollouts:
         if len(self._ended) > MAX_ENDED:
             self._ended.popitem(last=False)
         self._attempts.store.remove(followed.opening.name)
-        if followed.is_stored and not followed.has_attempt:  # No node is left to count it.
+        if followed.is_settled and not followed.has_attempt:  # No node is left to count it.
             if faults.of(error) is faults.CLOSED:
                 self._attempts.nodes.outcomes["ok"] += 1
             else:
@@ -293,7 +250,7 @@ class FollowedRollouts:
             for followed in list(self._by_id.values()):
                 lease = followed.opening.opened.lease_timeout
                 shortest_lease = min(shortest_lease, lease)
-                followed.silence = followed.silence + TICK if followed.is_stored and not followed.transfers else 0.0
+                followed.silence = followed.silence + TICK if followed.is_settled and not followed.transfers else 0.0
                 if followed.silence > lease + TICK:
                     self._close(followed, messages.Close(expired=True), ignore)
                 else:
@@ -306,12 +263,10 @@ class FollowedRollouts:
 
 
 def _order_of(request: Outgoing, followed: Followed) -> Order:
-    if request.op in _READING:
-        return "reading"
     facts = followed.opening.opened.snapshots
     if request.op == messages.Call.op and facts is not None and facts.concurrent:
         return "overlapping" if unpack(request.body, messages.Call).tool in facts.concurrent else "plain"
-    return "overlapping" if request.op in _OVERLAPPING else "plain"
+    return _ORDERS.get(request.op, "plain")
 
 
 def _respond_with_news(followed: Followed, client: Hashable, respond: Respond, ok: bool, body: bytes) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from envfleet.balancer.snapshots.database import Database, digests_in
-from envfleet.balancer.snapshots.records import Opening, Progress
+from envfleet.balancer.snapshots.records import Opening, Progress, Stored
 from envfleet.errors import LaunchError
 from envfleet.wire.entries import BATCH_BYTES, BATCH_ENTRIES, ZEROS, ChunkPlace, Entry, KeptReply
 from envfleet.wire.messages import Chunks, PutFiles, ReadChunks, Saved
@@ -34,11 +34,11 @@ class Store:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "snapshots")
         self._coming: dict[bytes, asyncio.Event] = {}  # Chunks that some rollout is fetching.
 
-    def load(self, folder: Path) -> list[tuple[Opening, Progress]]:
-        """First of all: use this folder, and give the rollouts that an earlier run has left there. This blocks."""
+    def load(self, folder: Path) -> Stored:
+        """First of all: use this folder, and give what an earlier run has left there. This blocks."""
         self._folder, self._database, self._is_loaded = folder, Database(folder), True
         if not os.path.exists(folder):
-            return []
+            return Stored()
         try:
             return self._thread.submit(self._database.load).result()
         except (OSError, sqlite3.Error) as error:
