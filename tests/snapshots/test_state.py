@@ -52,7 +52,6 @@ UNSAVEABLE = {
     "self.fine, self.lock = 1, threading.Lock()": "its attribute `lock` cannot be pickled",
     "self.blob = bytes(33 * 2**20)": "its attribute `blob` is over the limit of 32 MiB",
     "globals()['COUNT'] = open(os.devnull)": "`environment.COUNT` cannot be pickled",
-    "LARGE.append(1)": "`environment.LARGE` has changed",
     "DATABASE.executescript('create table t (a); insert into t values (1)')": "`environment.DATABASE` has changed",
     "threading.Thread(target=self.wait, daemon=True).start()": "a thread that runs `Stateful.wait`",
     "threading.Timer(600, step).start()": "a thread that runs `make_counter.<locals>.step`",

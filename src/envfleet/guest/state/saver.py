@@ -73,7 +73,7 @@ class ClassSaver(interface.Saver):
         if type(state) is dict and state.get("rollout_id") == self._episode.place[0]:
             state = state | {"rollout_id": _ROLLOUT_ID}
         self._shared.name("self", instance)
-        changes, names = self._shared.changes()
+        changes, names = self._shared.changes(files_only)
         names |= {id(item): f"self.{name}" for name, item in self._own_objects(_ROLLOUT_ID).items()}
         settings = self._process.settings(str(self._episode.place[1]), self._box_folder)
         parts: dict[contract.PartName, bytes] = {
@@ -106,6 +106,7 @@ class ClassSaver(interface.Saver):
         (state, changes), _ = pickling.load(
             parts["attributes"], lambda name: own[name] if name in own else find_shared(name)
         )
+        self._shared.check_covers(changes)
         # The next snapshot must tell a new process of these changes too.
         noted, self._shared = self._shared, SharedVariables(self._code, self._roots, {"self": instance})
         noted.apply(changes)

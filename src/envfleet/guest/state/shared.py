@@ -4,11 +4,9 @@ They are noted before `setup`. A snapshot holds them as they were then, and with
 An object that has not changed stands there as a name, so whatever was one object is one object again.
 """
 
-import contextlib
 import enum
 import gc
 import importlib
-import inspect
 import os
 import pickle
 import random
@@ -21,10 +19,13 @@ from typing import Any, NamedTuple
 
 from envfleet.errors import Unsaveable
 from envfleet.guest.state import own_code, pickling
+from envfleet.guest.state.measures import digest, measure
 from envfleet.guest.state.own_code import OwnCode, Scope
 
-MAX_VARIABLE = 2**20  # Bytes of one variable's pickle. A larger one is only measured.
-MAX_VARIABLES = 8 * 2**20
+MAX_VARIABLE = 16 * 2**20  # Bytes of one variable's pickle.
+MAX_VARIABLES = 32 * 2**20
+_SMALL = 2**16  # A variable of this size is followed even when a data set has taken all the room.
+_MAX_COPIED = 8 * 2**20  # Of the variables as they were noted. The rest, the largest, stand in a snapshot as digests.
 _MAX_ITEMS = 100  # Of a container that cannot be pickled, for them to be followed one by one.
 _WITHOUT_IDENTITY = (str, bytes, tuple, frozenset, type, ModuleType, FunctionType, BuiltinFunctionType)
 
@@ -59,6 +60,9 @@ class SharedVariables:
         self._names: dict[int, Hashable] = {}
         self._groups: list[_Group] = []
         self._measures: dict[str, object] = {}  # Of the objects that cannot be pickled, by name.
+        self._too_large: list[str] = []  # The names of what could be altered, and is over the limits.
+        self._different: list[Variable] = []  # Those that `take_first` could not make as they were.
+        self._by_value: dict[int, _Group] = {}  # So that what several modules import takes room once.
         self._modules: list[str] = []
         self._module_count = 0
         self._room = MAX_VARIABLES
@@ -78,17 +82,38 @@ class SharedVariables:
     def first(self) -> bytes:
         """The variables as they were noted."""
         if self._first is None:
-            groups = [(list(group.values), group.pickled, len(group.objects)) for group in self._groups]
+            room, copied = _MAX_COPIED, set()
+            for group in sorted(self._groups, key=lambda group: len(group.pickled)):
+                if (room := room - len(group.pickled)) >= 0:
+                    copied.add(id(group))
+            groups = [
+                (
+                    list(each.values),
+                    each.pickled if id(each) in copied else None,
+                    digest(each.pickled),
+                    len(each.objects),
+                )
+                for each in self._groups
+            ]
             self._first = pickle.dumps((self._modules, groups, self._measures))
         return self._first
 
-    def changes(self) -> tuple[Changes, dict[int, Hashable]]:
-        """What has changed since, and by their ids the names of the objects that have not."""
+    def changes(self, files_only: bool = False) -> tuple[Changes, dict[int, Hashable]]:
+        """What has changed since, and by their ids the names of the objects that have not.
+
+        With `files_only`, a variable that is too large to follow is only measured.
+        """
         if len(sys.modules) != self._module_count:
             self._note_new_modules({})
-        for name, measure in self._measures.items():
-            if _measure(self._objects[name]) != measure:
-                raise Unsaveable(f"`{name}` has changed, and cannot be pickled or is over {MAX_VARIABLE >> 20} MiB")
+        if self._too_large and not files_only:
+            limits = f"{MAX_VARIABLE >> 20} MiB each and {MAX_VARIABLES >> 20} MiB in all"
+            raise Unsaveable(
+                f"`{self._too_large[0]}` is over the limits for globals ({limits}), "
+                "and the spec has no `snapshot.files_only`"
+            )
+        for name, measured in self._measures.items():
+            if measure(self._objects[name], self._code) != measured:
+                raise Unsaveable(f"`{name}` has changed, and cannot be pickled or is too large")
         found, names = self._assignments(), dict(self._names)
         touched = {*found.values, *found.deleted}
         for place, group in enumerate(self._groups):
@@ -107,21 +132,26 @@ class SharedVariables:
         for module in modules:
             importlib.import_module(module)
         self._note_new_modules({})
-        for name, measure in measures.items():
-            if name not in self._measures or self._measures[name] != measure:
+        for name, measured in measures.items():
+            if name not in self._measures or self._measures[name] != measured:
                 raise Unsaveable(f"`{name}` is not what it was, and could not be pickled")
         own = {tuple(group.values): group for group in self._groups}
         paths, objects = list(map(os.fsencode, moved)), dict(self._objects)
 
         def find(name: Hashable) -> Any:
             if name not in objects:
+                if isinstance(name, tuple):  # An object of a group.
+                    raise _not_as_it_was(groups[name[0]][0][0])
                 raise Unsaveable(f"its state refers to {name!r}, which the new process does not have")
             return objects[name]
 
-        for place, (keys, pickled, count) in enumerate(groups):
-            group, has_moved = own.get(tuple(keys)), any(path in pickled for path in paths)
-            if group is not None and (group.pickled == pickled or (has_moved and len(group.objects) == count)):
+        for place, (keys, pickled, digested, count) in enumerate(groups):
+            group, has_moved = own.get(tuple(keys)), any(path in (pickled or b"") for path in paths)
+            if group is not None and (digest(group.pickled) == digested or (has_moved and len(group.objects) == count)):
                 numbered = group.objects
+            elif pickled is None:
+                self._different += keys
+                continue
             elif has_moved:
                 raise Unsaveable(f"`{'.'.join(keys[0])}` holds a path that the new node does not have")
             else:
@@ -129,6 +159,12 @@ class SharedVariables:
                 self.apply(Changes(dict(zip(keys, values, strict=True)), []))
             objects |= {(place, number): item for number, item in numbered.items()}
         return find
+
+    def check_covers(self, changes: Changes) -> None:
+        """Raise `Unsaveable` unless these changes replace each variable that `take_first` left different."""
+        for variable in self._different:
+            if variable not in changes.values and variable not in changes.deleted:
+                raise _not_as_it_was(variable)
 
     def apply(self, changes: Changes) -> None:
         """Make these changes."""
@@ -171,6 +207,7 @@ class SharedVariables:
             while self._unread:
                 alone += self._read_scope(self._unread.popleft())
         self._groups += [self._group_of(values, 2 * MAX_VARIABLES) for values in _sharing_objects(alone)]
+        self._by_value.clear()
         if modules:
             self._first = None
 
@@ -187,7 +224,11 @@ class SharedVariables:
             return
         self.name(label := _unused(f"{item.__module__}.{item.__qualname__}", self._objects), item)
         if isinstance(item, type):
-            if not issubclass(item, enum.Enum):  # Its attributes are its members, and its library's tables of them.
+            if issubclass(item, enum.Enum):  # Its attributes are its members, and its library's tables of them.
+                for member in item.__members__.values():
+                    self.name(f"{label}.{member.name}", member)
+                    self._add_scope(f"{label}.{member.name}", vars(member))
+            else:
                 self._add_scope(label, item)
             for base in filter(self._code.defines, item.__bases__):
                 self._add_definition(base)
@@ -210,17 +251,25 @@ class SharedVariables:
         for name, value in self._scopes[label][1].items():
             for function in own_code.functions_in(value):
                 self._name_adding(function)
-            if own_code.is_code(value) or _is_pythons(name) or id(value) in self._names:
+            if not self._is_data(value) or _is_pythons(name) or id(value) in self._names:
                 continue
             try:
-                groups.append(self._group_of_one(label, name, value))
-                self._room -= len(groups[-1].pickled)
-            except Exception:
-                self._add_unpickled(f"{label}.{name}", value)
+                if id(value) not in self._by_value:
+                    self._by_value[id(value)] = self._group_of_one(label, name, value)
+                    self._room -= len(self._by_value[id(value)].pickled)
+                groups.append(self._by_value[id(value)]._replace(values={(label, name): value}))
+            except Exception as error:
+                self._add_unpickled(f"{label}.{name}", value, error)
         return groups
 
+    def _is_data(self, value: Any) -> bool:
+        """An object of one of its own classes is, though it be a descriptor."""
+        return not own_code.is_code(value) or (
+            not isinstance(value, type | ModuleType) and self._code.defines(type(value))
+        )
+
     def _group_of_one(self, label: str, name: str, value: Any) -> _Group:
-        limit = min(MAX_VARIABLE, self._room // 2)  # So that a data set leaves room for the small variables after it.
+        limit = min(MAX_VARIABLE, max(self._room, _SMALL))
         try:
             return self._group_of({(label, name): value}, limit)
         except pickling.TooLarge:
@@ -231,11 +280,11 @@ class SharedVariables:
         for key, item in items:
             try:
                 pickling.dump(item, limit, self._name_adding)
-            except Exception:
-                self._add_unpickled(f"{label}.{name}[{key!r}]", item)
+            except Exception as error:
+                self._add_unpickled(f"{label}.{name}[{key!r}]", item, error)
         return self._group_of({(label, name): value}, limit)
 
-    def _add_unpickled(self, label: str, value: Any) -> None:
+    def _add_unpickled(self, label: str, value: Any, error: Exception) -> None:
         self.name(label := _unused(label, self._objects), value)
         if self._code.defines(type(value)) and hasattr(value, "__dict__"):
             self._add_definition(type(value))
@@ -244,8 +293,10 @@ class SharedVariables:
             self._add_scope(label, vars(value))
         if type(value) is dict and len(value) <= _MAX_ITEMS and all(type(key) is str for key in value):
             self._add_scope(label, value)
-        else:
-            self._measures[label] = _measure(value)
+            return
+        self._measures[label] = measure(value, self._code)
+        if isinstance(error, pickling.TooLarge) and not _is_constant(value):
+            self._too_large.append(label)
 
     def _group_of(self, values: dict[Variable, Any], limit: int) -> _Group:
         listed = list(values.values())
@@ -301,16 +352,14 @@ def _libraries_objects() -> dict[str, Any]:
     return found | {"sys.modules": sys.modules}
 
 
-def _measure(value: Any) -> object:
-    """The little that can be told of whether an object that cannot be pickled has changed."""
-    kind = type(value)
-    with contextlib.suppress(Exception):
-        if inspect.isgenerator(value):
-            return inspect.getgeneratorstate(value)
-        if hasattr(kind, "total_changes"):  # A connection of sqlite3.
-            return value.total_changes
-        return value.qsize() if hasattr(kind, "qsize") else len(value)
-    return None
+def _is_constant(value: Any) -> bool:
+    if type(value) in (tuple, frozenset):
+        return all(map(_is_constant, value))
+    return type(value) in (str, bytes, int, float, complex, bool, type(None))
+
+
+def _not_as_it_was(variable: Variable) -> Unsaveable:
+    return Unsaveable(f"`{'.'.join(variable)}` is not what it was when it was first imported, and is too large to copy")
 
 
 def _is_pythons(name: object) -> bool:
