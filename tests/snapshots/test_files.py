@@ -1,5 +1,6 @@
 """Files from a box's folders, through the store, into another's: the real scanner, database and restorer."""
 
+import asyncio
 import contextlib
 import mmap
 import os
@@ -8,17 +9,21 @@ import shutil
 from pathlib import Path
 
 import pytest
+from blake3 import blake3
 
 from envfleet.balancer.snapshots import database
 from envfleet.balancer.snapshots.records import Opening, Progress, Stored
 from envfleet.balancer.snapshots.store import NotStored, Store
+from envfleet.client import sources
 from envfleet.errors import Unsaveable
-from envfleet.node.snapshots import scanner, watches
+from envfleet.node.snapshots import scanner, uploads, watches
 from envfleet.node.snapshots.restorer import Restorer
 from envfleet.node.snapshots.saver import Saver
 from envfleet.runtimes.box import SavedFolder
 from envfleet.wire import messages
 from envfleet.wire.entries import CHUNK, MAX_KEPT_REPLIES, Entry, KeptReply
+from envfleet.wire.packing import START
+from envfleet.wire.unpacking import Unpacker
 from snapshots import trees
 
 
@@ -33,10 +38,10 @@ class Box:
         self.opening = Opening(self.name, messages.Open(), messages.Opened(self.name, "n", 1, False))
 
     async def save(self, parts=None, replies=(), mapped=frozenset()):
-        async def read(request):
+        def read(request):
             chunks = self.saver.read(request.places)
             self.sent += sum(map(len, chunks))
-            return messages.Chunks(chunks)
+            return asyncio.ensure_future(asyncio.sleep(0, messages.Chunks(chunks)))
 
         saved = self.saver.save(self.version, self.tops, parts or {}, mapped)
         saved.replies = list(replies)
@@ -149,6 +154,28 @@ async def test_a_file_that_is_written_through_memory_is_read_again(box, monkeypa
         memory[:] = b"4"
     await box.save()
     assert (await box.restore() / "mapped").read_bytes() == b"4"
+
+
+async def test_an_uploaded_folder_is_known_without_being_read_unless_it_has_changed(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(scanner, "_CLOCK_STEP", -1)
+    (source := tmp_path / "source").mkdir()
+    for size in (0, 1, CHUNK - 1, CHUNK, 2 * CHUNK + 7):
+        (source / str(size)).write_bytes(random.randbytes(size))
+    stream, remembered = START + b"".join(sources.survey(source).chunks()), uploads.RememberedUploads()
+    for name in ("hashed", "remembered"):
+        box, files = Box(store, tmp_path / name), remembered.observer_for("key")
+        with contextlib.closing(Unpacker(str(box.folder / "upload"), observer=files)) as unpacker:
+            for start in range(0, len(stream), 300_001):
+                unpacker.write(stream[start : start + 300_001])
+            unpacker.finish()
+        remembered.add("key", files)
+        box.saver.scanner.known_files = files.known()
+        (box.folder / "upload/1").write_text("changed")
+        read = []
+        with monkeypatch.context() as patch:
+            patch.setattr(scanner, "blake3", lambda data, read=read: read.append(data) or blake3(data))
+            await box.save()
+        assert (read, trees.read(await box.restore())) == ([b"changed"], trees.read(box.folder))
 
 
 async def test_holes_neither_travel_nor_take_room(box):

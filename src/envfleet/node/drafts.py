@@ -7,6 +7,8 @@ import sys
 from typing import IO
 
 from envfleet.node.blobs import Blobs
+from envfleet.node.snapshots.scanner import Content, Stamp
+from envfleet.node.snapshots.uploads import UploadedFiles
 from envfleet.runtimes.workspace import Workspace
 from envfleet.system import tree
 from envfleet.system.threads import finish_in_thread
@@ -50,11 +52,15 @@ class FileDraft:
 
 
 class FolderDraft:
-    """A folder on its way into a workspace. `limit` is the most bytes that it may take."""
+    """A folder on its way into a workspace. `limit` is the most bytes that it may take.
 
-    def __init__(self, path: str, workspace: Workspace, limit: int) -> None:
-        self.path, self._workspace = path, workspace
-        self._unpacker = Unpacker(path, workspace.owner, limit)
+    With `files`, those are noted as they are written, and are in `known` once the folder has been put in place.
+    """
+
+    def __init__(self, path: str, workspace: Workspace, limit: int, files: UploadedFiles | None = None) -> None:
+        self.path, self._workspace, self.files = path, workspace, files
+        self.known: dict[Stamp, Content] = {}
+        self._unpacker = Unpacker(path, workspace.owner, limit, files)
 
     def write(self, chunk: Chunk) -> None:
         """Take the next piece of its stream."""
@@ -68,6 +74,8 @@ class FolderDraft:
     async def put(self, path: str, executable: bool) -> None:
         """Merge the folder into this path in its workspace. Its stream holds its modes, so `executable` is unused."""
         await finish_in_thread(self._unpacker.finish)
+        if self.files is not None:
+            self.known = await finish_in_thread(self.files.known)
         await finish_in_thread(self._workspace.put_folder, path, self.path)
 
     def close(self) -> None:

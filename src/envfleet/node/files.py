@@ -18,6 +18,8 @@ from envfleet.node.drafts import FileDraft, FolderDraft, Spare
 from envfleet.node.outgoing import OutgoingFolder
 from envfleet.node.rollout import Rollout
 from envfleet.node.rollout_state import closed
+from envfleet.node.snapshots.uploads import RememberedUploads
+from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.system.tasks import background
 from envfleet.system.threads import finish_in_thread
 from envfleet.wire import messages, packing, streams
@@ -33,6 +35,7 @@ class Files:
         for name in ("blobs", "drafts"):
             (directory / name).mkdir()
         self._blobs = Blobs(directory / "blobs")
+        self._uploads = RememberedUploads()
         self._drafts = (f"{directory}/drafts/{number}" for number in itertools.count())
 
     async def write(self, rollout: Rollout, request: messages.Write) -> messages.Done:
@@ -66,11 +69,13 @@ class Files:
                 return self._blobs.may_have(outline, request.size)
             if (cached := await self._blobs.open(request.digest, request.size)) is None:
                 return False
-            with cached, self._draft_for(rollout, request.size, request.folder, request.for_reward) as draft:
+            making = self._draft_for(rollout, request.size, request.folder, request.for_reward, request.digest)
+            with cached, making as draft:
                 # Piece by piece, so that many large copies leave threads for the node's other work.
                 while await finish_in_thread(draft.copy_some, cached):
                     _check_size(rollout, 0)
                 await draft.put(request.path, request.executable)
+                self._note_folder(rollout, draft, request.digest)
         return True
 
     async def read(self, rollout: Rollout, request: messages.Read) -> messages.FileRead:
@@ -122,6 +127,7 @@ class Files:
             key = streams.cache_key(streams.split_key(key)[0], digest)
             later = waiters.enter_context(open(draft.path, "rb", buffering=0)) if cached and spare is None else None
             await draft.put(path, bool(request.query.get("executable")))
+            self._note_folder(rollout, draft, key)
             if spare is not None:
                 spare.add_as(key)
             elif later is not None:
@@ -176,13 +182,22 @@ class Files:
             rollout.transfers -= 1
 
     def _draft_for(
-        self, rollout: Rollout, size: int, folder: bool, for_reward: bool
+        self, rollout: Rollout, size: int, folder: bool, for_reward: bool, cache_key: str = ""
     ) -> contextlib.closing[FileDraft | FolderDraft]:
         self._blobs.give_way(size)
         target = rollout.reward_files() if for_reward else rollout.workspace
-        if folder:
-            return contextlib.closing(FolderDraft(next(self._drafts), target, rollout.pooled.limits.workspace))
-        return contextlib.closing(FileDraft(next(self._drafts), target))
+        if not folder:
+            return contextlib.closing(FileDraft(next(self._drafts), target))
+        # An image box gets copies of a draft's files, which a scan would not know by their stamps.
+        is_noted = rollout.snapshots is not None and not isinstance(rollout.pooled.server.box, ImageBoxes)
+        files = self._uploads.observer_for(cache_key) if is_noted else None
+        return contextlib.closing(FolderDraft(next(self._drafts), target, rollout.pooled.limits.workspace, files))
+
+    def _note_folder(self, rollout: Rollout, draft: FileDraft | FolderDraft, cache_key: str) -> None:
+        """Spare the rollout's next snapshot the reading of a folder that has just been put in place."""
+        if isinstance(draft, FolderDraft) and draft.files is not None and rollout.snapshots is not None:
+            rollout.snapshots.note_files(draft.known)
+            self._uploads.add(cache_key, draft.files)
 
     def _spare(self) -> contextlib.closing[Spare]:
         return contextlib.closing(Spare(next(self._drafts), self._blobs))

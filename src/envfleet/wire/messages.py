@@ -405,6 +405,7 @@ class ListFiles(RolloutRequest[Listing]):
 class Saved(Struct):
     """A snapshot, as changes to the one before it unless it is `whole`. Or else why none can be made.
 
+    The entries at the paths that are `removed` go first, also where one that has `changed` takes the place.
     `replies` are those of the requests that have finished since, so that no later attempt runs them again.
     """
 

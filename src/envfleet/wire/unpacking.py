@@ -1,6 +1,7 @@
 """Makes a folder from its stream, which `wire.packing` describes. No stream can make it write anywhere else."""
 
 import os
+from typing import Protocol
 
 import msgspec
 
@@ -14,14 +15,27 @@ _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _decode = msgspec.msgpack.Decoder(Entry).decode
 
 
+class Observer(Protocol):
+    """What is shown each file as it is written."""
+
+    def wrote(self, data: memoryview) -> None:
+        """These are the next bytes of a file."""
+
+    def finished(self, file: int) -> None:
+        """The file with this descriptor is whole."""
+
+
 class Unpacker:
     """Fills the new folder `draft`, which must be out of everyone else's reach, with files that belong to `owner`.
 
     An entry goes only in a folder that this stream has made, and never replaces another, so no link is followed.
     """
 
-    def __init__(self, draft: str, owner: int | None = None, limit: int | None = None) -> None:
+    def __init__(
+        self, draft: str, owner: int | None = None, limit: int | None = None, observer: Observer | None = None
+    ) -> None:
         os.mkdir(draft, 0o700)
+        self._observer = observer
         self.links: list[Entry] = []
         self._top = os.open(draft, OPEN_FOLDER)
         self._owner, self._tally = owner, Tally(limit)
@@ -54,8 +68,10 @@ class Unpacker:
     def _take_content(self, data: memoryview) -> int:
         written = os.write(self._file, data[: self._left])
         self._left -= written
+        if self._observer is not None:
+            self._observer.wrote(data[:written])
         if not self._left:
-            self._close_file()
+            self._finish_file()
         return written
 
     def _take_header(self, data: memoryview) -> int:
@@ -108,7 +124,12 @@ class Unpacker:
         if self._owner is not None:
             os.fchown(self._file, self._owner, self._owner)
         if not entry.size:
-            self._close_file()
+            self._finish_file()
+
+    def _finish_file(self) -> None:
+        if self._observer is not None:
+            self._observer.finished(self._file)
+        self._close_file()
 
     def _close_file(self) -> None:
         file, self._file = self._file, -1

@@ -108,7 +108,7 @@ class Database:
                 database.execute("DELETE FROM entries WHERE rollout = ?", [number])
                 database.execute("DELETE FROM replies WHERE rollout = ?", [number])
             else:
-                replaced = self._take_out(number, [*saved.removed, *(path for path, _ in rows)])
+                replaced = self._take_out(number, saved.removed)
             database.executemany("INSERT INTO entries VALUES (?, ?, ?)", [(number, *row) for row in rows])
             self._add_replies(number, saved.replies)
         self.hold(digests_in(saved.changed))
@@ -230,7 +230,7 @@ class Database:
         database.execute(forgetting, [number, *no_longer_recent])
 
     def _take_out(self, number: int, paths: list[bytes]) -> list[bytes]:
-        """Delete these entries where they exist, and give their chunks."""
+        """Delete these entries, and give their chunks."""
         database, where = self._open(), "FROM entries WHERE rollout = ? AND path = ?"
         rows = [row for path in paths for row in database.execute(f"SELECT path, entry {where}", [number, path])]
         database.executemany(f"DELETE {where}", [(number, path) for path, _ in rows])

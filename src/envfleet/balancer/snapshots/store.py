@@ -2,9 +2,11 @@
 
 import asyncio
 import concurrent.futures
+import itertools
 import logging
 import os
 import sqlite3
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,6 +18,7 @@ from envfleet.errors import LaunchError
 from envfleet.wire.entries import BATCH_BYTES, BATCH_ENTRIES, ZEROS, ChunkPlace, Entry, KeptReply
 from envfleet.wire.messages import Chunks, PutFiles, ReadChunks, Saved
 
+_READ_AHEAD = 3
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 ChunkReader = Callable[[ReadChunks], Awaitable[Chunks]]
@@ -101,16 +104,21 @@ class Store:
                 await other.wait()
 
     async def _fetch_own(self, wanted: _Wanted, read: ChunkReader) -> None:
-        writing: asyncio.Future[None] | None = None  # One batch is written while the next is read.
-        for digests in _in_batches(wanted):
-            places = [ChunkPlace(wanted[digest][0].path, wanted[digest][1]) for digest in digests]
-            if (chunks := await read(ReadChunks(places))).why_not:
-                raise NotStored(chunks.why_not)
+        """The node reads one batch while the one before it travels, and the one before that is written."""
+        reading: deque[tuple[list[bytes], Awaitable[Chunks]]] = deque()
+        batches, writing = _in_batches(wanted), None
+        while True:
+            for digests in itertools.islice(batches, _READ_AHEAD - len(reading)):
+                places = [ChunkPlace(wanted[digest][0].path, wanted[digest][1]) for digest in digests]
+                reading.append((digests, read(ReadChunks(places))))
             if writing is not None:
                 await writing
+            if not reading:
+                return
+            digests, reply = reading.popleft()
+            if (chunks := await reply).why_not:
+                raise NotStored(chunks.why_not)
             writing = self._do(partial(self._database.add_chunks, dict(zip(digests, chunks.data, strict=True))))
-        if writing is not None:
-            await writing
 
     def _do(self, work: Callable[[], _T]) -> asyncio.Future[_T]:
         def run() -> _T:

@@ -10,7 +10,7 @@ from blake3 import blake3
 
 from envfleet.errors import Unsaveable
 from envfleet.node.snapshots.folders import PARTS, OpenFolders, shown, top_of
-from envfleet.node.snapshots.scanner import Stamp, stamp_of
+from envfleet.node.snapshots.scanner import Content, Stamp, stamp_of
 from envfleet.runtimes.box import SavedFolder
 from envfleet.system.merging import OPEN_FOLDER
 from envfleet.wire.entries import CHUNK, ZEROS, Entry
@@ -27,7 +27,7 @@ class Restorer:
 
     def __init__(self) -> None:
         self.parts: dict[str, bytes] = {}
-        self.files: dict[Stamp, Entry] = {}  # As `Scanner.restored`.
+        self.files: dict[Stamp, Content] = {}  # As `Scanner.known_files`.
         self._tops: Mapping[bytes, SavedFolder] = {}
         self._entries: deque[Entry] = deque()
         self._chunks: deque[bytes] = deque()
@@ -110,7 +110,7 @@ class Restorer:
                     offset, data = offset + count, data[count:]
             self._written = 0
             self._describe(file, entry)
-            self.files[stamp_of(os.fstat(file))] = entry
+            self.files[stamp_of(os.fstat(file))] = Content(entry.size, entry.chunks, entry.attributes)
             return True
         finally:
             os.close(file)

@@ -15,7 +15,7 @@ from envfleet.node.pool import Pool, PooledServer
 from envfleet.node.snapshots.folders import top_of
 from envfleet.node.snapshots.restorer import Restorer
 from envfleet.node.snapshots.saver import Saver
-from envfleet.node.snapshots.scanner import Scanner
+from envfleet.node.snapshots.scanner import Content, Scanner, Stamp
 from envfleet.runtimes.box import SavedFolder
 from envfleet.runtimes.image.boxes import ImageBoxes
 from envfleet.runtimes.image.server import ImageServer, start_restored_box
@@ -75,6 +75,10 @@ class RolloutSnapshots:
         box = self._server.box
         return messages.SnapshotFacts(concurrent, box.in_use.plan.image.key if isinstance(box, ImageBoxes) else "")
 
+    def note_files(self, files: dict[Stamp, Content]) -> None:
+        """These have just been put in its workspace."""
+        self._own_saver().scanner.known_files.update(files)
+
     def note_reply(self, packed: bytes) -> None:
         """The model is about to see this."""
         self._has_shown_path |= bool(self._unmovable) and self._unmovable in packed
@@ -124,7 +128,7 @@ class RolloutSnapshots:
         if own.image != self._image():
             raise _unusable("its image is not the same on this node, and its files are changes to that image")
         scanner = self._own_saver().scanner
-        scanner.restored = restorer.files
+        scanner.known_files = restorer.files
 
         def check_files() -> None:
             scanner.scan(self._tops())

@@ -42,7 +42,7 @@ class Saver:
             else:
                 self._parts[path] = content, _entry_of(path, content)
                 changed.append(self._parts[path][1])
-        removed += before.keys() - self._parts.keys()
+        removed += [path for path, part in before.items() if self._parts.get(path) is not part]
         if whole := base == 0 or base != self.version:
             changed, removed = [*self.scanner.entries.values(), *(entry for _, entry in self._parts.values())], []
         self.version += 1

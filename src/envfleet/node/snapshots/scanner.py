@@ -7,6 +7,7 @@ import stat
 import sys
 import time
 from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -37,6 +38,20 @@ def stamp_of(details: os.stat_result) -> Stamp:
     return details.st_ino, details.st_size, details.st_mtime_ns, details.st_ctime_ns
 
 
+def is_settled(stamp: Stamp, now: int) -> bool:
+    """Whether any change after the time `now` would give the entry another stamp."""
+    changed = stamp[-1]
+    return now - changed > (_CLOCK_STEP if changed % _SECOND else 2 * _SECOND)
+
+
+class Content(NamedTuple):
+    """What reading a file would find."""
+
+    size: int
+    chunks: tuple[bytes, ...]
+    attributes: dict[bytes, bytes] | None = None
+
+
 class Stopped(Exception):
     """The scan was told to stop."""
 
@@ -50,15 +65,15 @@ class Scanner:
     def __init__(self, max_bytes: int, unmovable: bytes = b"") -> None:
         self.entries: dict[bytes, Entry] = {}
         self.must_stop = False
-        self.restored: dict[Stamp, Entry] = {}  # Files that need not be read while they have these stamps.
+        self.known_files: dict[Stamp, Content] = {}  # The next scan need not read files with these stamps.
         self._max_bytes, self._unmovable = max_bytes, unmovable
         self._tops: Mapping[bytes, SavedFolder] = {}
         self._stamps: dict[bytes, Stamp] = {}  # Of those entries that are as they were read, if this is unchanged.
         self._inside: dict[bytes, tuple[int, set[bytes]]] = {}  # Each folder's inode, and the names in it.
         self._unwatched: set[bytes] = set()
         self._mapped: Container[bytes] = frozenset()
-        self._news: set[bytes] = set()
-        self._bytes = 0
+        self._news: dict[bytes, bool] = {}  # Whether each path that has changed had an entry before.
+        self._bytes = self._began = 0
         self._watches: watches.Watches | None = None
         self._may_watch = True
 
@@ -67,7 +82,7 @@ class Scanner:
 
         Files with the `mapped` names are read now and next time: a write through memory shows in no time and no watch.
         """
-        self._tops, self._mapped = tops, mapped
+        self._tops, self._mapped, self._began = tops, mapped or frozenset(), time.time_ns()
         for path in (path for path in self.entries if path.rpartition(b"/")[2] in mapped) if mapped else ():
             self._stamps.pop(path, None)
             self._unwatched.add(path)
@@ -85,15 +100,15 @@ class Scanner:
                     self._look(*folders.parent_of(path), path, tops[top_of(path)].layer)
                 except OSError as error:
                     raise Unsaveable(f"{shown(path)} could not be read ({error.strerror})") from None
-        self.restored = {}
+        self.known_files = {}
         if self._bytes > self._max_bytes:
             raise self._too_large()
 
     def take_news(self) -> tuple[list[Entry], list[bytes]]:
-        """The entries that have changed, and the paths that have gone, since this was last called."""
-        news, self._news = self._news, set()
-        changed = [self.entries[path] for path in news if path in self.entries]
-        return sorted(changed, key=lambda entry: entry.path), list(news - self.entries.keys())
+        """The entries that have changed, and the paths of those replaced or gone, since this was last called."""
+        news, self._news = self._news, {}
+        changed = [self.entries[path] for path in sorted(news) if path in self.entries]
+        return changed, [path for path, had_entry in news.items() if had_entry]
 
     def close(self) -> None:
         """Let go of its watches."""
@@ -110,14 +125,12 @@ class Scanner:
         # The watch comes first, so that no change falls between it and the reading.
         is_watched = self._watches is not None and self._watches.add(folder, name, path)
         self._unwatched.add(path)
-        now = time.time_ns()
         try:
             details = os.lstat(name, dir_fd=folder)
             if (stamp := stamp_of(details)) != self._stamps.get(path):
                 self._stamps.pop(path, None)
                 self._read(folder, name, path, in_layer, details)
-                step = _CLOCK_STEP if details.st_ctime_ns % _SECOND else 2 * _SECOND
-                if now - details.st_ctime_ns > step and name not in self._mapped:
+                if is_settled(stamp, self._began) and name not in self._mapped:
                     self._stamps[path] = stamp
         except OSError as error:
             if error.errno not in _GONE or name == b".":
@@ -154,8 +167,8 @@ class Scanner:
         # Other files may be about to go from the total, so the exact check comes at the end of the scan.
         if details.st_size > self._max_bytes or self._bytes - (old.size if old else 0) > 2 * self._max_bytes:
             raise self._too_large()
-        if (restored := self.restored.get(stamp_of(details))) is not None and name not in self._mapped:
-            entry.size, entry.chunks, entry.attributes = restored.size, restored.chunks, restored.attributes
+        if (content := self.known_files.get(stamp_of(details))) is not None and name not in self._mapped:
+            entry.size, entry.chunks, entry.attributes = content
             return
         file = os.open(name, READ_FILE, dir_fd=folder)
         try:
@@ -200,7 +213,7 @@ class Scanner:
         if entry != old:
             self._bytes += entry.size - (old.size if old else 0)
             self.entries[entry.path] = entry
-            self._news.add(entry.path)
+            self._news.setdefault(entry.path, old is not None)
 
     def _forget(self, path: bytes) -> None:
         self._unwatched.discard(path)
@@ -211,7 +224,7 @@ class Scanner:
         self._inside[parent][1].discard(name)
         self._stamps.pop(path, None)
         self._bytes -= entry.size
-        self._news.add(path)
+        self._news.setdefault(path, True)
 
     def _forget_inside(self, path: bytes) -> None:
         if path in self._inside:
