@@ -231,7 +231,7 @@ class Snapshot(_Section):
     """What an environment says of the state that no snapshot can hold."""
 
     files_only: bool = Field(
-        default=False, description="Its files are all of its state: its processes and servers may start afresh."
+        default=False, description="Its files are all of its state: a restored rollout does without its processes."
     )
     restart: Annotated[str, BeforeValidator(_without_nul)] = Field(
         default="", description="A shell line that starts the services of its setup again, in a restored box."

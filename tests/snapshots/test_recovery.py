@@ -210,6 +210,16 @@ async def test_a_group_shares_a_prefix_across_nodes(rig, fleet):
     assert (len({each.id for each in group}), rig.witness.ran) == (4, ["setup", "prefix", "own", "own"])
 
 
+async def test_a_process_that_cannot_be_copied_is_forked_on_its_own_node_without_replay(rig, fleet):
+    origin = await fleet.rollout(rig.witness.task)
+    rig.kill("n1" if origin.node == "n0" else "n0")
+    prefix = (await origin.call("note", {"name": "prefix"})).structured
+    await origin.call("hold_a_pipe")
+    twin = await origin.fork()
+    assert (await shown(twin), twin.node) == ({"notes": prefix, "written": prefix[1:], "id": twin.id}, origin.node)
+    assert rig.witness.ran == ["setup", "prefix"]
+
+
 async def test_a_fork_that_is_sent_again_has_the_state_of_its_own_time(rig, fleet):
     origin, *others = [await fleet.rollout() for _ in range(4)]
     prefix = (await origin.call("note", {"name": "prefix"})).structured

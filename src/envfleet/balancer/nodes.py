@@ -27,13 +27,14 @@ OnFound = Callable[[str, NodeLink | FleetError], None]
 
 
 class NodeLinks:
-    """Every node's link. `losses` and `outcomes` hold what only this balancer knows of rollouts."""
+    """Every node's link. `losses`, `outcomes` and `restored` hold what only this balancer knows of rollouts."""
 
     def __init__(self, secret: str, on_change: Callable[[NodeLink], None]) -> None:
         self.http = http_client()
         self.directory: Directory[NodeLink] = Directory()
         self.losses: deque[RolloutRecord] = deque(maxlen=MAX_LOSSES)
         self.outcomes: Counter[str] = Counter()
+        self.restored = 0  # How often a rollout has gone on from a snapshot.
         self.balancer_id = ""  # The same for as long as its store of snapshots is. It is set before a node is dialled.
         self.is_followed: Callable[[str], bool] = lambda rollout: False  # Such a rollout is not lost with its node.
         self._secret, self._on_change = secret, on_change

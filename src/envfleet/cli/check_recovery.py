@@ -14,6 +14,7 @@ from envfleet.client.admin import Admin
 from envfleet.errors import FleetError
 from envfleet.play.tasks import ScriptedCall, Task
 from envfleet.runtimes.detect import detect
+from envfleet.runtimes.mcp import config as mcp_config
 from envfleet.spec import Spec
 
 # Models run it often, and its output differs each time, as pytest's and `git commit`'s do. With -u it changes nothing.
@@ -26,6 +27,8 @@ For a service that setup or an ENTRYPOINT starts, put its command in `snapshot.r
 If the environment's files are all of its state, set `snapshot.files_only: true`."""
 _HOW_TO_KEEP = "Unless the reward varies by itself, state was left behind. Keep it in attributes or in the workspace."
 _WITHOUT_SANDBOX = "This was tried with no sandbox, where a result that shows the workspace's path cannot be saved."
+_FOR_MCP = "If the servers keep all of their state in files, set `snapshot.files_only: true`."
+_NOTHING_RESTARTS = "With `files_only`, what setup left running is gone after a restore, unless something starts it."
 _REPLAY_RISKS = "A model's own calls may not repeat, and replay runs a tool's outside effects again."
 
 
@@ -67,6 +70,8 @@ async def report(fleet: Fleet, spec: Spec, task: Task | None, has_sandbox: bool)
         return
     if snapshot.works and spec.rollouts_per_server > 1:
         snapshot = _Verdict(False, "rollouts share a server", f"With `rollouts_per_server: 1`, {snapshot.why}.")
+    if snapshot.works and spec.snapshot.files_only and not spec.snapshot.restart:
+        snapshot = snapshot._replace(advice=_NOTHING_RESTARTS)
     if not has_sandbox:
         snapshot = snapshot._replace(advice=f"{snapshot.advice}\n{_WITHOUT_SANDBOX}".strip())
     for name, verdict in (("replay", replay), ("snapshot", snapshot)):
@@ -114,6 +119,8 @@ def _how_to_save(spec: Spec) -> str:
     hosted = detect(spec.env)
     if hosted is not None and hosted.kind != "bundle":
         return ""
+    if mcp_config.find(spec.env):
+        return _FOR_MCP
     has_class = hosted is not None or (hosted_layout.has_own_class(spec.env) and not spec.is_shell_service())
     return f"{_FOR_ATTRIBUTES}\n{_FOR_PROCESSES}" if has_class else _FOR_PROCESSES
 

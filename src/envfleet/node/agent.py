@@ -159,6 +159,7 @@ class Agent:
             return messages.Forked(why_not=error.message)
         if origin.snapshots is not None:
             twin.snapshots = RolloutSnapshots(origin.snapshots.balancer, pool, twin.pooled, restoring=False)
+            twin.history.handed_over = True  # Unless the copy works, the balancer makes the twin from a snapshot.
         if why_not := await forking.copy(origin, twin):
             return messages.Forked(why_not=why_not)
         self.histories.counts.forked += 1

@@ -142,11 +142,6 @@ class Histories:
         if len(kept) > KEPT:
             del self.by_id[kept.popleft().id]
 
-    def count_recovery(self, history: RolloutHistory) -> None:
-        """Count a rollout that has gone on from a snapshot, in place of an earlier attempt."""
-        history.recovered = True
-        self.counts.recovered += 1
-
     def count_reward(self, ok: bool) -> None:
         """Count a reward that was asked for."""
         outcome = "ok" if ok else "error"

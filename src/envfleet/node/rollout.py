@@ -151,7 +151,7 @@ class Rollout:
 
     def inherit(self, origin: "Rollout") -> None:
         """Open a twin, whose server now holds a copy of its origin's, with the origin's history."""
-        self.history.calls = origin.history.calls.copy()
+        self.history.calls, self.history.handed_over = origin.history.calls.copy(), False
         self._handle(state.Copied(origin.state.episode_over))
 
     def check_sender(self, balancer: str) -> None:
@@ -255,8 +255,7 @@ class Rollout:
         self.history.add_logs(own.logs)
         if snapshots.reward_folder is not None:
             self.reward_files()
-        if request.recovered:
-            self._node.histories.count_recovery(self.history)
+        self.history.recovered = request.recovered
         if own.is_set_up:
             self._held = None
             self._handle(state.Copied(own.episode_over))
@@ -310,7 +309,7 @@ class Rollout:
             case state.Release():
                 self.history.end(action.fault)
                 if self.snapshots is not None:
-                    self.history.handed_over = self.snapshots.goes_on_elsewhere(action.fault)
+                    self.history.handed_over |= self.snapshots.goes_on_elsewhere(action.fault)
                     self.snapshots.close()
                 self._node.release(self)
             case state.Forget():

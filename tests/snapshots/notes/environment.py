@@ -40,6 +40,11 @@ class Notes(envfleet.ShellTools, envfleet.Environment):
     def hold_a_file(self, hold: bool) -> None:
         self.handle = open(os.devnull) if hold else None  # noqa: SIM115
 
+    @envfleet.tool
+    def hold_a_pipe(self) -> None:
+        """No copy can be made of the process, though its state can be saved."""
+        os.pipe()
+
     @envfleet.tool(terminal=True)
     def submit(self) -> str:
         return "done"

@@ -91,7 +91,7 @@ async def _fork(caller: _Caller, _: bodies.Nothing) -> bodies.Opened:
     if forked.twin is None:
         # The Python client replays its own journal at this point. Only the caller has one here.
         hint = "Open another rollout with the same task, and repeat the calls."
-        raise FleetError(f"The rollout cannot be copied: {forked.why_not}.", hint=hint, reason="uncopied")
+        raise FleetError(f"The rollout cannot be copied: {forked.why_not.rstrip('.')}.", hint=hint, reason="uncopied")
     return _opened(forked.twin)
 
 

@@ -96,7 +96,7 @@ def _view(monitor: Monitor, span: float) -> dict[str, Any]:
     return {
         **{key: getattr(status, key) for key in ("name", "slots", "busy", "waiting")},
         "cost": status.cost or {},
-        "recovered": totals.count("recovered"),
+        "recovered": monitor.recovered(),
         "verdicts": {
             "bottleneck": diagnoses.bottleneck(recent, monitor.loads),
             "oversized": diagnoses.oversized(recent, sum(node.state == "ready" for node in nodes)),

@@ -70,16 +70,13 @@ class _Fleet(Collector):
         totals = self._monitor.totals
         for name, text, key in (
             ("rollouts_opened", "Rollouts given a slot.", "opened"),
-            (
-                "rollouts_recovered",
-                "Times that a rollout went on in another slot, by replay or from a snapshot.",
-                "recovered",
-            ),
             ("rollouts_forked", "Rollouts copied from another's process.", "forked"),
             ("busy_slot_seconds", "Time that rollouts held slots.", "busy_seconds"),
             ("cpu_seconds", "CPU time of all nodes' processes.", "cpu_seconds"),
         ):
             yield CounterMetricFamily(f"envfleet_{name}", text, totals.count(key))
+        text = "Times that a rollout went on in another slot, by replay or from a snapshot."
+        yield CounterMetricFamily("envfleet_rollouts_recovered", text, self._monitor.recovered())
         rewards = {"ok": 0.0, "error": 0.0} | totals.by_label("rewards")
         for name, text, label, values in (
             ("rollouts_ended", "Rollouts that ended or were refused.", "outcome", self._monitor.outcomes()),

@@ -73,6 +73,10 @@ class Monitor:
         # A node that returns calls a rollout abandoned which the balancer has already counted as lost.
         return {"ok": 0, **faults.leaving_out(outcomes, faults.ABANDONED)}
 
+    def recovered(self) -> float:
+        """How often a rollout has gone on in another slot. Nodes count replays, and the balancer its own restores."""
+        return self.totals.count("recovered") + self.router.nodes.restored
+
     def sample(self, spacing: float) -> None:
         """Note the fleet's state, unless that was done in the last `spacing` seconds."""
         now = time.monotonic()

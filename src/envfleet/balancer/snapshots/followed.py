@@ -309,6 +309,7 @@ class Followed:
         except NotStored as error:
             raise self._unsaved(f"The rollout's new place could not be noted, since {error}.") from None
         self._attempts.give_up(old.attempt)
+        self._attempts.nodes.restored += 1
         self.progress, self._slot, self._loss = progress, None, None
         self._must_save, self._next_move = False, 0.0
 
@@ -325,7 +326,7 @@ class Followed:
             self._attempts.withdraw(slot.name)
 
     def _unsaved(self, message: str) -> RolloutLost:
-        return RolloutLost(message, hint="`envfleet check` says which `recovery` suits.", reason="unsaved")
+        return RolloutLost(message, hint="See docs/snapshots.md for what can be saved.", reason="unsaved")
 
 
 def _ends_attempt(error: FleetError) -> bool:

@@ -98,7 +98,8 @@ class Forks:
         """Restore the copy on whichever node has a slot, as a rollout of its own."""
         attempts, tries = self._attempts, 0
         while True:
-            opened = await attempts.ask_for_slot(origin, name).opened()
+            # Not under `name`, which its origin's node has used up if it tried to copy the process.
+            opened = await attempts.ask_for_slot(origin, ids.new_name()).opened()
             try:
                 await self._renewing(opened, attempts.restore(name, opened.id, opened.id, recovered=False))
                 return opened
