@@ -64,9 +64,10 @@ async def test_no_route_loads_a_pickle(api, tmp_path):
     assert (tmp_path / "loaded").exists()
 
 
-def test_only_the_guests_that_read_an_environment_folder_unpickle():
+def test_only_guests_unpickle_and_only_a_bundle_or_their_own_state():
     source = ROOT / "src" / "envfleet"
     parts = ("balancer", "node", "wire", "runtimes", "guest")
     files = [path for part in parts for path in (source / part).rglob("*.py")]
-    users = {path.name for path in files if re.search(r"(?m)^\s*(import|from) \w*pickle", path.read_text())}
-    assert users == {"bundle.py", "benchmax.py"}
+    users = [path for path in files if re.search(r"(?m)^\s*(import|from) \w*pickle", path.read_text())]
+    allowed = ["kinds/bundle.py", "kinds/benchmax.py", "state/saver.py", "state/pickling.py", "state/shared.py"]
+    assert set(users) == {source / "guest" / name for name in allowed}
