@@ -38,6 +38,17 @@ def start_ray(address, ports, *options):
     return subprocess.Popen([*command, "--node-ip-address", address, *sizes], stdout=subprocess.DEVNULL)
 
 
+def start_worker(ports):
+    """Ray's raylet ends itself if its own agent is slow to start, as on a busy machine. That is no fault of a fleet."""
+    known = len(ray.nodes())
+    for _ in range(3):
+        worker = start_ray(WORKER, ports, "--address", f"{HEAD}:6379")
+        until(lambda worker=worker: len(ray.nodes()) > known or worker.poll() is not None, 280)
+        if worker.poll() is None:
+            return worker
+    raise RuntimeError("Ray could not start a worker in three tries.")
+
+
 def hosts(fleet):
     return sorted(node["url"].rpartition(":")[0] for node in fleet.status()["nodes"] if node["state"] == "ready")
 
@@ -131,9 +142,10 @@ def start_cluster():
     )
     head = start_ray(HEAD, 11000, "--head", "--include-dashboard=false")
     until(lambda: any(each.laddr.port == 6379 for each in psutil.net_connections("tcp")), 280)
-    worker = start_ray(WORKER, 12000, "--address", f"{HEAD}:6379")
     until(lambda: Path(os.environ["RAY_TMPDIR"], "ray/ray_current_cluster").exists(), 280)
     ray.init(log_to_driver=False)
+    until(lambda: free_cpus() == 2, 280)
+    worker = start_worker(12000)
     until(lambda: free_cpus() == 4, 280)
     return head, worker
 
@@ -178,7 +190,7 @@ def main():
             if process.name() == "raylet":  # Of this worker, which we started. Its actors end with it.
                 process.kill()
         until(lambda: hosts(fleet) == [f"https://{HEAD}"], 280)
-        start_ray(WORKER, 13000, "--address", f"{HEAD}:6379")
+        start_worker(13000)
         until(lambda: len(hosts(fleet)) == 2, 600)
         rollouts = [fleet.rollout() for _ in range(8)]
         assert len({rollout.node for rollout in rollouts}) == 2
